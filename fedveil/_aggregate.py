@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from fedveil_bench.bare_round import BareRound
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config, build_config
+from fedveil_core.config import build_config
 from fedveil_core.errors import InputError
 from fedveil_server.aggregation import aggregate_cohort
 from fedveil_server.cohort import OpenableCohort
@@ -58,27 +58,31 @@ def aggregate(
         matrix, counted_as = matrix[sound], f"{counted_as} after dropping those that are {dropped}"
     if not len(matrix):
         raise InputError(f"there is nothing to aggregate: {counted_as}.")
-    require_enough_clients(chosen, config, len(matrix), counted_as)
+    # Updates that were dropped must not stop a rule that has a fallback for the rest.
+    enough = len(matrix) >= chosen.fewest_clients and len(sound) >= chosen.min_clients
+    require_enough_clients(chosen, config, len(sound) if enough else len(matrix), counted_as)
     names = config.client_names[: len(matrix)]
     if encrypted:
-        return _aggregate_encrypted(config, chosen, matrix)
+        with closing(BareRound(config, matrix.shape[1])) as bare:
+            return _open(chosen, _admit(bare, matrix))
     return _open(chosen, PlainCohort(names, [1] * len(names), matrix))
 
 
-def _aggregate_encrypted(config: Config, rule: Rule, updates: Floats) -> Floats:
-    with closing(BareRound(config, updates.shape[1])) as bare:
-        cohort, drops = bare.admit(updates, [bare.upload(update) for update in updates])
-        for name, drop in drops.items():
-            warnings.warn(f"dropped {name}: {drop.reason}", RuntimeWarning, stacklevel=3)
-        if cohort is None:
-            raise InputError("there is nothing to aggregate: no update passed admission.")
-        return _open(rule, cohort)
+def _admit(bare: BareRound, updates: Floats) -> OpenableCohort:
+    cohort, drops = bare.admit(updates, [bare.upload(update) for update in updates])
+    for name, drop in drops.items():
+        warnings.warn(f"dropped {name}: {drop.reason}", RuntimeWarning, stacklevel=3)
+    if cohort is None:
+        raise InputError("there is nothing to aggregate: no update passed admission.")
+    return cohort
 
 
 def _open(rule: Rule, cohort: OpenableCohort) -> Floats:
     outcome = aggregate_cohort(rule, cohort)
     if outcome.step is None:
         raise InputError(f"nothing was opened: {outcome.kept}.")
+    for warning in outcome.decision.warnings:
+        warnings.warn(warning, RuntimeWarning, stacklevel=3)
     return outcome.step
 
 

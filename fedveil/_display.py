@@ -85,6 +85,8 @@ def _round_line(record: Record, rounds: int) -> str:
     if any(entry["attacker"] for entry in clients.values()):
         parts.append(f"attackers' weight {sum(e['weight'] for e in clients.values() if e['attacker']):5.1%}")
     parts.append(f"{record['wall_seconds']:.1f} s")
+    if record.get("fallback"):
+        parts.append(f"too few updates for the rule: used {record['fallback']}")
     if record["kept"]:
         parts.append(f"model kept: {record['kept']}")
     elif out := [name for name, e in clients.items() if e["weight"] == 0 and e["status"] != "not-sampled"]:

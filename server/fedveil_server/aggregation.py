@@ -1,7 +1,7 @@
 """Carries out a rule's decision: the one place where an aggregate is opened."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,16 +24,31 @@ class Outcome:
     step: Floats | None = None
     kept: str | None = None
     notes: dict[str, float] = field(default_factory=dict)
+    fallback: str | None = None
+    """The rule that stood in, if too few updates were admitted for the configured one."""
 
 
 def aggregate_cohort(rule: Rule, cohort: OpenableCohort, quorum: int = 1) -> Outcome:
     nobody = np.zeros(len(cohort))
-    for needed, by in ((quorum, "the quorum"), (rule.min_clients, rule.settings.rule)):
+    for needed, by in (
+        (quorum, "the quorum"),
+        (min(rule.min_clients, rule.fallback_clients), rule.settings.rule),
+    ):
         if len(cohort) < needed:
             why = f"{by} needs {needed} updates, and only {len(cohort)} passed admission"
             return Outcome(Decision(nobody), nobody, nobody, kept=why)
 
-    decision = rule.decide(cohort)
+    if len(cohort) >= rule.min_clients:
+        return _carry_out(rule, rule.decide(cohort), cohort)
+    fallback, decision = rule.decide_fallback(cohort)
+    decision.warnings.append(
+        f"{rule.settings.rule} needs {rule.min_clients} updates and had fewer, so {fallback} stood in for it"
+    )
+    return replace(_carry_out(rule, decision, cohort), fallback=fallback)
+
+
+def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcome:
+    nobody = np.zeros(len(cohort))
     weights = _shares(decision.weights, len(cohort))
     generator = (
         weights if decision.generator_weights is None else _shares(decision.generator_weights, len(cohort))

@@ -41,6 +41,8 @@ def note_drops(record: Record, drops: Mapping[str, Drop]) -> None:
 def note_outcome(record: Record, cohort: Cohort, outcome: Outcome) -> None:
     decision = outcome.decision
     record.update(kept=outcome.kept, step=outcome.notes)
+    if outcome.fallback:
+        record["fallback"] = outcome.fallback
     record["warnings"] += decision.warnings
     for index, name in enumerate(cohort.names):
         entry = record["clients"][name]

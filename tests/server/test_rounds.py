@@ -39,9 +39,10 @@ def test_sampling_asks_every_client_equally_often_in_changing_groups(tmp_path):
         assert {name for name, entry in record["clients"].items() if "error_point" in entry} == group
 
 
-def test_a_round_with_too_few_updates_for_the_rule_is_skipped_and_logged(tmp_path):
-    trial = Trial(tmp_path, {**CLEAR, "clients": 7, "aggregation.rule": "bulyan"}).silence("client-2").run()
-    assert trial.records[0]["kept"] == "bulyan needs 7 updates, and only 6 passed admission"
+def test_a_round_with_too_few_updates_for_any_rule_is_skipped_and_logged(tmp_path):
+    settings = {**CLEAR, "clients": 3, "aggregation.rule": "trimmed-mean"}
+    trial = Trial(tmp_path, settings).silence("client-2").run()
+    assert trial.records[0]["kept"] == "trimmed-mean needs 3 updates, and only 2 passed admission"
     assert trial.records[0]["clients"]["client-2"]["status"] == "absent"
     assert (trial.model == trial.parties.server.initial_model).all()
 

@@ -52,6 +52,8 @@ class Rule(ABC):
 
     def __init__(self, config: Config) -> None:
         self.settings = config.aggregation
+        self._clients_per_round = config.clients_per_round
+        self._min_cohort = config.encryption.min_cohort if config.encrypted else 1
         self.state: dict[str, Any] = {}
         """What the rule remembers between rounds. It goes into checkpoints, so it must fit JSON."""
 
@@ -60,12 +62,34 @@ class Rule(ABC):
         """The smallest cohort on which the rule is defined."""
         return 1
 
+    @property
+    def fewest_clients(self) -> int:
+        """The fewest admitted updates with which a round can still change the model.
+
+        This counts the rule's fallback and `encryption.min_cohort`, but not `network.quorum`.
+        """
+        sizes = range(min(self.min_clients, self.fallback_clients), self._clients_per_round + 1)
+        enough = (size for size in sizes if self.most_contributors(size) >= self._min_cohort)
+        return next(enough, max(sizes.start, sizes.stop))
+
+    @property
+    def fallback_clients(self) -> int:
+        """The smallest cohort for `decide_fallback`. By default a rule has no fallback."""
+        return self.min_clients
+
     def most_contributors(self, clients: int) -> int:
-        """The most updates, out of `clients`, that can enter the aggregate."""
+        """The most updates, out of `clients`, that can enter the aggregate, also of the fallback."""
         return clients
 
     @abstractmethod
     def decide(self, cohort: Cohort) -> Decision: ...
+
+    def decide_fallback(self, cohort: Cohort) -> tuple[str, Decision]:
+        """Decide on fewer than `min_clients` updates, and name the rule that stands in.
+
+        It must withstand as many attackers as `decide`, and ask the cohort for no more.
+        """
+        raise NotImplementedError
 
     def step(self, cohort: Cohort, aggregate: Floats) -> tuple[Floats, dict[str, float]]:
         """Turn the opened aggregate into the step to take, and give numbers to log about it."""

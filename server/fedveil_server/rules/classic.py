@@ -29,6 +29,11 @@ class Oracle(Rule):
         super().__init__(config)
         self._attackers = config.attacker_names
 
+    @property
+    def fewest_clients(self) -> int:
+        # The attackers need not be among them.
+        return math.ceil(self._min_cohort)
+
     def most_contributors(self, clients: int) -> int:
         return max(1, clients - len(self._attackers))
 
@@ -63,6 +68,10 @@ class MultiKrum(Rule):
     def min_clients(self) -> int:
         return 2 * self.settings.tolerate + 3
 
+    @property
+    def fallback_clients(self) -> int:
+        return 2 * self.settings.tolerate + 1
+
     def most_contributors(self, clients: int) -> int:
         return clients - self.settings.tolerate
 
@@ -70,6 +79,12 @@ class MultiKrum(Rule):
         scores = _krum_scores(cohort.squared_distances(), len(cohort) - self.settings.tolerate - 2)
         chosen = _lowest(scores, self.most_contributors(len(cohort)))
         return Decision.among(chosen, len(cohort), reason=_FAR, krum=scores)
+
+    def decide_fallback(self, cohort: Cohort) -> tuple[str, Decision]:
+        scores = _majority_scores(cohort, self.settings.tolerate)
+        chosen = _lowest(scores, self.most_contributors(len(cohort)))
+        name = f"{self.settings.rule} with one more neighbour"
+        return name, Decision.among(chosen, len(cohort), reason=_FAR, krum=scores)
 
 
 class Krum(MultiKrum):
@@ -87,8 +102,12 @@ class Bulyan(Rule):
     def min_clients(self) -> int:
         return 4 * self.settings.tolerate + 3
 
+    @property
+    def fallback_clients(self) -> int:
+        return 2 * self.settings.tolerate + 1
+
     def most_contributors(self, clients: int) -> int:
-        return clients - 2 * self.settings.tolerate
+        return min(clients, max(clients, self.min_clients) - 2 * self.settings.tolerate)
 
     def decide(self, cohort: Cohort) -> Decision:
         n, f = len(cohort), self.settings.tolerate
@@ -101,6 +120,9 @@ class Bulyan(Rule):
             np.array(chosen), n, reason=_FAR, statistic=Statistic("around-median", n - 4 * f)
         )
 
+    def decide_fallback(self, cohort: Cohort) -> tuple[str, Decision]:
+        return _central_trimmed_mean(cohort, self.settings.tolerate, self.most_contributors(len(cohort)))
+
 
 class BulyanTrimmed(Rule):
     """Keep the K updates closest to their k nearest neighbours, and take their γ-trimmed mean: our reading
@@ -110,16 +132,31 @@ class BulyanTrimmed(Rule):
     def min_clients(self) -> int:
         return max(self.settings.neighbours + 1, self.settings.keep)
 
+    @property
+    def fallback_clients(self) -> int:
+        return 2 * self._tolerated + 1
+
     def most_contributors(self, clients: int) -> int:
-        return self.settings.keep
+        f, keep = self._tolerated, self.settings.keep
+        # If `keep` is too few to trim f values from each end, the fallback leaves f updates out by distance.
+        return min(keep, clients if keep > 2 * f or clients >= self.min_clients else clients - f)
 
     def decide(self, cohort: Cohort) -> Decision:
-        keep = self.settings.keep
         scores = _krum_scores(cohort.squared_distances(), self.settings.neighbours)
-        trimmed = Statistic(
-            "trimmed-mean", min(math.floor(self.settings.trim * keep + 1e-9), (keep - 1) // 2)
-        )
-        return Decision.among(_lowest(scores, keep), len(cohort), reason=_FAR, statistic=trimmed, krum=scores)
+        chosen, trimmed = _lowest(scores, self.settings.keep), Statistic("trimmed-mean", self._trimmed)
+        return Decision.among(chosen, len(cohort), reason=_FAR, statistic=trimmed, krum=scores)
+
+    def decide_fallback(self, cohort: Cohort) -> tuple[str, Decision]:
+        return _central_trimmed_mean(cohort, self._tolerated, self.most_contributors(len(cohort)))
+
+    @property
+    def _trimmed(self) -> int:
+        keep = self.settings.keep
+        return min(math.floor(self.settings.trim * keep + 1e-9), (keep - 1) // 2)
+
+    @property
+    def _tolerated(self) -> int:
+        return max(self._trimmed, self.settings.tolerate)
 
 
 class Rfa(Rule):
@@ -136,6 +173,26 @@ class Rfa(Rule):
             if np.abs(weights - previous).max() < 1e-10:
                 break
         return Decision(weights)
+
+
+def _central_trimmed_mean(cohort: Cohort, f: int, count: int) -> tuple[str, Decision]:
+    """The trimmed mean of only `count` updates, so that the key holder sees no more values than usual."""
+    n = len(cohort)
+    trimmed = Statistic("trimmed-mean", min(f, (count - 1) // 2))
+    if n == count:
+        return "trimmed-mean", Decision(np.ones(n), statistic=trimmed)
+    scores = _majority_scores(cohort, f)
+    decision = Decision.among(_lowest(scores, count), n, reason=_FAR, statistic=trimmed, krum=scores)
+    return f"trimmed-mean of the {count} most central updates", decision
+
+
+def _majority_scores(cohort: Cohort, f: int) -> Floats:
+    """Krum's score over n − f − 1 neighbours, which needs only n ≥ 2f + 1.
+
+    An honest update has that many honest neighbours, and an attacker's must include an honest one. So none of
+    the n − f best updates is farther from every honest one than the root of the worst honest score.
+    """
+    return _krum_scores(cohort.squared_distances(), len(cohort) - f - 1)
 
 
 def _krum_scores(distances: Floats, neighbours: int) -> Floats:
