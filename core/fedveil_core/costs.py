@@ -6,10 +6,11 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 _running = threading.local()
+_SIMULATION = "simulation"
 
 
 @dataclass
@@ -54,6 +55,21 @@ class CostMeter:
         """Return the costs since the last call."""
         costs, self._costs = self._costs, Costs()
         return Costs(dict(costs.wall), dict(costs.cpu), peak_memory())
+
+
+def unbilled() -> AbstractContextManager[None]:
+    """Work that only a simulation does. No party pays for it, even in the middle of one of its phases."""
+    return _simulator().phase(_SIMULATION)
+
+
+def billed_clock() -> float:
+    """A wall clock that stands still while this thread does unbilled work."""
+    return time.perf_counter() - _simulator()._costs.wall[_SIMULATION]
+
+
+def _simulator() -> CostMeter:
+    meter: CostMeter = _running.__dict__.setdefault("simulator", CostMeter())
+    return meter
 
 
 def peak_memory() -> int:

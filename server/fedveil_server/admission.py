@@ -15,6 +15,10 @@ from fedveil_server.cohort import OpenableCohort, Scene
 from fedveil_server.plain_cohort import PlainCohort
 
 ENVELOPE_BYTES = 4096
+STRIKES = 3
+"""A client is evicted once it has left this many challenges unanswered, in the whole run.
+
+It sees a challenge before it answers, so a forger could otherwise keep silent until one suits it."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,10 @@ class Submission:
     seed: bytes = b""
     projections: Sequence[float] = ()
     unusable: str = ""
+
+    @property
+    def has_update(self) -> bool:
+        return not (self.unusable or self.upload.declined)
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Drop:
 
 
 OUT_OF_RANGE = Drop("norm", "the update is NaN, infinite or far over the limit")
+STRUCK_OUT = Drop("challenge", f"it left {STRIKES} challenges unanswered", evicts=True)
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,16 @@ from fedveil_core.arrays import Floats
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.files import append_record, read_records, require_format, write_atomically
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 had no `strikes`, and is read as a run in which nobody has any."""
 CHECKPOINT = "checkpoint.safetensors"
 ROUNDS = "rounds.jsonl"
 
 
 @dataclass
 class Checkpoint:
-    """By client: the check and reason that `evicted` it, its claimed `samples`, its `turns` and `epsilon`."""
+    """By client: the check and reason that `evicted` it, its claimed `samples`, its `turns`, `epsilon` and
+    `strikes`. Strikes and evictions are stored as they happen, so they may be of the round after `round`."""
 
     model: Floats
     velocity: Floats
@@ -35,17 +37,28 @@ class Checkpoint:
     samples: dict[str, int] = field(default_factory=dict)
     turns: dict[str, int] = field(default_factory=dict)
     epsilon: dict[str, float] = field(default_factory=dict)
+    strikes: dict[str, int] = field(default_factory=dict)
 
 
 def commit(folder: Path, state: Checkpoint, record: dict[str, Any]) -> None:
+    content = _serialised(state)
+    append_record(folder / ROUNDS, record)
+    write_atomically(folder / CHECKPOINT, content)
+
+
+def amend(folder: Path, state: Checkpoint) -> None:
+    """Store the last committed state again, with the strikes and evictions of the round in progress."""
+    write_atomically(folder / CHECKPOINT, _serialised(state))
+
+
+def _serialised(state: Checkpoint) -> bytes:
     tensors = {"model": state.model, "velocity": state.velocity}
     rest = {name: value for name, value in vars(state).items() if name not in tensors}
     try:
         metadata = {"fedveil": json.dumps({"format": FORMAT, **rest})}
     except TypeError as error:
         raise FedveilError(f"the rule's state must fit JSON: {error}.") from error
-    append_record(folder / ROUNDS, record)
-    write_atomically(folder / CHECKPOINT, safetensors.numpy.save(tensors, metadata))
+    return safetensors.numpy.save(tensors, metadata)
 
 
 def read_checkpoint(folder: Path) -> Checkpoint | None:

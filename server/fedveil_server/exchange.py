@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -16,9 +17,15 @@ from fedveil_proto.arrays import pack_floats
 from fedveil_proto.errors import Code, Refused
 from fedveil_proto.service import Endpoint, Peer, Service, require_protocol
 from fedveil_server.admission import Submission
+from fedveil_server.pauses import wait_awake
 
 POLL_SECONDS = 10.0
 _FAREWELL_SECONDS = 15.0
+_GRACE_SECONDS = 60.0
+"""Ample for a running client to reconnect and make a small call, unless the deadline itself is shorter."""
+
+Strike = Callable[[str, str], None]
+"""Is told which client was sent a challenge and escaped the verdict, and how."""
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +41,7 @@ class _Turn:
     ticket: bytes = field(default_factory=lambda: os.urandom(16))
     stage: _Stage = _Stage.ASKED
     submission: Submission | None = None
+    challenged_at: float = 0.0
 
 
 class Exchange:
@@ -56,7 +64,10 @@ class Exchange:
         self._task = pb.Task()
         self._key: pb.SignedKey | None = None
         self._evicted: frozenset[str] = frozenset()
+        self._grace = min(config.network.deadline, _GRACE_SECONDS)
+        self._strike: Strike = lambda name, how: None
         self._joined: set[str] = set()
+        self._heard: set[str] = set()  # Since the last roll call.
         self._missing: set[str] = set()
         self._dismissed: set[str] = set()
         self._finished = self._closed = False
@@ -77,24 +88,55 @@ class Exchange:
             self._evicted = frozenset(names)
             self._changed.notify_all()
 
-    def gather(self, needed: int) -> int:
-        """Wait until `needed` clients are there, or patience runs out; return how many are."""
-        if self._drive is not None:
-            return needed
+    def gather(self, names: Collection[str], needed: int, preferred: Collection[str]) -> set[str]:
+        """Wait until `needed` of `names` are there, or patience runs out; return those who are.
 
-        def present() -> int:
-            return len(self._joined - self._missing - self._evicted)
+        The `preferred` get a moment more, so that who takes part does not depend on who connects first.
+        """
+        if self._drive is not None:
+            return set(names)
+
+        def present(among: Collection[str]) -> set[str]:
+            return self._heard.intersection(among) - self._missing
+
+        def enough() -> bool:
+            return len(present(names)) >= needed
+
+        def settled() -> bool:
+            unknown = set(preferred) - self._heard - self._missing
+            return len(present(preferred)) >= needed or (enough() and not unknown)
 
         with self._changed:
-            if present() < needed:
-                _log.info("waiting for clients: %d connected, and network.quorum = %d", present(), needed)
-            self._changed.wait_for(lambda: present() >= needed, self._config.network.patience)
-            return present()
+            while True:
+                if not enough():
+                    _log.info("waiting for clients: %d connected, and %d needed", len(present(names)), needed)
+                if not self._wait(enough, self._config.network.patience):
+                    break
+                if needed > 1 and (self._config.dp.mechanism != "none" or self._epsilon):
+                    # A roll call: the others would pay in privacy for one that has died since it called.
+                    # Every open call is answered with WAIT, on which a live client calls again.
+                    self._heard.clear()
+                    self._changed.notify_all()
+                self._wait(settled, self._grace)
+                if enough():
+                    break
+            return present(names)
 
     def collect(
-        self, round_number: int, model: Floats, key: pb.SignedKey | None, asked: Sequence[str]
+        self,
+        round_number: int,
+        model: Floats,
+        key: pb.SignedKey | None,
+        asked: Sequence[str],
+        *,
+        needed: int = 1,
+        strike: Strike = lambda name, how: None,
     ) -> dict[str, Submission]:
-        """Hand out the model, and return what is in by the deadline, in the order of `asked`."""
+        """Hand out the model, and return what is in by the deadline, in the order of `asked`.
+
+        Until `needed` updates are in, even a client that went missing earlier is waited for. Every
+        challenge ends in a returned submission that holds its answer, or else in one call of `strike`.
+        """
         with self._changed:
             self._task = pb.Task(
                 kind=pb.Task.TRAIN,
@@ -102,20 +144,23 @@ class Exchange:
                 model=pack_floats(model, "<f4"),
                 epoch=key.epoch if key else b"",
             )
-            self._key, self._turns = key, {name: _Turn() for name in asked}
+            self._key, self._strike, self._turns = key, strike, {name: _Turn() for name in asked}
             self._changed.notify_all()
         if self._drive is not None:
             self._drive(asked)
         with self._changed:
-            if self._drive is None:
-                self._changed.wait_for(self._complete, self._config.network.deadline)
-            turns, self._turns = self._turns, {}
-            self._missing.update(name for name, turn in turns.items() if turn.stage != _Stage.DONE)
-        return {
-            name: turn.submission
-            for name, turn in turns.items()
-            if turn.stage == _Stage.DONE and turn.submission
-        }
+            self._wait(lambda: self._complete(needed), self._config.network.deadline)
+            turns = self._turns
+            self._missing.update(self._at(_Stage.ASKED))
+            # No more uploads are taken, but one that came just before the deadline has time for its answer.
+            self._turns = self._at(_Stage.CHALLENGED)
+            latest = max((turn.challenged_at for turn in self._turns.values()), default=-math.inf)
+            self._wait(lambda: not self._at(_Stage.CHALLENGED), latest + self._grace - time.monotonic())
+            for name in self._at(_Stage.CHALLENGED):
+                self._missing.add(name)
+                self._escaped(name, "it did not answer its challenge in time")
+            self._turns = {}
+        return {name: turn.submission for name, turn in turns.items() if turn.submission}
 
     def reported_epsilon(self) -> dict[str, float]:
         """The most that each client has reported, also with uploads that no round could use."""
@@ -133,10 +178,7 @@ class Exchange:
         with self._changed:
             self._finished = True
             self._changed.notify_all()
-            if self._drive is None:
-                self._changed.wait_for(
-                    lambda: self._roster <= self._dismissed | self._missing, _FAREWELL_SECONDS
-                )
+            self._wait(lambda: self._roster <= self._dismissed | self._missing, _FAREWELL_SECONDS)
 
     def close(self) -> None:
         """Release the calls that are waiting for a task."""
@@ -144,11 +186,28 @@ class Exchange:
             self._closed = True
             self._changed.notify_all()
 
-    def _complete(self) -> bool:
-        # A client that missed its last turn and has not called since is not waited for again.
-        waiting = {name for name, turn in self._turns.items() if turn.stage != _Stage.DONE}
-        enough = len(self._turns) - len(waiting) >= self._config.network.quorum
-        return not waiting or (enough and waiting <= self._missing)
+    def _wait(self, predicate: Callable[[], bool], seconds: float) -> bool:
+        if self._drive is not None:
+            return predicate()
+        return wait_awake(self._changed, predicate, max(seconds, 0), grace=self._grace)
+
+    def _at(self, stage: _Stage) -> dict[str, _Turn]:
+        return {name: turn for name, turn in self._turns.items() if turn.stage == stage}
+
+    def _complete(self, needed: int) -> bool:
+        # A client that missed its last turn and has not called since is waited for only if the round needs
+        # it, and others have trained.
+        done = self._at(_Stage.DONE)
+        waiting = self._turns.keys() - done.keys()
+        updates = sum(turn.submission.has_update for turn in done.values() if turn.submission)
+        needless = updates >= needed or (bool(done) and not updates)
+        return not waiting or (needless and waiting <= self._missing)
+
+    def _escaped(self, name: str, how: str) -> None:
+        """End a turn whose challenge went out and will get no answer."""
+        turn = self._turns[name]
+        turn.stage, turn.submission = _Stage.DONE, None
+        self._strike(name, how)
 
     def _next_task(self, peer: Peer, hello: pb.Hello) -> pb.Task:
         name = peer.name
@@ -161,11 +220,12 @@ class Exchange:
             if name not in self._joined or name in self._missing:
                 _log.info("%s has connected", name)
             self._joined.add(name)
+            self._heard.add(name)
             self._missing.discard(name)
             turn = self._turns.get(name)
             if turn is not None and turn.stage == _Stage.CHALLENGED:
-                # It restarted, and no longer knows the update that it was asked about.
-                turn.stage, turn.submission = _Stage.DONE, None
+                # If it is honest, it restarted, and no longer knows the update that it was asked about.
+                self._escaped(name, "it asked for new work instead of answering its challenge")
             self._changed.notify_all()
 
             def asked() -> bool:
@@ -175,7 +235,8 @@ class Exchange:
                 return self._finished or name in self._evicted
 
             self._changed.wait_for(
-                lambda: asked() or over() or self._closed, 0 if self._drive else POLL_SECONDS
+                lambda: asked() or over() or self._closed or name not in self._heard,
+                0 if self._drive else POLL_SECONDS,
             )
             if over():
                 self._dismissed.add(name)
@@ -204,6 +265,7 @@ class Exchange:
                 challenged = self._key is not None and not upload.declined
                 turn.submission = Submission(upload, os.urandom(32) if challenged else b"")
                 turn.stage = _Stage.CHALLENGED if challenged else _Stage.DONE
+                turn.challenged_at = time.monotonic()
                 self._changed.notify_all()
             elif turn.submission.upload != upload:
                 raise Refused(Code.ALREADY_EXISTS, "this client has already uploaded in this round")
@@ -212,7 +274,10 @@ class Exchange:
     def _forfeit(self, peer: Peer, why: str) -> None:
         with self._changed:
             turn = self._open_turn(peer)
-            turn.stage, turn.submission = _Stage.DONE, Submission(pb.Upload(), unusable=why)
+            if turn.stage == _Stage.CHALLENGED:
+                self._escaped(peer.name, "it sent another upload instead of answering its challenge")
+            else:
+                turn.stage, turn.submission = _Stage.DONE, Submission(pb.Upload(), unusable=why)
             self._changed.notify_all()
 
     def _respond(self, peer: Peer, answer: pb.Answer) -> pb.Nothing:

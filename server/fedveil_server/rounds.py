@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +10,21 @@ import numpy as np
 
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
-from fedveil_core.costs import CostMeter
+from fedveil_core.costs import CostMeter, billed_clock
 from fedveil_core.errors import FedveilError
-from fedveil_core.seeds import seeded
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_server import records
 from fedveil_server.admission import OUT_OF_RANGE, Backend, Drop, Submission, check_samples
 from fedveil_server.aggregation import aggregate_cohort
+from fedveil_server.attendance import Attendance
 from fedveil_server.checkpoint import Checkpoint, commit, restore
 from fedveil_server.cohort import OpenableCohort, Scene
+from fedveil_server.diagnosis import explain_round
 from fedveil_server.exchange import Exchange
 from fedveil_server.keyholder_line import RoundLost
 from fedveil_server.records import Record
 from fedveil_server.rules import make_rule
+from fedveil_server.strikes import Strikes
 from fedveil_server.validation import Validation
 
 _ATTEMPTS = 3
@@ -47,82 +48,126 @@ class Server:
 
     def __post_init__(self) -> None:
         self._rule = make_rule(self.config)
+        self._attendance = Attendance(self.config, self._rule.fewest_clients)
 
     def run(self) -> None:
         """Play the rounds that the folder does not hold yet."""
         try:
             state = restore(self.folder, self.initial_model)
             while state.round < self.config.rounds:
-                self.exchange.evict(state.evicted)
                 state, record = self._play_until_done(state)
                 self.annotate(record, state.model)
                 commit(self.folder, state, record)
             self.backend.finish()
+            self.exchange.evict(state.evicted)
             self.exchange.finish()
         finally:
             self.exchange.close()
             self.backend.close()
 
     def _play_until_done(self, state: Checkpoint) -> tuple[Checkpoint, Record]:
-        quorum = self.config.network.quorum
-        if self.config.clients - len(state.evicted) < quorum or self.exchange.gather(quorum) < quorum:
-            raise FedveilError(
-                f"round {state.round + 1} cannot start: fewer than network.quorum = {quorum} clients are "
-                "connected and not evicted, after up to network.patience = "
-                f"{self.config.network.patience:g} s."
-            )
-        start = time.perf_counter()
+        strikes, seconds = Strikes(self.folder, state), 0.0
         for attempt in range(1, _ATTEMPTS + 1):
             following = copy.deepcopy(state)
+            following.round += 1
+            asked, present = self._invite(following)
+            start = billed_clock()
             try:
-                record = self._play(following)
+                record = self._play(following, asked, present, strikes)
                 break
             except RoundLost as error:
                 if attempt == _ATTEMPTS:
                     raise
                 _log.warning("round %d starts again: %s", following.round, error)
-        record["wall_seconds"] = round(time.perf_counter() - start, 6)
+            finally:
+                seconds += billed_clock() - start
+        record["wall_seconds"] = round(seconds, 6)
         return following, record
 
-    def _play(self, state: Checkpoint) -> Record:
-        state.round += 1
+    def _invite(self, state: Checkpoint) -> tuple[list[str], set[str]]:
+        """Wait for enough clients; return the round's sample, and the clients that are there."""
+        attendance, network = self._attendance, self.config.network
+        self.exchange.evict(state.evicted)
+        queue = attendance.queue(state.round, state.turns, state.evicted)
+        if len(queue) < network.quorum:
+            raise FedveilError(
+                f"round {state.round} cannot start: fewer than network.quorum = {network.quorum} clients are "
+                f"left, as {len(state.evicted)} of {self.config.clients} were evicted."
+            )
+        if len(queue) < attendance.needed:
+            # No wait and no key can mend this, so the run goes on to its end and saves the model that it has.
+            return [], set()
+        present = self.exchange.gather(queue, attendance.needed, queue[: self.config.clients_per_round])
+        if len(present) < attendance.needed:
+            raise FedveilError(
+                f"round {state.round} cannot start: fewer than {attendance.need} clients are connected and "
+                f"not evicted, after up to network.patience = {network.patience:g} s."
+            )
+        return attendance.sample(queue, present), present
+
+    def _play(self, state: Checkpoint, asked: list[str], present: set[str], strikes: Strikes) -> Record:
         record = records.new_record(state.round, self.config.client_names)
-        for name, why in state.evicted.items():
-            record["clients"][name].update(status="evicted", **why)
-        asked = self._sample(state)
         with self.meter.phase("keys"):
             key = self.backend.begin(state.round)
         with self.meter.phase("waiting"):
-            submissions = self.exchange.collect(state.round, state.model, key, asked)
-        for name in set(asked) - set(submissions):
-            record["clients"][name].update(status="absent", reason="no complete upload by the deadline")
-
+            submissions = self._collect(state, key, asked, present, strikes, record)
         with self.meter.phase("admission"):
-            cohort = self._admit(state, submissions, record)
-        if cohort is None:
-            record["kept"] = "no update was admitted"
-        else:
+            cohort = self._admit(state, submissions, strikes, record)
+        if cohort is not None:
             with self.meter.phase("aggregation"):
                 self._aggregate(state, cohort, record)
-        for name, epsilon in self.exchange.reported_epsilon().items():
-            state.epsilon[name] = max(epsilon, state.epsilon.get(name, 0))
+        elif not record["kept"]:
+            record["kept"] = "no update was admitted"
+        strikes.carry_over(state, record)
+        explain_round(record, self.config)
+        state.epsilon = self._reported_epsilon(state)
         for name, epsilon in state.epsilon.items():
             record["clients"][name]["epsilon"] = epsilon
         self._note_costs(record, submissions)
         return record
 
-    def _sample(self, state: Checkpoint) -> list[str]:
-        """Those asked least often come first, so that no client spends more privacy than its share."""
-        names = [name for name in self.config.client_names if name not in state.evicted]
-        shuffled = seeded(self.config.seed, "sample", state.round).permutation(names).tolist()
-        asked = sorted(
-            sorted(shuffled, key=lambda name: state.turns.get(name, 0))[: self.config.clients_per_round]
-        )
-        state.turns.update({name: state.turns.get(name, 0) + 1 for name in asked})
-        return asked
+    def _collect(
+        self,
+        state: Checkpoint,
+        key: pb.SignedKey | None,
+        unasked: list[str],
+        present: set[str],
+        strikes: Strikes,
+        record: Record,
+    ) -> dict[str, Submission]:
+        """Hand out work for as long as the round can still get the updates that it needs."""
+        attendance, short = self._attendance, self._attendance.needed
+        submissions: dict[str, Submission] = {}
+        while unasked and len(present.intersection(unasked)) >= short:
+            asked = attendance.ask_next(unasked, present, short, self._reported_epsilon(state))
+            unasked = [name for name in unasked if name not in asked]
+            submissions |= self.exchange.collect(
+                state.round, state.model, key, asked, needed=short - len(unasked), strike=strikes.add
+            )
+            for name in asked:
+                state.turns[name] = state.turns.get(name, 0) + 1
+                if name not in submissions:
+                    record["clients"][name].update(
+                        status="absent", reason="no complete upload by the deadline"
+                    )
+                elif submissions[name].upload.declined == pb.Upload.BUDGET_SPENT:
+                    attendance.spent.add(name)
+                else:
+                    attendance.spent.discard(name)
+            short = attendance.needed - sum(each.has_update for each in submissions.values())
+            if 0 < short <= len(unasked):
+                present = self.exchange.gather(unasked, short, unasked)
+        if unasked or not present:
+            cause = "could give an update" if present else "are left after evictions"
+            record["kept"] = f"fewer than {attendance.need} clients {cause}"
+        return dict(sorted(submissions.items()))
+
+    def _reported_epsilon(self, state: Checkpoint) -> dict[str, float]:
+        reported = self.exchange.reported_epsilon().items()
+        return state.epsilon | {name: max(epsilon, state.epsilon.get(name, 0)) for name, epsilon in reported}
 
     def _admit(
-        self, state: Checkpoint, submissions: dict[str, Submission], record: Record
+        self, state: Checkpoint, submissions: dict[str, Submission], strikes: Strikes, record: Record
     ) -> OpenableCohort | None:
         offered, drops = {}, {}
         for name, submission in submissions.items():
@@ -142,13 +187,9 @@ class Server:
         cohort, failed = self.backend.admit(
             offered, Scene(state.model, self.validation, self.config.disclosure)
         )
-        state.evicted.update(
-            {
-                name: {"check": drop.check, "reason": drop.reason}
-                for name, drop in failed.items()
-                if drop.evicts
-            }
-        )
+        for name, drop in failed.items():
+            if drop.evicts:
+                strikes.evict(name, drop)
         records.note_drops(record, drops | failed)
         return cohort
 

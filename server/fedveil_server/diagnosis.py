@@ -1,0 +1,53 @@
+"""Says why a round, or a whole run, left the model as it was, and which config key to change."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from fedveil_core.config import Config
+from fedveil_server.records import Record
+
+_ALL_KEPT = re.compile(r"(\d+) of \1 rounds left the model as it was, as (.*)", re.DOTALL)
+
+
+def explain_round(record: Record, config: Config) -> None:
+    """Add the likely cause to a round that lost most of its updates. A lone attacker sets off no advice."""
+    asked = [
+        entry for entry in record["clients"].values() if entry["status"] not in ("not-sampled", "evicted")
+    ]
+    faults = Counter(entry.get("check", entry["status"]) for entry in asked)
+    cause = None
+    if 2 * faults["norm"] > len(asked) - faults["absent"] - faults["budget-spent"]:
+        which = "every update" if faults["norm"] == len(asked) else "most updates"
+        cause = f"training diverged, and {which} overflowed or went over the norm limit; {_cure(config)}"
+    elif record["kept"] and faults["budget-spent"]:
+        cause = "privacy budgets are spent"
+    elif record["kept"] and 2 * faults["absent"] > len(asked):
+        cause = "most clients missed the deadline; check that they run, or raise network.deadline"
+    if cause and record["kept"]:
+        record["kept"] += f": {cause}"
+    elif cause:
+        record["warnings"].append(cause)
+
+
+def why_untrained(summary: Mapping[str, Any]) -> str | None:
+    """Why a finished run's model is untrained, or None if it is not."""
+    if "untrained" in summary:
+        reason: str | None = summary["untrained"]
+        return reason
+    # The first release said so in a warning alone.
+    matches = map(_ALL_KEPT.fullmatch, summary.get("warnings", []))
+    return next((match[2] for match in matches if match), None)
+
+
+def _cure(config: Config) -> str:
+    rate = f"lower training.learning_rate (now {config.training.learning_rate:g})"
+    noise = "raise dp.epsilon" if config.dp.epsilon is not None else "lower dp.sigma"
+    limit = f"raise aggregation.max_norm (now {config.aggregation.max_norm:g}) if it is too tight"
+    if config.dp.mechanism == "update":
+        # The update is clipped before the noise is added, so the learning rate cannot make it long.
+        return f"lower dp.clip or {noise} for less noise, or {limit}"
+    if config.dp.mechanism == "dp-sgd":
+        return f"{rate}, lower dp.clip or {noise} for less noise, or {limit}"
+    return f"{rate}, or {limit}"
