@@ -1,5 +1,6 @@
 """What each party is given in a real encrypted run, held against docs/security.md."""
 
+import functools
 import re
 from collections import Counter
 from pathlib import Path
@@ -9,9 +10,12 @@ import pytest
 from tenseal import sealapi
 
 from fedveil_crypto import wire
+from fedveil_crypto.keyholder.service import KeyHolder
+from fedveil_crypto.keyholder.vault import Vault
 from fedveil_crypto.parameters import plan_keys
 from fedveil_proto import fedveil_pb2 as pb
-from harness import Recorder, Trial, shared_ckks
+from harness import Recorder, Trial, shared_ckks, shared_vault
+from key_search import KeySearch
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
@@ -109,8 +113,13 @@ def test_under_sums_the_key_holder_gets_no_label_no_row_and_at_most_32_numbers_a
         )
 
 
-def test_the_server_is_given_no_secret_key(tmp_path):
-    trial, recorder = trial_of("rows", tmp_path)
+@pytest.mark.parametrize("run", RUNS)
+def test_the_server_is_given_no_secret_key(tmp_path, run):
+    trial, recorder = trial_of(run, tmp_path)
+    search = KeySearch(shared_vault(plan_keys(trial.config)))
+    assert search.at_server(trial, recorder) == set()
+
+    # Nor is there room for the key in another encoding: its 8,192 or more ternary digits need 1,623 bytes.
     reply = next(reply for _, method, _, reply in recorder.messages if method == "FetchKeys")
     keys, context = pb.Keys.FromString(reply), shared_ckks(plan_keys(trial.config)).seal
     blobs = {
@@ -120,10 +129,42 @@ def test_the_server_is_given_no_secret_key(tmp_path):
     }
     for kind, blob in blobs.items():
         wire.load_into(kind(), context, blob)
-        with pytest.raises(wire.Malformed):
-            wire.load_into(sealapi.SecretKey(), context, blob)
-    # Apart from those, it holds a certificate and a signature: far too little for 16,384 ternary digits.
     assert len(reply) - sum(map(len, blobs.values())) < 1500
+
+
+def test_a_secret_key_that_is_planted_at_the_server_is_found(tmp_path, monkeypatch):
+    generators, real = [], sealapi.KeyGenerator
+
+    def noted(context):
+        generators.append(real(context))
+        return generators[-1]
+
+    def leaky(keyholder, request, honest=KeyHolder._end_round):
+        costs = honest(keyholder, request)
+        costs.MergeFromString(pb.Keys(galois=saved()).SerializeToString())
+        return costs
+
+    def saved():
+        return wire.to_bytes(generators[0].secret_key())
+
+    monkeypatch.setattr(sealapi, "KeyGenerator", noted)
+    monkeypatch.setattr("fedveil_crypto.keyholder.service.Vault", vaults := functools.cache(Vault))
+    monkeypatch.setattr(KeyHolder, "_end_round", leaky)
+    recorder = Recorder()
+    trial = Trial(tmp_path, {"clients": 2, "data.partition": "iid"}, recorder).run()
+    vault = vaults(plan_keys(trial.config))
+    search = KeySearch(vault)
+    assert search.at_server(trial, recorder) == {"messages"}
+
+    (trial.folder / "notes").write_bytes(b"before" + saved() + b"after")
+    assert search.at_server(trial, Recorder()) == {"files"}
+    (trial.folder / "notes").unlink()
+
+    key = generators[0].secret_key()
+    words = np.array([key.data()[index] for index in range(key.data().coeff_count())], dtype=np.uint64)
+    for planted in (vault, key, generators[0], saved(), words, lambda: key):
+        trial.parties.server.backend.notes = {"deep": [planted]}
+        assert search.at_server(trial, Recorder()) == {"memory"}
 
 
 def sources_with(pattern):
