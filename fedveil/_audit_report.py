@@ -1,6 +1,6 @@
 """An audit's report.html, made from its audit.json alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ Audit = Mapping[str, Any]
 
 _SERVER, _BASELINE = "The server", "Global models alone"
 _INTERVALS = "Brackets hold 95% intervals."
+_TPR = "True positives at 1% false positives"
+_NOT_MEASURED = "An earlier fedveil made this audit, and did not measure this. Run the audit again to get it."
 
 
 def write_audit_report(folder: Path) -> Path:
@@ -29,7 +31,8 @@ def write_audit_report(folder: Path) -> Path:
             Section("Reconstruction", _reconstruction(audit)),
             Section("Membership", _membership(audit)),
             Section("Update estimation", _update_estimation(audit)),
-            Section("Key holder", _key_holder(audit)),
+            Section("Plane numbers and distances", _rule_inputs(audit)),
+            Section("Key holder", [*_key_holder(audit), *_statistic(audit)]),
             Section("Settings", _settings(audit)),
         ]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -113,12 +116,22 @@ def _reconstruction(audit: Audit) -> list[Block]:
 
 
 def _membership(audit: Audit) -> list[Block]:
+    observers, results = {"server": _SERVER, "baseline": _BASELINE}, audit["details"]["membership"]
+    rates = [[label, *(_rate(run[key]) for run in results.values())] for key, label in observers.items()]
     return [
         Text(
             "For each client, the attack gets labelled candidate rows, half of which the client trained on. "
-            "The AUC is the chance that it ranks a member above a non-member."
+            "The AUC is the chance that it ranks a member above a non-member. The true-positive rate is the "
+            "share of members that it finds while accusing at most 1% of the non-members; guessing finds 1%."
         ),
-        _estimates(audit, "membership", "AUC", {"server": _SERVER, "baseline": _BASELINE}),
+        _estimates(audit, "membership", "AUC", observers),
+        Table(
+            _TPR,
+            ["View", *results],
+            rates,
+            range(1, len(results) + 1),
+            _rate_caption(results["none"]["server"]),
+        ),
     ]
 
 
@@ -126,8 +139,9 @@ def _update_estimation(audit: Audit) -> list[Block]:
     return [
         Text(
             "The attack estimates each client's mean update over the run; under encryption, from aggregates, "
-            "weights, norms and projections. The truth is the update without DP-SGD, and the mean over "
-            "clients is subtracted from both, which leaves what is particular to the client."
+            "weights and the numbers that it gets about each client. The truth is the update without DP-SGD, "
+            "and the mean over clients is subtracted from both, which leaves what is particular to the "
+            "client."
         ),
         _estimates(
             audit,
@@ -144,9 +158,62 @@ def _update_estimation(audit: Audit) -> list[Block]:
     ]
 
 
+def _rule_inputs(audit: Audit) -> list[Block]:
+    if "rule_inputs" not in audit:
+        return [Text(_NOT_MEASURED, "aside")]
+    views = {"server": _SERVER, "baseline": "Without those numbers", "plaintext": "Without encryption"}
+    titles = {
+        "class_shares": "Which classes a client holds (cosine)",
+        "likeness": "Which clients hold alike classes (rank correlation)",
+        "update_estimation": "A client's mean update (cosine)",
+    }
+    return [
+        Text(
+            "A robust rule gets numbers about single clients: plane numbers by sums or by rows under fbs, "
+            "and pairwise distances under multi-krum. In a small federation on digits, the server trains "
+            "shadow clients on its validation rows to learn what those numbers mean. Each attack is repeated "
+            "on the same run without them, and with the updates in the clear. Guessing scores 0."
+        ),
+        *_study_tables(audit["rule_inputs"], "The rule gets", titles, views),
+    ]
+
+
+def _statistic(audit: Audit) -> list[Block]:
+    if "statistic" not in audit:
+        return [Text(f"What the key holder sees of a statistic: {_NOT_MEASURED}", "aside")]
+    titles = {
+        "attribution": "Whose value is which (share of values)",
+        "spread": "On which parameters the clients disagree (rank correlation)",
+        "update_estimation": "A client's update, less the mean (cosine)",
+    }
+    views = {"keyholder": "The key holder", "baseline": "Guessing"}
+    return [
+        Text(
+            "For a median or for Bulyan, the key holder decrypts five clients' values of every parameter, "
+            "shuffled, stretched and shifted. It tries to undo that, with the norms and distances that "
+            "it knows."
+        ),
+        *_study_tables(audit["statistic"], "Rule", titles, views),
+    ]
+
+
+def _study_tables(
+    runs: Mapping[str, Any], heading: str, titles: Mapping[str, str], views: Mapping[str, str]
+) -> Iterator[Table]:
+    """A table for each attack in `titles`, with a row for each run and a column for each of `views`."""
+    for attack, title in titles.items():
+        rows = [[name, *(_estimate(run[attack][view]) for view in views)] for name, run in runs.items()]
+        yield Table(title, [heading, *views.values()], rows, range(1, len(views) + 1), _INTERVALS)
+
+
 def _key_holder(audit: Audit) -> list[Block]:
     rows = [
-        [name, f"{view['numbers_per_client_and_round']:,}", _estimate(view["membership"])]
+        [
+            name,
+            f"{view['numbers_per_client_and_round']:,}",
+            _estimate(view["membership"]),
+            _rate(view["membership"]),
+        ]
         for name, view in audit["keyholder"].items()
     ]
     return [
@@ -157,10 +224,10 @@ def _key_holder(audit: Audit) -> list[Block]:
         ),
         Table(
             "Membership of validation rows",
-            ["planes.disclosure", "Plane numbers seen per client and round", "AUC"],
+            ["planes.disclosure", "Plane numbers seen per client and round", "AUC", _TPR],
             rows,
-            numeric=[1, 2],
-            caption=_INTERVALS,
+            numeric=[1, 2, 3],
+            caption=_rate_caption(audit["keyholder"]["rows"]["membership"]),
         ),
     ]
 
@@ -171,13 +238,15 @@ def _settings(audit: Audit) -> list[Block]:
         "single_record": "Reconstruction",
         "keyholder": "Key holder",
     }
+    later = {"rule_inputs": "Plane numbers and distances", "statistic": "Statistic"}
+    titles |= {name: title for name, title in later.items() if name in audit}
     configs = [audit["settings"][name] for name in titles]
     keys = sorted({key for config in configs for key in config})
     differing = [key for key in keys if len({str(config.get(key)) for config in configs}) > 1]
     rows = [[key, *(_setting(config.get(key)) for config in configs)] for key in differing]
     rows.append(["noise σ₀", *(units.number(audit["privacy"]["sigma"][name]) for name in titles)])
     return [
-        Table("Where the three federations differ", ["Key", *titles.values()], rows),
+        Table("Where the federations differ", ["Key", *titles.values()], rows),
         Text("What they share, apart from the protection that is varied:"),
         Listing("\n".join(f"{key} = {configs[0][key]}" for key in keys if key not in differing)),
     ]
@@ -190,6 +259,20 @@ def _setting(value: Any) -> str:
 def _estimate(estimate: Mapping[str, Any]) -> str:
     value, low, high = (round(number, 2) + 0.0 for number in (estimate["value"], *estimate["interval"]))
     return f"{value:.2f} [{low:.2f}, {high:.2f}]"
+
+
+def _rate(membership: Mapping[str, Any]) -> str:
+    if not (rate := membership.get("tpr_at_1_percent")):
+        return units.MISSING
+    return "{:.1%} [{:.1%}, {:.1%}]".format(rate["value"], *rate["interval"])
+
+
+def _rate_caption(membership: Mapping[str, Any]) -> str:
+    if "tpr_at_1_percent" not in membership:
+        return f"{_TPR}: {_NOT_MEASURED}"
+    if (rate := membership["tpr_at_1_percent"]) is None:
+        return "There are under 100 non-members, too few to resolve 1% false positives."
+    return f"{_INTERVALS} The threshold is set on {rate['non_members']:,} non-members."
 
 
 def _estimates(audit: Audit, attack: str, title: str, observers: Mapping[str, str]) -> Table:

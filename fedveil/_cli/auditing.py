@@ -7,6 +7,16 @@ import typer
 
 from fedveil._cli.app import Out, Settings, app
 
+_ATTACKS = {
+    "reconstruction": "Reconstruction (cosine)",
+    "membership": "Membership (AUC, TPR)",
+    "update_estimation": "Update estimation (cosine)",
+    "class_shares": "Class shares (cosine)",
+    "likeness": "Alike clients (rank corr.)",
+    "attribution": "Whose value (share)",
+    "spread": "Spread (rank corr.)",
+}
+
 
 @app.command()
 def audit(
@@ -50,17 +60,45 @@ def audit(
 
 
 def _print_figures(result: dict[str, Any], report: Path) -> None:
-    attacks = {
-        "reconstruction": "Reconstruction (cosine)",
-        "membership": "Membership (AUC)",
-        "update_estimation": "Update estimation (cosine)",
+    details = result["details"]
+    by_protection = {
+        name: {attack: details[attack][name] for attack in details} for name in result["membership"]
     }
-    print(f"\n{'':<28}" + "".join(f"{name:>13}" for name in result["membership"]))
-    for attack, title in attacks.items():
-        for label, figures in ((title, result), ("  from global models alone", result["baseline"])):
-            print(f"{label:<28}" + "".join(f"{value:>z13.2f}" for value in figures[attack].values()))
+    planes = {
+        name: {"membership": {"keyholder": run["membership"]}} for name, run in result["keyholder"].items()
+    }
+    _print_table("The server", by_protection, "server", "from global models alone")
+    _print_table("The server, given", result["rule_inputs"], "server", "without those numbers")
+    _print_table("The key holder, given", planes, "keyholder")
+    _print_table("The key holder, under", result["statistic"], "keyholder", "by guessing")
+
+    print("\nTPR is the share of members that are found at 1% false positives.")
+    if details["membership"]["none"]["server"]["tpr_at_1_percent"] is None:
+        print("A dash stands where there are under 100 non-members, too few to resolve 1%.")
     privacy = result["privacy"]
-    print(f"\nDP-SGD: ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g}.")
+    print(f"DP-SGD: ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g}.")
     for warning in result["warnings"]:
         print(f"Warning: {warning}")
     print(f"A failed attack is no proof of privacy.\nReport: {report}")
+
+
+def _print_table(heading: str, runs: dict[str, Any], party: str, baseline: str | None = None) -> None:
+    """`runs[name][attack][view]` is an estimate. Each run gets a column, and each attack and view a row."""
+    rows = [[heading, *runs]]
+    for attack in next(iter(runs.values())):
+        rows.append([_ATTACKS[attack], *(_figure(run[attack][party]) for run in runs.values())])
+        if baseline:
+            rows.append([f"  {baseline}", *(_figure(run[attack]["baseline"]) for run in runs.values())])
+    widths = [2 + max(map(len, column)) for column in zip(*rows, strict=True)]
+    print()
+    for label, *cells in rows:
+        print(f"{label:<26}" + "".join(map(str.rjust, cells, widths[1:])))
+
+
+def _figure(estimate: dict[str, Any]) -> str:
+    """The value, and beside an AUC the true-positive rate."""
+    value = f"{estimate['value']:z.2f}"
+    if "tpr_at_1_percent" not in estimate:
+        return value
+    rate = estimate["tpr_at_1_percent"]
+    return f"{value}, {rate['value']:.1%}" if rate else f"{value}, –"

@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from fedveil_bench.audit.views import Admission, Mixture, Reading, View
+from fedveil_bench.audit.inbox import ServerInbox
+from fedveil_bench.audit.views import BlindedValues, Mixture, Reading, RuleInputs, View
 from fedveil_bench.experiment import Experiment, Watcher
+from fedveil_client.training import LocalTrainer
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.files import read_records
+from fedveil_core.models import build_network
 from fedveil_crypto.ckks import Values
 from fedveil_crypto.keyholder.service import KeyHolder
 from fedveil_crypto.parameters import plan_keys
 from fedveil_crypto.sealing import unpair
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.arrays import unpack_floats
 from fedveil_proto.service import Peer
 from fedveil_server.checkpoint import ROUNDS, read_checkpoint
 
@@ -33,12 +35,29 @@ class Truth:
     models: dict[int, Floats]
     summary: dict[str, Any]
 
+    def mean_updates(self) -> dict[str, Floats]:
+        """Each client's mean update, as it was sent."""
+        return {name: np.mean(list(updates.values()), axis=0) for name, updates in self.updates.items()}
+
+    def noise_free_updates(self, config: Config, scenario: Scenario) -> dict[str, Floats]:
+        """Each client's mean update, had it trained on the same global models without DP."""
+        if config.dp.mechanism == "none":
+            return self.mean_updates()
+        network, means = build_network(config, scenario.task), {}
+        for name, rounds in self.updates.items():
+            trainer = LocalTrainer(
+                network, scenario.clients[name], config.training, seed=config.seed, name=name
+            )
+            means[name] = np.mean([trainer.update(self.models[number], number) for number in rounds], axis=0)
+        return means
+
 
 @dataclass(frozen=True)
 class Recording:
     server: View
     baseline: View
     keyholder: list[Reading]
+    statistics: list[BlindedValues]
     truth: Truth
 
 
@@ -53,60 +72,24 @@ def record(experiment: Experiment, config: Config, scenario: Scenario) -> Record
     models = [*(inbox.models[number] for number in sorted(inbox.models)), last.model]
     public = config, scenario.task, scenario.validation
     mixtures = _aggregates(config, models, log) if config.encrypted else inbox.plaintext_updates()
+    admissions = inbox.admissions()
+    inputs = {line["round"]: inbox.rule_inputs(line["round"], _admitted(line)) for line in log if admissions}
     return Recording(
-        server=View(*public, list(mixtures), inbox.samples, inbox.admissions()),
+        server=View(*public, list(mixtures), inbox.samples, admissions, inputs),
         baseline=View(*public, list(_global_steps(config, models)), {}, {}),
         keyholder=tap.readings,
+        statistics=list(tap.statistics(inputs)),
         truth=Truth(tap.true_updates, tap.true_models, summary),
     )
 
 
-class _ServerInbox:
-    """Reads the calls to and from the server, as the server can: without a secret key."""
-
-    def __init__(self) -> None:
-        self.round = 0
-        self.models: dict[int, Floats] = {}
-        self.samples: dict[str, int] = {}
-        self._plaintexts: dict[tuple[int, str], bytes] = {}
-        self._seeds: dict[tuple[int, str], bytes] = {}
-        self._projections: dict[tuple[int, str], Floats] = {}
-        self._norms: dict[tuple[int, str], float] = {}
-
-    def read(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None:
-        if method == "NextTask":
-            task = pb.Task.FromString(reply)
-            if task.kind == pb.Task.TRAIN:
-                self.round, self.models[task.round] = task.round, _singles(task.model)
-        elif method == "Submit":
-            upload = pb.Upload.FromString(request)
-            self.samples[caller.name] = upload.samples
-            self._seeds[self.round, caller.name] = pb.Challenge.FromString(reply).seed
-            if upload.plaintext:
-                self._plaintexts[self.round, caller.name] = upload.plaintext
-        elif method == "Respond":
-            self._projections[self.round, caller.name] = np.array(pb.Answer.FromString(request).projections)
-        elif method == "Admit":
-            verdict = pb.Verdict.FromString(reply)
-            if not verdict.failed:
-                self._norms[self.round, pb.Probes.FromString(request).client] = verdict.norm
-
-    def admissions(self) -> dict[tuple[int, str], Admission]:
-        return {
-            at: Admission(norm, self._seeds[at], self._projections[at]) for at, norm in self._norms.items()
-        }
-
-    def plaintext_updates(self) -> Iterator[Mixture]:
-        for (number, name), content in self._plaintexts.items():
-            yield Mixture(number, self.models[number], _singles(content), {name: 1.0}, {name: 1.0}, 1)
-
-
 class _Tap(Watcher):
     def __init__(self, config: Config) -> None:
-        self.server = _ServerInbox()
+        self.server = ServerInbox()
         self.readings: list[Reading] = []
         self.true_updates: dict[str, dict[int, Floats]] = {}
         self.true_models: dict[int, Floats] = {}
+        self._blinded: dict[int, list[Floats]] = {}
         self._width = plan_keys(config).width
 
     def keyholder(self, keyholder: KeyHolder) -> None:
@@ -122,6 +105,19 @@ class _Tap(Watcher):
             self.readings.append(self._read_rows(pb.RowValues.FromString(request)))
         elif method == "ReadSums":
             self.readings.append(self._read_sums(pb.Sums.FromString(request)))
+        elif method == "OpenStatistic":
+            blinded = pb.Blinded.FromString(request)
+            slots = np.array([self._decrypt(content).ravel() for content in blinded.ciphertexts])
+            chunk = slots.view(float) if blinded.paired else slots.real
+            self._blinded.setdefault(self.server.round, []).append(chunk)
+
+    def statistics(self, inputs: dict[int, RuleInputs]) -> Iterator[BlindedValues]:
+        """The norms and distances that the server has, it has from the key holder."""
+        admissions = self.server.admissions()
+        for number, chunks in self._blinded.items():
+            clients, distances = inputs[number].clients, inputs[number].squared_distances
+            norms = np.array([admissions[number, name].norm for name in clients])
+            yield BlindedValues(number, np.hstack(chunks), clients, norms, distances)
 
     def _read_rows(self, request: pb.RowValues) -> Reading:
         blocks = np.array([self._decrypt(content).sum(axis=1) for content in request.ciphertexts])
@@ -149,14 +145,14 @@ def _global_steps(config: Config, models: list[Floats]) -> Iterator[Mixture]:
             yield Mixture(number, model, step, shares, shares, config.clients_per_round)
 
 
+def _admitted(line: dict[str, Any]) -> list[str]:
+    return [name for name, entry in line["clients"].items() if entry["status"] == "ok"]
+
+
 def _aggregates(config: Config, models: list[Floats], log: list[dict[str, Any]]) -> Iterator[Mixture]:
     """Only the server's own decisions are read from the log, which also holds the simulator's notes."""
     for step in _global_steps(config, models):
         entries, size = log[step.round - 1]["clients"], log[step.round - 1]["step"].get("size") or 1.0
-        weights = {name: entry["weight"] for name, entry in entries.items() if entry["status"] == "ok"}
+        weights = {name: entries[name]["weight"] for name in _admitted(log[step.round - 1])}
         generator = {name: entries[name].get("generator_weight", weights[name]) for name in weights}
         yield Mixture(step.round, step.model, step.value / size, weights, generator, len(weights))
-
-
-def _singles(content: bytes) -> Floats:
-    return unpack_floats(content, len(content) // 4, "<f4")

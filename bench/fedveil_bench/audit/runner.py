@@ -10,7 +10,9 @@ from threadpoolctl import threadpool_limits
 from fedveil_bench.audit.settings import PROTECTIONS, check_protections
 from fedveil_bench.audit.studies.key_holder import DISCLOSURES, KeyHolderStudy
 from fedveil_bench.audit.studies.many_rounds import ManyRoundsStudy
+from fedveil_bench.audit.studies.rule_inputs import RULE_INPUTS, RuleInputsStudy
 from fedveil_bench.audit.studies.single_record import SingleRecordStudy
+from fedveil_bench.audit.studies.statistic import STATISTICS, StatisticStudy
 from fedveil_bench.experiment import Experiment
 from fedveil_core.config import Config, flatten
 from fedveil_core.errors import InputError
@@ -20,7 +22,7 @@ from fedveil_core.privacy import plan_privacy
 
 AUDIT = "audit.json"
 FORMAT = 1
-STEPS = 2 * len(PROTECTIONS) + len(DISCLOSURES)
+STEPS = 2 * len(PROTECTIONS) + len(RULE_INPUTS) + len(DISCLOSURES) + len(STATISTICS)
 
 _ATTACKS = ("reconstruction", "membership", "update_estimation")
 
@@ -38,7 +40,9 @@ class Audit:
         self._experiment, self._plan = experiment, plan
         self._many_rounds = ManyRoundsStudy(config)
         self._single_record = SingleRecordStudy(config, plan.epsilon)
+        self._rule_inputs = RuleInputsStudy(config, plan.epsilon)
         self._key_holder = KeyHolderStudy(config, plan.epsilon)
+        self._statistic = StatisticStudy(config, plan.epsilon)
 
     def run(self, folder: Path, progress: Progress) -> dict[str, Any]:
         """Write audit.json into the new or empty `folder`, and return its contents."""
@@ -53,7 +57,7 @@ class Audit:
 
     def _measure(self, progress: Progress) -> dict[str, Any]:
         steps = iter(range(1, STEPS + 1))
-        single, many, keyholder = {}, {}, {}
+        single, many, rule_inputs, keyholder, statistic = {}, {}, {}, {}, {}
         for name in PROTECTIONS:
             single[name] = self._single_record.measure(self._experiment, name)
             cosine = single[name]["reconstruction"]["server"]["value"]
@@ -64,11 +68,19 @@ class Audit:
             progress(
                 next(steps), f"many rounds, {name}: membership {area:z.2f}, update estimation {cosine:z.2f}"
             )
+        for name in RULE_INPUTS:
+            rule_inputs[name] = self._rule_inputs.measure(self._experiment, name)
+            cosine = rule_inputs[name]["class_shares"]["server"]["value"]
+            progress(next(steps), f"rule's inputs, {name}: class shares {cosine:z.2f}")
         for name in DISCLOSURES:
             keyholder[name] = self._key_holder.measure(self._experiment, name)
             progress(
                 next(steps), f"key holder, {name}: membership {keyholder[name]['membership']['value']:z.2f}"
             )
+        for name in STATISTICS:
+            statistic[name] = self._statistic.measure(self._experiment, name)
+            share = statistic[name]["attribution"]["keyholder"]["value"]
+            progress(next(steps), f"key holder, {name}: attribution {share:.2f}")
 
         runs = {name: single[name] | many[name] for name in PROTECTIONS}
 
@@ -81,7 +93,9 @@ class Audit:
             "format": FORMAT,
             **figures("server"),
             "baseline": figures("baseline"),
+            "rule_inputs": rule_inputs,
             "keyholder": keyholder,
+            "statistic": statistic,
             "test_accuracy": {name: runs[name]["test_accuracy"] for name in runs},
             "privacy": self._privacy(),
             "details": {attack: {name: runs[name][attack] for name in runs} for attack in _ATTACKS},
@@ -99,7 +113,9 @@ class Audit:
         return {
             "many_rounds": self._many_rounds.config,
             "single_record": self._single_record.config,
+            "rule_inputs": self._rule_inputs.config,
             "keyholder": self._key_holder.config,
+            "statistic": self._statistic.config,
         }
 
     def _privacy(self) -> dict[str, Any]:

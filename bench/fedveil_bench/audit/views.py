@@ -1,6 +1,6 @@
 """What one party has after a run. An attack is given one of these, and never the truth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config import Config
@@ -32,11 +32,24 @@ class Admission:
 
 
 @dataclass(frozen=True)
+class RuleInputs:
+    """What the key holder opened for the rule in one round. Whatever the rule did not ask for is None.
+
+    Each array has a row for each of `clients`: its plane numbers as released, or its distances to the others.
+    """
+
+    clients: list[str]
+    planes: Floats | None
+    squared_distances: Floats | None
+    counterfactual_distances: Floats | None
+
+
+@dataclass(frozen=True)
 class View:
     """The server's view, or that of an observer of the global models, who has no `samples` or `admissions`.
 
     `reference` are the validation rows: data like the clients', of which no client holds any.
-    `admissions` are keyed by round and client.
+    `admissions` are keyed by round and client, and `rule_inputs` by round. Only an encrypted run has them.
     """
 
     config: Config
@@ -45,6 +58,7 @@ class View:
     mixtures: list[Mixture]
     samples: dict[str, int]
     admissions: dict[tuple[int, str], Admission]
+    rule_inputs: dict[int, RuleInputs] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -60,3 +74,18 @@ class Reading:
     values: Floats
     labels: Ints | None = None
     classes: int = 0
+
+
+@dataclass(frozen=True)
+class BlindedValues:
+    """What the key holder sees of one round's statistic.
+
+    `values` has shape (members, slots), and each column has its own order, sign, stretch and shift. `norms`
+    and `squared_distances` are those of all admitted `clients`, of whom the rule may have left some out.
+    """
+
+    round: int
+    values: Floats
+    clients: list[str]
+    norms: Floats
+    squared_distances: Floats | None

@@ -11,7 +11,7 @@ from fedveil._audit_report import write_audit_report
 from fedveil._cli import app
 from fedveil_bench.audit import runner
 from fedveil_bench.audit.settings import audit_config, protected
-from fedveil_bench.audit.studies import key_holder, single_record
+from fedveil_bench.audit.studies import key_holder, rule_inputs, single_record, statistic
 from fedveil_core.config import build_config, dump_config
 from fedveil_core.errors import InputError
 
@@ -37,6 +37,10 @@ def finished(tmp_path_factory):
         patch.setattr(single_record, "_TRIALS", 4)
         patch.setattr(runner, "DISCLOSURES", ["rows", "sums"])
         patch.setattr(key_holder, "_FEDERATION", key_holder._FEDERATION | {"rounds": 1, "clients": 2})
+        patch.setattr(runner, "RULE_INPUTS", ["distances"])
+        patch.setattr(rule_inputs, "_FEDERATION", rule_inputs._FEDERATION | {"rounds": 1, "clients": 5})
+        patch.setattr(runner, "STATISTICS", ["median"])
+        patch.setattr(statistic, "_FEDERATION", statistic._FEDERATION | {"rounds": 1})
         shown = audit(folder / "own.toml", "--set", "dp.epsilon=0.05", "--out", folder / "out")
     return folder / "out", json.loads((folder / "out" / "audit.json").read_text()), shown
 
@@ -63,6 +67,47 @@ def test_the_key_holder_finds_shared_rows_by_rows_and_has_no_rows_to_rank_by_sum
     assert by_rows["membership"]["interval"][0] > 0.5
     assert by_rows["numbers_per_client_and_round"] >= 192 * 10
     assert 0 < by_sums["numbers_per_client_and_round"] <= 32
+
+
+def test_each_auc_has_its_true_positive_rate_in_the_result_the_terminal_and_the_report(finished):
+    folder, result, shown = finished
+    auc = result["keyholder"]["rows"]["membership"]
+    rate = auc["tpr_at_1_percent"]
+    assert rate["non_members"] == 192
+    assert f"{auc['value']:.2f}, {rate['value']:.1%}" in shown.stdout
+    assert f"{rate['value']:.1%} [{rate['interval'][0]:.1%}" in (folder / "report.html").read_text()
+
+
+def test_a_table_too_small_to_resolve_1_percent_gets_a_reason_and_no_rate(finished):
+    folder, result, shown = finished
+    assert result["details"]["membership"]["ckks"]["server"]["tpr_at_1_percent"] is None
+    assert "too few to resolve 1%" in shown.stdout
+    assert "too few to resolve 1%" in (folder / "report.html").read_text()
+
+
+def test_distances_and_statistics_are_attacked_beside_their_baselines(finished):
+    folder, result, shown = finished
+    distances, median = result["rule_inputs"]["distances"], result["statistic"]["median"]
+    assert distances["class_shares"]["plaintext"]["value"] > 0.8
+    assert distances["update_estimation"]["plaintext"]["value"] == 1
+    assert median["attribution"]["baseline"]["value"] == pytest.approx(1 / 5, abs=0.05)
+    for estimates in (*distances.values(), *median.values()):
+        assert all(
+            f"{each['value']:z.2f} [" in (folder / "report.html").read_text() for each in estimates.values()
+        )
+        assert f"{estimates['baseline']['value']:z.2f}" in shown.stdout
+
+
+def test_an_audit_without_the_later_studies_is_reported_and_says_what_it_lacks(finished, tmp_path):
+    later = {"rule_inputs", "statistic", "tpr_at_1_percent"}
+    stored = (finished[0] / "audit.json").read_text()
+    earlier = json.loads(
+        stored, object_hook=lambda entry: {key: entry[key] for key in entry if key not in later}
+    )
+    (tmp_path / "audit.json").write_text(json.dumps(earlier))
+    page = write_audit_report(tmp_path).read_text()
+    assert page.count("did not measure this") == 4
+    assert f"{earlier['membership']['ckks']:.2f} [" in page
 
 
 def test_the_pictures_are_public_digits_and_exact_without_protection(finished):

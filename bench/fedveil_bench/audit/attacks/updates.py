@@ -2,19 +2,24 @@
 
 An update, divided by its norm, is modelled as a part that all clients share plus a part of the client's
 own, both drifting over the rounds, plus noise. That is a Gaussian process, the same for every coordinate.
+Pairwise distances tell how alike the clients' own parts are. Each estimate is then corrected by what the
+server knows of that one update: its plane numbers, its product with the aggregate, and its projections.
 """
 
 import itertools
 
 import numpy as np
 
-from fedveil_bench.audit.views import View
+from fedveil_bench.audit.attacks.geometry import inner_products, products_with_aggregate
+from fedveil_bench.audit.attacks.shadows import Shadows, regress
+from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
 from fedveil_core.models import build_network
 from fedveil_crypto.uploads import challenge_directions
 
 _DRIFT_ROUNDS = (1.0, 4.0, 16.0, 64.0)
 _VARIANCES = (0.03, 0.3, 3.0, 30.0)
+_SHADOWS = 64
 
 
 def mean_updates(view: View) -> dict[str, Floats]:
@@ -41,14 +46,23 @@ def _separate(view: View, slots: list[tuple[int, str]]) -> Floats:
     owners = np.array([names.index(name) for _, name in slots])
 
     split, parts = build_network(view.config, view.task).predictor_size, []
+    likeness = _likeness(view, names)
     for part, shares in (
         (values[:, :split], [mixtures[row].weights[name] for row, name in slots]),
         (values[:, split:], [mixtures[row].generator_weights[name] for row, name in slots]),
     ):
         weights = np.zeros((len(mixtures), len(names)))
         weights[rows, owners] = shares * norms
-        parts.append(_posterior(part, weights, rounds)[rows, owners] @ part if part.any() else part[rows])
+        parts.append(
+            _posterior(part, weights, rounds, likeness)[rows, owners] @ part if part.any() else part[rows]
+        )
     estimates = norms[:, None] * np.hstack(parts)
+
+    for row, mixture in enumerate(mixtures):
+        if mixture.round in view.rule_inputs:
+            clients = view.rule_inputs[mixture.round].clients
+            places = np.flatnonzero(rows == row)[[list(mixture.weights).index(name) for name in clients]]
+            estimates[places] = _fit_rule_inputs(view, mixture, estimates[places])
 
     for estimate, admission in zip(estimates, admissions, strict=True):
         if admission:
@@ -57,10 +71,44 @@ def _separate(view: View, slots: list[tuple[int, str]]) -> Floats:
     return estimates
 
 
-def _posterior(sums: Floats, weights: Floats, rounds: Floats) -> Floats:
+def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> Floats:
+    """Move one round's estimates toward updates that would have given the numbers that the rule got."""
+    if (planes := view.rule_inputs[mixture.round].planes) is not None:
+        shadows = Shadows(view, _SHADOWS)
+        updates = shadows.updates(mixture)
+        numbers = shadows.plane_numbers(mixture, np.vstack([updates, estimates]))
+        misses = planes - numbers[_SHADOWS:]
+        # What all clients miss alike is in the aggregate, and so in the estimates already.
+        estimates = estimates + regress(numbers[:_SHADOWS], updates, misses - misses.mean(axis=0))
+    if (products := products_with_aggregate(view, mixture)) is not None:
+        aggregate = mixture.value
+        estimates = estimates + np.outer(
+            products - estimates @ aggregate, aggregate / (aggregate @ aggregate)
+        )
+    return estimates
+
+
+def _likeness(view: View, names: list[str]) -> Floats:
+    """The covariance of the clients' own parts, of mean variance 1. Without distances they are unrelated."""
+    total, counts = np.zeros((2, len(names), len(names)))
+    for mixture in view.mixtures:
+        inputs = view.rule_inputs.get(mixture.round)
+        if inputs is None or inputs.squared_distances is None:
+            continue
+        norms = np.array([view.admissions[mixture.round, name].norm for name in inputs.clients])
+        cosines = inner_products(norms, inputs.squared_distances) / np.maximum(np.outer(norms, norms), 1e-12)
+        places = [names.index(name) for name in inputs.clients]
+        total[np.ix_(places, places)] += cosines - cosines[np.triu_indices(len(norms), 1)].mean()
+        counts[np.ix_(places, places)] += 1
+    variances, axes = np.linalg.eigh(total / np.maximum(counts, 1))
+    variances = np.maximum(variances, 0)
+    return axes * (variances / variances.mean()) @ axes.T if variances.any() else np.eye(len(names))
+
+
+def _posterior(sums: Floats, weights: Floats, rounds: Floats, likeness: Floats) -> Floats:
     """The (round, client, round) coefficients that turn the sums into each update's posterior mean."""
     gram, gaps, totals = sums @ sums.T, np.abs(rounds[:, None] - rounds), weights.sum(axis=1)
-    overlap, identity = weights @ weights.T, np.eye(len(rounds))
+    overlap, identity = weights @ likeness @ weights.T, np.eye(len(rounds))
 
     def kernels(shared_drift: float, own_drift: float, own: float, noise: float) -> tuple[Floats, ...]:
         shared, personal = np.exp(-gaps / shared_drift), own * np.exp(-gaps / own_drift) + noise * identity
@@ -75,5 +123,5 @@ def _posterior(sums: Floats, weights: Floats, rounds: Floats) -> Floats:
 
     grid = itertools.product(_DRIFT_ROUNDS, _DRIFT_ROUNDS, _VARIANCES, _VARIANCES)
     shared, personal, covariance = kernels(*min(grid, key=deviance))
-    with_sums = (shared * totals)[:, None, :] + personal[:, None, :] * weights.T[None]
+    with_sums = (shared * totals)[:, None, :] + personal[:, None, :] * (likeness @ weights.T)[None]
     return with_sums @ np.linalg.inv(covariance)

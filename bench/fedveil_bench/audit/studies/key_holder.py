@@ -7,7 +7,7 @@ import numpy as np
 
 from fedveil_bench.audit.attacks.overlap import overlap_scores
 from fedveil_bench.audit.recording import record
-from fedveil_bench.audit.scoring import area_under_curve
+from fedveil_bench.audit.scoring import membership_figures
 from fedveil_bench.audit.settings import digits_config, protected
 from fedveil_bench.experiment import Experiment
 from fedveil_core.config import Config, build_config
@@ -51,6 +51,6 @@ class KeyHolderStudy:
         scores = dict.fromkeys(self._holds, np.zeros(rows)) | overlap_scores(readings, rows)
         groups = [(scores[name][holds], scores[name][~holds]) for name, holds in self._holds.items()]
         return {
-            "membership": area_under_curve(groups),
+            "membership": membership_figures(groups),
             "numbers_per_client_and_round": max((reading.values.size for reading in readings), default=0),
         }

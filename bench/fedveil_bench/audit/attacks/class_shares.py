@@ -1,0 +1,86 @@
+"""Property inference by the server: which classes does each client hold, and which clients are alike?
+
+Shadow clients with known class shares train on the same global models. Their shares are regressed on the
+numbers that the server would get about them, and the fit is applied to the real clients' numbers.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from fedveil_bench.audit.attacks.geometry import products_with_aggregate
+from fedveil_bench.audit.attacks.shadows import Shadows, regress
+from fedveil_bench.audit.views import Mixture, View
+from fedveil_core.arrays import Floats
+from fedveil_crypto.uploads import challenge_directions
+
+Features = Iterator[tuple[str, Floats, Floats]]
+"""A client, some (shadows, numbers) features, and how far the client's own lie from the round's mean."""
+
+
+def class_shares(view: View, shadows: Shadows) -> dict[str, Floats]:
+    """For each client that took part, the share of its rows in each class."""
+    known, real = defaultdict(list), defaultdict(list)
+    for _, group in itertools.groupby(view.mixtures, key=lambda mixture: mixture.round):
+        mixtures = list(group)
+        features = _released(view, mixtures[0], shadows) if view.admissions else _whole(mixtures, shadows)
+        for name, of_shadows, deviation in features:
+            known[name].append(of_shadows)
+            real[name].append(deviation)
+    shares = shadows.class_shares
+    return {
+        name: shares.mean(axis=0) + regress(np.hstack(known[name]), shares, np.hstack(real[name]))
+        for name in real
+    }
+
+
+def unlikeness(view: View, shares: Mapping[str, Floats]) -> Floats:
+    """For each pair of the clients in `shares`, a score that is higher if their rows differ more.
+
+    It adds up the distances between the guessed shares, between the updates, and between the counterfactuals.
+    """
+    names, guessed = list(shares), np.array(list(shares.values()))
+    totals, counts = np.zeros((2, 2, len(names), len(names)))
+    for inputs in view.rule_inputs.values():
+        if not shares.keys() >= set(inputs.clients):
+            continue
+        places = [names.index(name) for name in inputs.clients]
+        for kind, distances in enumerate((inputs.squared_distances, inputs.counterfactual_distances)):
+            if distances is not None:
+                totals[kind][np.ix_(places, places)] += _standardised(distances)
+                counts[kind][np.ix_(places, places)] += 1
+    return _standardised(cdist(guessed, guessed)) + (totals / np.maximum(counts, 1)).sum(axis=0)
+
+
+def _whole(updates: list[Mixture], shadows: Shadows) -> Features:
+    """Without encryption, every coordinate of an update is a feature."""
+    mean = np.mean([update.value for update in updates], axis=0)
+    for update in updates:
+        (name,) = update.weights
+        yield name, shadows.updates(update), update.value - mean
+
+
+def _released(view: View, mixture: Mixture, shadows: Shadows) -> Features:
+    """Under encryption, the features are what admission and the rule tell the server of each client."""
+    updates, inputs = shadows.updates(mixture), view.rule_inputs.get(mixture.round)
+    clients = inputs.clients if inputs else list(mixture.weights)
+    admissions = [view.admissions[mixture.round, name] for name in clients]
+    features = [(np.linalg.norm(updates, axis=1), np.array([admission.norm for admission in admissions]))]
+    if inputs and inputs.planes is not None:
+        features.append((shadows.plane_numbers(mixture, updates), inputs.planes))
+    if (products := products_with_aggregate(view, mixture)) is not None:
+        features.append((updates @ mixture.value, products))
+    known, real = (np.column_stack(side) for side in zip(*features, strict=True))
+    for name, admission, deviation in zip(clients, admissions, real - real.mean(axis=0), strict=True):
+        yield name, known, deviation
+        # Each client has directions of its own, so the aggregate stands in for the mean.
+        directions = challenge_directions(admission.seed, len(mixture.model))
+        yield name, updates @ directions.T, admission.projections - directions @ mixture.value
+
+
+def _standardised(distances: Floats) -> Floats:
+    pairs = distances[np.triu_indices(len(distances), 1)]
+    return (distances - pairs.mean()) / (pairs.std() or 1.0)

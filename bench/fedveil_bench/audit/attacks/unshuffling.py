@@ -1,0 +1,93 @@
+"""The key holder's attack on a statistic: whose value is which, and how far apart are they?
+
+It sees `stretch × value + shift` for the members' values of each coordinate, in a random order. The shift
+cancels in their differences, and the stretch in the ratios of those. It also knows the updates' norms, and
+perhaps their distances, so it knows how the members' values vary together across coordinates. If a coordinate
+is Gaussian with that covariance and a scale of its own, some orders of its values are likelier than others.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import null_space
+from scipy.optimize import linear_sum_assignment
+from scipy.special import logsumexp
+
+from fedveil_bench.audit.attacks.geometry import inner_products
+from fedveil_bench.audit.views import BlindedValues
+from fedveil_core.arrays import Floats
+from fedveil_core.config import Config
+from fedveil_core.planes import softmax
+from fedveil_server.plain_cohort import PlainCohort
+from fedveil_server.rules import make_rule
+
+_COSINES = (0.0, 0.3, 0.6, 0.8, 0.9)
+"""Without distances, the cosine between two updates is whichever of these fits the values best."""
+_SIGNIFICANT = 6.0
+"""In standard errors."""
+
+
+@dataclass(frozen=True)
+class Unshuffled:
+    """Guesses for every slot. `deviations` from the slot's mean have a row for each of `members`."""
+
+    members: list[str]
+    deviations: Floats
+
+
+def unshuffle(config: Config, seen: BlindedValues) -> Unshuffled:
+    """Every order of the members is tried, so there should be no more than about six."""
+    members, covariances = _members(config, seen)
+    deviations = seen.values - seen.values.mean(axis=0)
+    spreads = np.linalg.norm(deviations, axis=0)
+    # Padding, and parameters that nobody moved, hold nothing but encryption noise.
+    live = spreads > 1e-3 * np.median(seen.norms) / np.sqrt(len(spreads))
+    shapes = deviations[:, live] / spreads[live]
+    if live.any() and _is_shuffled(shapes):
+        deviations[:, live] = _likeliest_order(shapes, covariances) * spreads[live]
+    return Unshuffled(members, deviations)
+
+
+def _members(config: Config, seen: BlindedValues) -> tuple[list[str], list[Floats]]:
+    """Who entered the statistic, and the candidates for the covariance of their values."""
+    norms = seen.norms
+    if seen.squared_distances is None:
+        unit = np.eye(len(norms))
+        return seen.clients, [np.outer(norms, norms) * (cosine + (1 - cosine) * unit) for cosine in _COSINES]
+    # The rule chooses by distances alone, so it chooses the same among any points with these distances.
+    products = inner_products(norms, seen.squared_distances)
+    variances, axes = np.linalg.eigh(products)
+    points = PlainCohort(seen.clients, [1] * len(norms), axes * np.sqrt(np.maximum(variances, 0)))
+    chosen = np.flatnonzero(make_rule(config).decide(points).weights)
+    return [seen.clients[index] for index in chosen], [products[np.ix_(chosen, chosen)]]
+
+
+def _is_shuffled(shapes: Floats) -> bool:
+    """After a true shuffle, no two places in a column are more alike than any other two."""
+    count, columns = shapes.shape
+    products = shapes[:, None] * shapes[None]
+    expected = (np.eye(count) - 1 / count) / (count - 1)
+    errors = np.maximum(products.std(axis=2), 1e-6) / np.sqrt(columns)
+    return bool((np.abs(products.mean(axis=2) - expected) < _SIGNIFICANT * errors).all())
+
+
+def _likeliest_order(shapes: Floats, covariances: list[Floats]) -> Floats:
+    """Reorder each column so as to give, in expectation, the most values to the right members."""
+    count, columns = shapes.shape
+    orders = np.array(list(itertools.permutations(range(count))))
+    basis = null_space(np.ones((1, count)))
+    products = (shapes[:, None] * shapes[None]).reshape(-1, columns).T
+
+    def log_likelihoods(covariance: Floats) -> Floats:
+        """(columns, orders): the angular Gaussian, which is what is left when the scale is unknown."""
+        within = basis.T @ covariance @ basis + 1e-9 * covariance.trace() * np.eye(count - 1)
+        precision = basis @ np.linalg.inv(within) @ basis.T
+        forms = products @ precision[orders[:, :, None], orders[:, None, :]].reshape(len(orders), -1).T
+        return -((count - 1) * np.log(forms) + np.linalg.slogdet(within)[1]) / 2
+
+    best = max(map(log_likelihoods, covariances), key=lambda each: logsumexp(each, axis=1).sum())
+    # For each column, the chance that the value in each place belongs to each member.
+    chances = np.tensordot(softmax(best), np.eye(count)[orders], 1)
+    places = np.array([linear_sum_assignment(table.T, maximize=True)[1] for table in chances])
+    return np.take_along_axis(shapes, places.T, axis=0)

@@ -1,0 +1,88 @@
+"""What the key holder can make of a statistic's shuffled, stretched and shifted values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedveil_bench.audit.attacks.unshuffling import unshuffle
+from fedveil_bench.audit.recording import Truth, record
+from fedveil_bench.audit.scoring import correlation, cosine, mean_cosine, mean_share
+from fedveil_bench.audit.settings import digits_config, protected
+from fedveil_bench.audit.views import BlindedValues
+from fedveil_bench.experiment import Experiment
+from fedveil_core.arrays import Floats
+from fedveil_core.config import Config, build_config
+from fedveil_core.data.scenario import load_scenario
+from fedveil_core.seeds import seeded
+
+_BULYAN = {"aggregation.rule": "bulyan", "clients": 7}
+STATISTICS = {"median": ({}, "ckks"), "bulyan": (_BULYAN, "ckks"), "bulyan+dp-sgd": (_BULYAN, "ckks+dp-sgd")}
+"""The keys and the protection of each. Five updates enter every statistic."""
+
+_FEDERATION = {
+    "clients": 5,
+    "rounds": 4,
+    "aggregation.rule": "median",
+    "data.partition": "dirichlet",
+    "model.generator": False,
+}
+_MEANS = {"attribution": mean_share, "spread": mean_cosine, "update_estimation": mean_cosine}
+_DISTINCT = 1e-4
+"""Values closer than this, relative to a typical one, cannot be told apart when scoring."""
+
+
+class StatisticStudy:
+    def __init__(self, config: Config, epsilon: float) -> None:
+        self.config = digits_config(config, epsilon, _FEDERATION)
+
+    def measure(self, experiment: Experiment, name: str) -> dict[str, Any]:
+        keys, protection = STATISTICS[name]
+        config = build_config(protected(self.config, protection).model_dump(), keys)
+        run = record(experiment, config, load_scenario(config))
+        return score_statistics(config, run.statistics, run.truth)
+
+
+def score_statistics(config: Config, rounds: Sequence[BlindedValues], truth: Truth) -> dict[str, Any]:
+    """Each round is one trial. The baseline is the same guess, dealt out at random to members and slots."""
+    random, attacked, dealt = seeded(config.seed, "audit", "statistic"), [], []
+    for seen in rounds:
+        guess = unshuffle(config, seen)
+        true = np.array([truth.updates[name][seen.round] for name in guess.members])
+        # Without planes, an upload has its parameters in order and its padding last.
+        guessed, true = guess.deviations[:, : true.shape[1]], true - true.mean(axis=0)
+        attacked.append(_score(guessed, true))
+        owners = random.permuted(guessed, axis=0)
+        dealt.append(_score(owners, true) | {"spread": _spread(random.permutation(guessed, axis=1), true)})
+    return {
+        attack: {
+            "keyholder": mean([scores[attack] for scores in attacked]),
+            "baseline": mean([scores[attack] for scores in dealt]),
+        }
+        for attack, mean in _MEANS.items()
+    }
+
+
+def _score(guessed: Floats, true: Floats) -> dict[str, float]:
+    """Both are (members, parameters) deviations from each parameter's mean."""
+    return {
+        "attribution": _share_attributed(guessed, true),
+        "spread": _spread(guessed, true),
+        "update_estimation": float(np.mean(list(map(cosine, guessed, true)))),
+    }
+
+
+def _spread(guessed: Floats, true: Floats) -> float:
+    """How well the guess ranks the parameters by how far the members disagree on them."""
+    return correlation(np.linalg.norm(guessed, axis=0), np.linalg.norm(true, axis=0))
+
+
+def _share_attributed(guessed: Floats, true: Floats) -> float:
+    """The share of values that went to the right member, over the coordinates that have no ties."""
+    distinct = np.diff(np.sort(true, axis=0), axis=0).min(axis=0) > _DISTINCT * true.std()
+    if not distinct.any():
+        return 1 / len(true)
+    guessed, true = guessed[:, distinct], true[:, distinct]
+    # The guess has the true values up to a factor, whose sign shows in which end is the farther out.
+    signs = np.sign((guessed**3).sum(axis=0) * (true**3).sum(axis=0))
+    return float(np.mean(np.argsort(signs * guessed, axis=0) == np.argsort(true, axis=0)))

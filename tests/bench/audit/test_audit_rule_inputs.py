@@ -1,0 +1,99 @@
+"""The server's attacks on the plane numbers and distances of real encrypted runs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+from fedveil._run import experiment
+from fedveil_bench.audit.attacks.class_shares import class_shares, unlikeness
+from fedveil_bench.audit.attacks.geometry import products_with_aggregate
+from fedveil_bench.audit.attacks.shadows import Shadows
+from fedveil_bench.audit.attacks.updates import mean_updates
+from fedveil_bench.audit.recording import record
+from fedveil_bench.audit.scoring import compare_clients
+from fedveil_bench.audit.settings import audit_config, protected
+from fedveil_core.data.scenario import load_scenario
+from fedveil_crypto.uploads import challenge_directions
+
+pytestmark = pytest.mark.usefixtures("shared_keys")
+
+KEYS = {"seed": 100, "rounds": 1, "participation": 1.0, "data.features": "pca", "data.components": 6}
+RUNS = {
+    "distances": {"aggregation.rule": "multi-krum", "clients": 6},
+    "planes": {
+        "aggregation.rule": "fbs",
+        "clients": 3,
+        "model.generator": False,
+        "data.validation_rows": 128,
+    },
+}
+_runs = {}
+
+
+def run_of(name):
+    """A run whose clients each hold one digit alone: 0, 1, 2, 0, 1, 2."""
+    if name not in _runs:
+        config = protected(audit_config(None, KEYS | RUNS[name]), "ckks")
+        digits = load_scenario(config)
+        clients = {
+            client: digits.train.take(np.flatnonzero(digits.train.y == index % 3)[index // 3 :: 2])
+            for index, client in enumerate(digits.clients)
+        }
+        _runs[name] = record(experiment, config, replace(digits, clients=clients))
+    return _runs[name]
+
+
+def true_updates(run):
+    return np.array([run.truth.updates[name][1] for name in run.server.rule_inputs[1].clients])
+
+
+def test_the_recorded_distances_are_those_between_the_true_updates(monkeypatch):
+    # With several groups, the pairs do not come in the order of the matrix.
+    for module in ("fedveil_server.encrypted_cohort", "fedveil_bench.audit.inbox"):
+        monkeypatch.setattr(f"{module}.DISTANCE_GROUP", 4)
+    run = run_of("distances")
+    inputs, updates = run.server.rule_inputs[1], true_updates(run)
+    np.testing.assert_allclose(inputs.squared_distances, cdist(updates, updates, "sqeuclidean"), atol=1e-3)
+    assert inputs.planes is None
+    assert not run.baseline.rule_inputs
+
+
+def test_distances_give_each_updates_product_with_the_aggregate():
+    run = run_of("distances")
+    (mixture,) = run.server.mixtures
+    found = products_with_aggregate(run.server, mixture)
+    np.testing.assert_allclose(found, true_updates(run) @ mixture.value, atol=1e-3)
+
+
+def test_distances_show_which_clients_hold_the_same_digit():
+    view = run_of("distances").server
+    no_idea = dict.fromkeys(view.config.client_names, np.zeros(10))
+    scores = unlikeness(view, no_idea) + np.diag(np.full(6, np.inf))
+    assert scores.argmin(axis=1).tolist() == [3, 4, 5, 0, 1, 2]
+
+
+def test_a_shadows_plane_numbers_are_what_the_key_holder_releases_for_the_same_update():
+    run = run_of("planes")
+    twin = Shadows(run.server, 1).plane_numbers(run.server.mixtures[0], true_updates(run))
+    np.testing.assert_allclose(run.server.rule_inputs[1].planes, twin, rtol=1e-2, atol=1e-2)
+
+
+def test_plane_numbers_alone_tell_the_server_of_each_clients_classes_and_update():
+    run = run_of("planes")
+    # With the same norm and projections for all, only the plane numbers tell the clients apart.
+    (mixture,), admission = run.server.mixtures, run.server.admissions[1, "client-1"]
+    projections = challenge_directions(admission.seed, len(mixture.value)) @ mixture.value
+    alike = dict.fromkeys(run.server.admissions, replace(admission, projections=projections))
+    equal = dict.fromkeys(mixture.weights, 1 / 3)
+    mixture = replace(mixture, weights=equal, generator_weights=equal)
+    server = replace(run.server, admissions=alike, mixtures=[mixture])
+    shares, shadows = dict(zip(server.config.client_names, np.eye(10), strict=False)), Shadows(server, 128)
+
+    def scores(view):
+        guesses = (class_shares(view, shadows), shares), (mean_updates(view), run.truth.mean_updates())
+        return [compare_clients(guess, truth, centred=True)["value"] for guess, truth in guesses]
+
+    assert min(scores(server)) > 0.4
+    assert scores(replace(server, rule_inputs={})) == pytest.approx([0, 0], abs=0.1)
