@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("shared_keys")
 
 def config_of(rule, clients):
     keys = {"seed": 100, "rounds": 1, "participation": 1.0, "aggregation.rule": rule, "clients": clients}
-    return protected(audit_config(None, keys), "ckks")
+    return protected(audit_config(None, keys | {"model.generator": False, "model.hidden": 24}), "ckks")
 
 
 def scores_of(config, statistics, truth):

@@ -64,10 +64,9 @@ class Shadows:
         config = self._view.config
         scene = Scene(mixture.model, Validation(self._network, self._view.reference), config.disclosure)
         cohort = _Overheard([str(row) for row in range(len(updates))], [1] * len(updates), updates, scene)
-        rule = make_rule(config)
-        if rule.uses_planes:
-            rule.decide(cohort)
+        make_rule(config).decide(cohort)
         if cohort.observed is None:
+            # The rule needs no planes, and the server reads them for its report.
             cohort.behaviour()
         return cohort.released
 

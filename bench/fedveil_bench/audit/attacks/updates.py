@@ -77,9 +77,11 @@ def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> Floats:
         shadows = Shadows(view, _SHADOWS)
         updates = shadows.updates(mixture)
         numbers = shadows.plane_numbers(mixture, np.vstack([updates, estimates]))
-        misses = planes - numbers[_SHADOWS:]
-        # What all clients miss alike is in the aggregate, and so in the estimates already.
-        estimates = estimates + regress(numbers[:_SHADOWS], updates, misses - misses.mean(axis=0))
+        # A user's rule may ask other things about the shadows than it did about the real cohort.
+        if numbers.shape[1] == planes.shape[1]:
+            misses = planes - numbers[_SHADOWS:]
+            # What all clients miss alike is in the aggregate, and so in the estimates already.
+            estimates = estimates + regress(numbers[:_SHADOWS], updates, misses - misses.mean(axis=0))
     if (products := products_with_aggregate(view, mixture)) is not None:
         aggregate = mixture.value
         estimates = estimates + np.outer(
