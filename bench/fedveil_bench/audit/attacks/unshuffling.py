@@ -24,8 +24,6 @@ from fedveil_server.rules import make_rule
 
 _COSINES = (0.0, 0.3, 0.6, 0.8, 0.9)
 """Without distances, the cosine between two updates is whichever of these fits the values best."""
-_SIGNIFICANT = 6.0
-"""In standard errors."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def unshuffle(config: Config, seen: BlindedValues) -> Unshuffled:
     # Padding, and parameters that nobody moved, hold nothing but encryption noise.
     live = spreads > 1e-3 * np.median(seen.norms) / np.sqrt(len(spreads))
     shapes = deviations[:, live] / spreads[live]
-    if live.any() and _is_shuffled(shapes):
+    if live.any():
         deviations[:, live] = _likeliest_order(shapes, covariances) * spreads[live]
     return Unshuffled(members, deviations)
 
@@ -63,15 +61,6 @@ def _members(config: Config, seen: BlindedValues) -> tuple[list[str], list[Float
     return [seen.clients[index] for index in chosen], [products[np.ix_(chosen, chosen)]]
 
 
-def _is_shuffled(shapes: Floats) -> bool:
-    """After a true shuffle, no two places in a column are more alike than any other two."""
-    count, columns = shapes.shape
-    products = shapes[:, None] * shapes[None]
-    expected = (np.eye(count) - 1 / count) / (count - 1)
-    errors = np.maximum(products.std(axis=2), 1e-6) / np.sqrt(columns)
-    return bool((np.abs(products.mean(axis=2) - expected) < _SIGNIFICANT * errors).all())
-
-
 def _likeliest_order(shapes: Floats, covariances: list[Floats]) -> Floats:
     """Reorder each column so as to give, in expectation, the most values to the right members."""
     count, columns = shapes.shape
@@ -87,6 +76,9 @@ def _likeliest_order(shapes: Floats, covariances: list[Floats]) -> Floats:
         return -((count - 1) * np.log(forms) + np.linalg.slogdet(within)[1]) / 2
 
     best = max(map(log_likelihoods, covariances), key=lambda each: logsumexp(each, axis=1).sum())
+    if best[:, 0].sum() >= (logsumexp(best, axis=1) - np.log(len(orders))).sum():
+        # The first order is the one received, and it fits better than a random one: nothing was shuffled.
+        return shapes
     # For each column, the chance that the value in each place belongs to each member.
     chances = np.tensordot(softmax(best), np.eye(count)[orders], 1)
     places = np.array([linear_sum_assignment(table.T, maximize=True)[1] for table in chances])
