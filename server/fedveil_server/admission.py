@@ -67,6 +67,9 @@ class Backend(ABC):
         """Return the key under which this round's updates must be encrypted."""
         return None
 
+    def check_model(self, scene: Scene) -> None:  # noqa: B027 - in the clear any model can be evaluated
+        """Raise if no update of this model could be admitted, before any client pays for one."""
+
     @abstractmethod
     def admit(
         self, submissions: Mapping[str, Submission], scene: Scene | None

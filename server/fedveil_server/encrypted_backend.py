@@ -77,6 +77,9 @@ class EncryptedBackend(Backend):
             self._line.epoch = epoch.epoch
         return self._signed_key
 
+    def check_model(self, scene: Scene) -> None:
+        self._norm_cap(scene)
+
     def admit(
         self, submissions: Mapping[str, Submission], scene: Scene | None
     ) -> tuple[OpenableCohort | None, dict[str, Drop]]:
@@ -144,7 +147,8 @@ class EncryptedBackend(Backend):
         if safe < _LEAST_ROOM:
             raise FedveilError(
                 f"the global model's norm has grown to {np.linalg.norm(scene.model):.4g}, and evaluating it "
-                "under encryption could overflow.\nUse a robust rule, or less noise or a lower learning rate."
+                "under encryption could overflow.\nStart a new run with a lower training.learning_rate, "
+                "less noise, or a robust aggregation.rule."
             )
         return min(cap, safe)
 

@@ -107,12 +107,15 @@ class Server:
 
     def _play(self, state: Checkpoint, asked: list[str], present: set[str], strikes: Strikes) -> Record:
         record = records.new_record(state.round, self.config.client_names)
+        scene = Scene(state.model, self.validation, self.config.disclosure)
+        with self.meter.phase("admission"):
+            self.backend.check_model(scene)
         with self.meter.phase("keys"):
             key = self.backend.begin(state.round)
         with self.meter.phase("waiting"):
             submissions = self._collect(state, key, asked, present, strikes, record)
         with self.meter.phase("admission"):
-            cohort = self._admit(state, submissions, strikes, record)
+            cohort = self._admit(state, scene, submissions, strikes, record)
         if cohort is not None:
             with self.meter.phase("aggregation"):
                 self._aggregate(state, cohort, record)
@@ -167,7 +170,12 @@ class Server:
         return state.epsilon | {name: max(epsilon, state.epsilon.get(name, 0)) for name, epsilon in reported}
 
     def _admit(
-        self, state: Checkpoint, submissions: dict[str, Submission], strikes: Strikes, record: Record
+        self,
+        state: Checkpoint,
+        scene: Scene,
+        submissions: dict[str, Submission],
+        strikes: Strikes,
+        record: Record,
     ) -> OpenableCohort | None:
         offered, drops = {}, {}
         for name, submission in submissions.items():
@@ -184,9 +192,7 @@ class Server:
                 drops[name] = drop
             else:
                 offered[name], state.samples[name] = submission, upload.samples
-        cohort, failed = self.backend.admit(
-            offered, Scene(state.model, self.validation, self.config.disclosure)
-        )
+        cohort, failed = self.backend.admit(offered, scene)
         for name, drop in failed.items():
             if drop.evicts:
                 strikes.evict(name, drop)
