@@ -8,14 +8,26 @@ from fedveil._parties import Federation, build_server
 from fedveil._simulator import Annotator, simulated_client
 from fedveil_bench.experiment import Watcher
 from fedveil_core.arrays import Floats
-from fedveil_core.costs import Costs
+from fedveil_core.costs import CostMeter, Costs, unbilled
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
 from fedveil_core.folders import DISCLOSURES
 from fedveil_crypto.certificates import Authority
 from fedveil_crypto.keyholder.service import KeyHolder
-from fedveil_proto.service import KEYHOLDER, SERVER, LocalLink, Peer
+from fedveil_proto.service import KEYHOLDER, SERVER, LocalLink, Peer, Service, Tap
 from fedveil_server.records import Record
+
+
+class _ServerLink(LocalLink):
+    """The server handles a call in its caller's thread, and pays for that itself."""
+
+    def __init__(self, service: Service, caller: Peer, tap: Tap, meter: CostMeter) -> None:
+        super().__init__(service, caller, tap)
+        self._meter = meter
+
+    def _exchange(self, method: str, request: bytes, limit: int) -> bytes:
+        with self._meter.phase("waiting"):
+            return super()._exchange(method, request, limit)
 
 
 class InProcess:
@@ -30,15 +42,16 @@ class InProcess:
     ) -> None:
         config, authority = federation.config, Authority()
         self._watcher, self._attackers = watcher, set(config.attacker_names)
-        self._honest_updates: list[Floats] = []
+        self._honest_updates: dict[str, Floats] = {}
         self.keyholder, link = None, None
         if config.encrypted:
             self.keyholder = KeyHolder(config, authority.issue(KEYHOLDER), folder / DISCLOSURES)
-            link = LocalLink(self.keyholder.service, SERVER, watcher.message)
+            link = LocalLink(self.keyholder.service, SERVER, self._tap)
             watcher.keyholder(self.keyholder)
         annotator = Annotator(federation, scenario.test, scratch)
 
         def annotate(record: Record, model: Floats) -> None:
+            self._honest_updates.clear()
             annotator(record, model)
             on_round(record)
 
@@ -48,12 +61,14 @@ class InProcess:
                 federation,
                 name,
                 rows,
-                link=LocalLink(self.server.exchange.service, Peer("client", name), watcher.message),
+                link=_ServerLink(
+                    self.server.exchange.service, Peer("client", name), self._tap, self.server.meter
+                ),
                 authority=authority.certificate,
                 folder=folder,
                 scratch=scratch,
                 validation=scenario.validation,
-                honest_updates=self._honest_updates.copy,
+                honest_updates=lambda: list(self._honest_updates.values()),
                 observe=partial(self._observe, name),
             )
             for name, rows in scenario.clients.items()
@@ -68,12 +83,15 @@ class InProcess:
             raise
 
     def _drive(self, asked: Sequence[str]) -> None:
-        self._honest_updates.clear()
         # Attackers go last, since some attacks are made from the honest updates.
         for name in sorted(asked, key=self._attackers.__contains__):
             self.clients[name].step()
 
+    def _tap(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None:
+        with unbilled():
+            self._watcher.message(caller, method, request, reply)
+
     def _observe(self, name: str, round_number: int, model: Floats, update: Floats, _: Costs) -> None:
         if name not in self._attackers:
-            self._honest_updates.append(update)
+            self._honest_updates[name] = update
         self._watcher.update(name, round_number, model, update)

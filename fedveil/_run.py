@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from fedveil._local.launcher import launch
 from fedveil._parties import LEDGER, Federation, threads_for
 from fedveil._preflight import check_config, check_model
 from fedveil._report import write_report
-from fedveil._summary import Summary, simulator_summary, summarise
+from fedveil._summary import Summary, note_hidden_divergence, simulator_summary, summarise
 from fedveil_bench.experiment import Watcher
 from fedveil_client.dp.ledger import Ledger
 from fedveil_core.config import Config
@@ -49,6 +50,9 @@ def run(
 
     `config` is a dict of nested or dotted keys, the path of a TOML file, or a preset's name; `overrides`
     apply on top of it. `out` must be new or empty, and defaults to a new folder under ./runs.
+
+    A run that leaves its model untrained returns too, with a `RuntimeWarning` unless `progress` is shown;
+    `summary["untrained"]` says why.
     """
     resolved = resolve_config(config, overrides)
     scenario = _prepare(resolved)
@@ -91,6 +95,8 @@ def _complete(config: Config, scenario: Scenario, folder: Path, lock: int, progr
         with showing_progress(config, folder, enabled=progress) as on_round:
             summary = _simulate(config, scenario, folder, lock, on_round, Watcher())
         write_report(folder)
+    if summary["untrained"] and not progress:
+        warnings.warn(f"the model is untrained, as {summary['untrained']}", RuntimeWarning, stacklevel=3)
     return Result(folder, summary)
 
 
@@ -104,8 +110,9 @@ def _simulate(
 ) -> Summary:
     federation = Federation(config, scenario.task, _folder.store_schema(folder, scenario.encoder))
     network = build_network(config, scenario.task)
+    initial = network.vector()
     with threads_for(config):
-        if restore(folder, network.vector()).round < config.rounds:
+        if restore(folder, initial).round < config.rounds:
             with writing(Path("the temporary folder")):
                 temporary = tempfile.TemporaryDirectory(prefix="fedveil-", ignore_cleanup_errors=True)
             with temporary as scratch:
@@ -113,9 +120,11 @@ def _simulate(
                     launch(federation, scenario, folder, Path(scratch), on_round, lock)
                 else:
                     InProcess(federation, scenario, folder, Path(scratch), on_round, watcher).run()
-        network.load_vector(restore(folder, network.vector()).model)
+        network.load_vector(restore(folder, initial).model)
         records = read_records(folder / ROUNDS)
-        summary = summarise(config, records, network) | simulator_summary(config, records, network, scenario)
+        summary = summarise(config, records, network, initial)
+        summary |= simulator_summary(config, records, network, scenario)
+    note_hidden_divergence(summary, records)
     if (spent := _ledger_epsilon(config, folder)) is not None:
         summary["epsilon"] = max(summary["epsilon"], spent)
     _folder.finish_run(folder, network, summary)

@@ -1,17 +1,21 @@
 """Builds summary.json from the log of rounds. docs/outputs.md describes the fields."""
 
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedveil import _metrics
 from fedveil._flops import count_flops
+from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.data.scenario import Scenario
+from fedveil_core.errors import FedveilError
 from fedveil_core.models import Network
 from fedveil_core.privacy import plan_privacy
 from fedveil_crypto.parameters import plan_keys
+from fedveil_server.diagnosis import why_untrained
 from fedveil_server.records import Record
 
 FORMAT = 1
@@ -22,17 +26,22 @@ _STANDINGS = ("shield", "reputation")
 Summary = dict[str, Any]
 
 
-def summarise(config: Config, records: list[Record], network: Network) -> Summary:
-    """What the server's log alone supports; the simulator's fields are null."""
+def summarise(config: Config, records: list[Record], network: Network, initial: Floats) -> Summary:
+    """What the server alone knows; the simulator's fields are null. `network` began as `initial`."""
     plan, last = plan_privacy(config), records[-1]
     spent = [
         entry["epsilon"] for entry in last["clients"].values() if "epsilon" in entry and not entry["attacker"]
     ]
     kept = Counter(record["kept"] for record in records if record["kept"])
     warnings = [*(plan.warnings if plan else []), *_recurring(records)]
+    untrained = None
     if kept:
         reason = kept.most_common(1)[0][0]
         warnings.append(f"{kept.total()} of {len(records)} rounds left the model as it was, as {reason}")
+        untrained = reason if kept.total() == len(records) else None
+    if untrained is None and np.array_equal(network.vector(), initial):
+        untrained = "every step was too small to change it; raise training.learning_rate or training.clip"
+        warnings.append(f"the model is untrained, as {untrained}")
     privacy = None
     if plan is not None:
         privacy = {name: getattr(plan, name) for name in ("mechanism", "sigma", "delta", "protects")}
@@ -40,6 +49,7 @@ def summarise(config: Config, records: list[Record], network: Network) -> Summar
     return {
         "format": FORMAT,
         "rounds_completed": len(records),
+        "untrained": untrained,
         "test_accuracy": last["test_accuracy"],
         "epsilon": max(spent, default=0.0) if plan else None,
         "attacker_weight_share": None,
@@ -88,6 +98,33 @@ def simulator_summary(config: Config, records: list[Record], network: Network, s
             "fair_weight": len(scenario.clients[name]) / honest_rows,
         }
     return summary
+
+
+def note_hidden_divergence(summary: Summary, records: list[Record]) -> None:
+    """Under the mechanism `update`, a client whose training overflowed sends noise alone, which only the
+    simulator can tell from a useful update."""
+    overflowed = [
+        entry.get("overflowed", False)
+        for record in records
+        for entry in record["clients"].values()
+        if entry["status"] == "ok" and not entry["attacker"]
+    ]
+    if any(overflowed):
+        cause = (
+            f"training diverged, and {sum(overflowed)} of {len(overflowed)} honest updates overflowed and "
+            "were noise alone; lower training.learning_rate"
+        )
+        summary["warnings"].append(cause)
+        if all(overflowed):
+            summary["untrained"] = cause
+
+
+def require_trained(summary: Summary, folder: Path) -> None:
+    if (reason := why_untrained(summary)) is not None:
+        raise FedveilError(
+            f"the model in {folder} is untrained, as {reason}.\n"
+            "This run is over, so a changed config needs a new one."
+        )
 
 
 def _scores(records: list[Record], uncovered: str | None) -> dict[str, Any] | None:

@@ -82,13 +82,15 @@ def _run(cells: list[Cell], folder: Path, pool: Executor, errors: dict[str, str]
     start, done = time.monotonic(), 0
     with progress_bar("cells", len(cells)) as advance:
 
-        def on_done(cell: Cell, error: str) -> None:
+        def on_done(cell: Cell, error: str, untrained: str | None) -> None:
             nonlocal done
             done += 1
             if error:
                 errors[cell.digest] = error
             minutes = (time.monotonic() - start) / done * (len(cells) - done) / 60
             outcome = f"FAILED: {error}" if error else f"{minutes:.1f} min left"
+            if untrained:
+                outcome = f"UNTRAINED: {untrained}"
             advance(done, f"{done}/{len(cells)}  {_describe(cell)}  {outcome}")
 
         run_cells(cells, folder, experiment, pool, on_done)

@@ -19,6 +19,12 @@ class Costs:
     cpu: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     peak_memory: int = 0
 
+    def add(self, other: "Costs") -> None:
+        for own, more in ((self.wall, other.wall), (self.cpu, other.cpu)):
+            for phase, seconds in more.items():
+                own[phase] = own.get(phase, 0.0) + seconds
+        self.peak_memory = max(self.peak_memory, other.peak_memory)
+
 
 class CostMeter:
     """One party's meter. Time in a nested phase, of any meter in the thread, counts for that phase alone,

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Usage:
+    """A worker's CPU seconds since it started: until its keys were loaded, and until now."""
+
     worker: str
     setup_cpu: float
     cpu: float
@@ -36,6 +38,7 @@ class Crew:
     ) -> None:
         self._meter, self._ahead = meter, 2 * workers
         self._peaks: dict[str, int] = {}
+        self._billed: dict[str, float] = {}
         self._open = ExitStack()
         self._pool: Executor | None = None
         if scheduler is not None:
@@ -72,9 +75,13 @@ class Crew:
 
     def _collect(self, phase: str, future: Future[tuple[T, _Usage]]) -> T:
         result, usage = future.result()
-        self._meter.add_cpu(phase, usage.cpu)
-        if usage.worker not in self._peaks:
+        if usage.worker not in self._billed:
             self._meter.add_cpu("keys", usage.setup_cpu)
+            self._billed[usage.worker] = usage.setup_cpu
+        # By the running total, so that receiving jobs and sending results count too.
+        unpaid = max(usage.cpu - self._billed[usage.worker], 0.0)
+        self._meter.add_cpu(phase, unpaid)
+        self._billed[usage.worker] += unpaid
         self._peaks[usage.worker] = usage.peak_memory
         return result
 
@@ -90,8 +97,5 @@ def _equip(equipment: Equipment) -> None:
 def _work(job: Callable[..., T], *arguments: Any) -> tuple[T, _Usage]:
     assert _equipped is not None
     workshop, setup_cpu = _equipped
-    start = time.process_time()
     result = job(workshop, *arguments)
-    return result, _Usage(
-        f"{platform.node()}/{os.getpid()}", setup_cpu, time.process_time() - start, peak_memory()
-    )
+    return result, _Usage(f"{platform.node()}/{os.getpid()}", setup_cpu, time.process_time(), peak_memory())

@@ -64,8 +64,12 @@ def server(kit: KitArgument, listen: Listen = None, settings: Settings = None) -
         from fedveil._deploy.kit import RUN
         from fedveil._deploy.server import run_server
         from fedveil._display import print_summary
+        from fedveil._summary import require_trained
 
-        print_summary(run_server(opened, listen), kit / RUN)
+        summary = run_server(opened, listen)
+        print_summary(summary, kit / RUN)
+    # Outside the block, whose errors advise starting again.
+    require_trained(summary, kit / RUN)
 
 
 @app.command()

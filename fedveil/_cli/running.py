@@ -27,9 +27,11 @@ def run(
 
     from fedveil import _run
     from fedveil._display import print_summary
+    from fedveil._summary import require_trained
 
     result = _run.run(resolved.model_dump(), out=out, progress=True)
     print_summary(result.summary, result.folder)
+    require_trained(result.summary, result.folder)
 
 
 @app.command()
@@ -37,8 +39,11 @@ def resume(folder: Folder) -> None:
     """Continue an interrupted run from its last checkpoint."""
     from fedveil import _run
     from fedveil._display import print_summary
+    from fedveil._summary import require_trained
 
-    print_summary(_run.resume(folder, progress=True).summary, folder)
+    summary = _run.resume(folder, progress=True).summary
+    print_summary(summary, folder)
+    require_trained(summary, folder)
 
 
 @app.command()

@@ -45,9 +45,10 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
         summary = _folder.stored_summary(folder)
         if summary is None:
             federation = Federation(config, encoder.task, _folder.store_schema(folder, encoder))
+            initial = network.vector()
             _play_rounds(kit, federation, network, address)
-            network.load_vector(restore(folder, network.vector()).model)
-            summary = _summarise(config, read_records(folder / ROUNDS), network)
+            network.load_vector(restore(folder, initial).model)
+            summary = _summarise(config, read_records(folder / ROUNDS), network, initial)
             _folder.finish_run(folder, network, summary)
         write_report(folder)
     return summary
@@ -113,13 +114,15 @@ class _Progress:
         if record["kept"]:
             parts.append(f"model kept: {record['kept']}")
         _log.info("%s", "  ".join(parts))
+        for warning in record["warnings"]:
+            _log.info("  warning: %s", warning)
         for name, entry in record["clients"].items():
             if entry["status"] not in ("ok", "not-sampled"):
                 _log.info("  %s, %s: %s", name, entry["status"], entry["reason"])
 
 
-def _summarise(config: Config, records: list[Record], network: Network) -> Summary:
-    summary = summarise(config, records, network)
+def _summarise(config: Config, records: list[Record], network: Network, initial: Floats) -> Summary:
+    summary = summarise(config, records, network, initial)
     summary["validation_accuracy"] = records[-1]["validation_accuracy"]
     if (plan := plan_privacy(config)) is None:
         return summary

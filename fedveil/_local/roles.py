@@ -9,7 +9,9 @@ from fedveil._parties import Federation, build_server
 from fedveil._serving import connect, serve_rounds
 from fedveil._simulator import Annotator, simulated_client
 from fedveil_core.config import Config
+from fedveil_core.errors import FedveilError
 from fedveil_proto.service import KEYHOLDER, SERVER
+from fedveil_server.checkpoint import read_checkpoint
 
 
 def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
@@ -25,7 +27,7 @@ def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
 
 def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None:
     credentials = load_credentials(scratch.path / name)
-    simulated_client(
+    client = simulated_client(
         Federation(config, *scratch.task_and_schema()),
         name,
         scratch.rows(name, "rows"),
@@ -33,4 +35,11 @@ def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None
         authority=credentials.authority,
         folder=folder,
         scratch=scratch.path,
-    ).run()
+    )
+    try:
+        client.run()
+    except FedveilError:
+        # An evicted client stops, as in a deployment, and the run goes on without it.
+        state = read_checkpoint(folder)
+        if state is None or name not in state.evicted:
+            raise

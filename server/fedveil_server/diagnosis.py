@@ -20,7 +20,8 @@ def explain_round(record: Record, config: Config) -> None:
     cause = None
     if 2 * faults["norm"] > len(asked) - faults["absent"] - faults["budget-spent"]:
         which = "every update" if faults["norm"] == len(asked) else "most updates"
-        cause = f"training diverged, and {which} overflowed or went over the norm limit; {_cure(config)}"
+        cures = ", or ".join(_cures(config, asked))
+        cause = f"training diverged, and {which} overflowed or went over the norm limit; {cures}"
     elif record["kept"] and faults["budget-spent"]:
         cause = "privacy budgets are spent"
     elif record["kept"] and 2 * faults["absent"] > len(asked):
@@ -41,13 +42,16 @@ def why_untrained(summary: Mapping[str, Any]) -> str | None:
     return next((match[2] for match in matches if match), None)
 
 
-def _cure(config: Config) -> str:
-    rate = f"lower training.learning_rate (now {config.training.learning_rate:g})"
-    noise = "raise dp.epsilon" if config.dp.epsilon is not None else "lower dp.sigma"
-    limit = f"raise aggregation.max_norm (now {config.aggregation.max_norm:g}) if it is too tight"
-    if config.dp.mechanism == "update":
-        # The update is clipped before the noise is added, so the learning rate cannot make it long.
-        return f"lower dp.clip or {noise} for less noise, or {limit}"
-    if config.dp.mechanism == "dp-sgd":
-        return f"{rate}, lower dp.clip or {noise} for less noise, or {limit}"
-    return f"{rate}, or {limit}"
+def _cures(config: Config, entries: list[Record]) -> list[str]:
+    cures = []
+    # The mechanism `update` clips before it adds noise, so the learning rate cannot make an update long.
+    if config.dp.mechanism != "update":
+        cures.append(f"lower training.learning_rate (now {config.training.learning_rate:g})")
+    if config.dp.mechanism != "none":
+        noise = "raise dp.epsilon" if config.dp.epsilon is not None else "lower dp.sigma"
+        cures.append(f"lower dp.clip or {noise} for less noise")
+    # That key helps neither with an overflow, nor with the lower limit that encrypted evaluation may set.
+    limit = f"{config.aggregation.max_norm:.4g}"
+    if any(entry.get("reason", "").endswith(f"limit of {limit}") for entry in entries):
+        cures.append(f"raise aggregation.max_norm (now {limit})")
+    return cures

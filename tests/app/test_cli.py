@@ -112,6 +112,15 @@ def test_out_never_overwrites(cli, tmp_path):
     assert before == {path: path.read_bytes() for path in (tmp_path / "first").iterdir()}
 
 
+def test_a_run_that_never_changed_its_model_exits_with_1_and_so_does_its_resume(cli, tmp_path):
+    overflow = ["--set", "training.learning_rate=1000", "--set", "training.clip=1e9", "--set", "rounds=2"]
+    for arguments in (["run", *QUICK_FLAGS, *overflow, "--out", "diverged"], ["resume", "diverged"]):
+        status, _, error = cli(*arguments)
+        assert status == 1 and "fedveil resume" not in error
+        assert "lower training.learning_rate (now 1000)." in error.partition("error: ")[2]
+    assert (tmp_path / "diverged" / "report.html").exists()
+
+
 def test_a_path_in_a_config_file_is_taken_from_that_files_folder(cli, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "run.toml").write_text('[data]\nname = "diabetes"\npath = "rows.csv"\n')

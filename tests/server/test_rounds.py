@@ -136,7 +136,7 @@ def test_logged_bytes_are_those_really_serialised(tmp_path, shared_keys):
     upload = next(request for _, method, request, _ in recorder.messages if method == "Submit")
     assert record["expansion"] == pytest.approx(len(upload) / (4 * 3104), rel=0.01)
     assert set(record["seconds"]["server"]) == {"keys", "waiting", "admission", "aggregation"}
-    assert set(record["cpu_seconds"]["client-1"]) == {"keys", "training", "encryption"}
+    assert set(record["cpu_seconds"]["client-1"]) == {"keys", "training", "encryption", "waiting"}
 
 
 def test_under_dp_an_upload_holds_the_noised_update_a_row_count_and_epsilon_alone(tmp_path):

@@ -10,8 +10,12 @@ from fedveil_bench.sweep.grid import Cell
 from fedveil_bench.sweep.runner import FORMAT, finished_cells
 from fedveil_core.config import flatten
 from fedveil_core.files import write_atomically
+from fedveil_server.diagnosis import why_untrained
 
 RESULTS = "results.csv"
+UNTRAINED = "untrained"
+FINISHED = ("ok", UNTRAINED)
+"""The statuses of cells that ran to their end. Leaving the untrained out of a mean would flatter it."""
 
 _MEASURES = {
     "test_accuracy": "test_accuracy",
@@ -54,8 +58,11 @@ def write_results(folder: Path, cells: Sequence[Cell], errors: Mapping[str, str]
     table.writerow([*varied, "status", *_MEASURES, "error", "digest", "format"])
     for cell in cells:
         values = flatten(cell.config.model_dump()) if cell.config else cell.settings
-        summary, error = flatten(summaries.get(cell.digest, {})), cell.refusal or errors.get(cell.digest, "")
+        stored, error = summaries.get(cell.digest, {}), cell.refusal or errors.get(cell.digest, "")
+        summary = flatten(stored)
         status = "ok" if summary else "impossible" if cell.refusal else "failed" if error else "pending"
+        if (reason := why_untrained(stored)) is not None:
+            status, error = UNTRAINED, reason
         row = [*map(values.get, varied), status, *map(summary.get, _MEASURES.values()), error]
         table.writerow([*map(_inert, row), cell.digest, FORMAT])
     write_atomically(folder / RESULTS, text.getvalue())

@@ -13,6 +13,7 @@ from fedveil_core.config import Config
 from fedveil_core.config.data import DataConfig
 from fedveil_core.errors import FedveilError
 from fedveil_core.files import append_record, read_records, require_format
+from fedveil_server.diagnosis import why_untrained
 
 FORMAT = 1
 CELLS = "cells.jsonl"
@@ -33,9 +34,12 @@ def run_cells(
     folder: Path,
     experiment: Experiment,
     executor: Executor,
-    on_done: Callable[[Cell, str], None],
+    on_done: Callable[[Cell, str, str | None], None],
 ) -> None:
-    """Store each result as it arrives. `on_done` gets the cell and its error, if any; the others go on."""
+    """Store each result as it arrives. A cell that fails does not stop the others.
+
+    `on_done` gets the cell, its error if it failed, and the reason if it ended with an untrained model.
+    """
     futures = {executor.submit(_run_cell, experiment, config): cell for cell, config in _spread(cells)}
     for future in as_completed(futures):
         cell = futures[future]
@@ -47,13 +51,13 @@ def run_cells(
                 "same command runs the rest."
             ) from None
         except Exception as error:
-            on_done(cell, str(error) if isinstance(error, FedveilError) else repr(error))
+            on_done(cell, str(error) if isinstance(error, FedveilError) else repr(error), None)
             continue
         append_record(
             folder / CELLS,
             {"format": FORMAT, "digest": cell.digest, "settings": cell.settings, "summary": summary},
         )
-        on_done(cell, "")
+        on_done(cell, "", why_untrained(summary))
 
 
 def _spread(cells: Sequence[Cell]) -> Iterator[tuple[Cell, Config]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from fedveil_bench.sweep.results import RESULTS
+from fedveil_bench.sweep.results import FINISHED, RESULTS, UNTRAINED
 from fedveil_bench.sweep.runner import FORMAT
 from fedveil_core.errors import InputError
 from fedveil_core.files import require_format, write_atomically
@@ -66,6 +66,10 @@ class Group:
     estimates: dict[str, Estimate]
 
     @property
+    def untrained(self) -> int:
+        return sum(run.status == UNTRAINED for run in self.runs)
+
+    @property
     def private(self) -> bool | None:
         """None without differential privacy."""
         flags = [run.private for run in self.runs if run.private is not None]
@@ -97,7 +101,7 @@ def summarise(rows: Sequence[Row]) -> list[Group]:
 
     groups = []
     for settings, planned in pooled.items():
-        runs = [row for row in planned if row.status == "ok"]
+        runs = [row for row in planned if row.status in FINISHED]
         values = defaultdict(list)
         for run in runs:
             for name, value in run.measures.items():
@@ -133,7 +137,7 @@ def _row(header: list[str], line: list[str], where: str) -> Row:
         if (
             name in varied
             or name in _NOT_MEASURES
-            or not (text or (name, cells["status"]) == (ACCURACY, "ok"))
+            or not (text or (name == ACCURACY and cells["status"] in FINISHED))
         ):
             continue
         try:
@@ -171,4 +175,4 @@ def _cells(group: Group, measures: list[str]) -> Iterator[tuple[str, Any]]:
             yield "oracle_pairs", found.count if found else 0
     for name in ("epsilon", "delta"):
         yield name, group.estimates[name].most if name in group.estimates else None
-    yield from (("private", group.private), ("format", FORMAT))
+    yield from (("private", group.private), ("format", FORMAT), ("untrained", group.untrained))

@@ -1,5 +1,6 @@
 """Local training whose every update is differentially private."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -18,6 +19,8 @@ from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
 from fedveil_core.privacy import PrivacyPlan
 from fedveil_crypto.randomness import SecureRandom
+
+_log = logging.getLogger(__name__)
 
 
 class PrivateTrainer:
@@ -38,6 +41,11 @@ class PrivateTrainer:
     def epsilon(self) -> float:
         """What the ledger has spent so far, at the plan's δ."""
         return self._ledger.epsilon
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether the last update was noise alone, as training diverged. ε does not cover this."""
+        return isinstance(self._mechanism, _NoisyUpdate) and self._mechanism.overflowed
 
     def update(self, model: Floats, round_number: int) -> Floats:
         sigma = self._ledger.charge(round_number)
@@ -83,18 +91,20 @@ class _NoisyUpdate:
     """Ordinary local training, then one clipping and one draw of noise for the whole update."""
 
     def __init__(self, config: Config, network: Network, rows: Rows, name: str) -> None:
-        self._clip = config.dp.clip
+        self._clip, self.overflowed = config.dp.clip, False
         # Its batches may be public: the bound holds for any two updates within the clip norm.
         self._trainer = LocalTrainer(network, rows, config.training, seed=config.seed, name=name)
 
     def release(self, model: Floats, round_number: int, *, sigma: float, random: SecureRandom) -> Floats:
-        return noisy_update(
-            self._trainer.update(model, round_number), clip=self._clip, sigma=sigma, random=random
-        )
+        update = self._trainer.update(model, round_number)
+        self.overflowed = not np.isfinite(update).all()
+        return noisy_update(update, clip=self._clip, sigma=sigma, random=random)
 
 
 def noisy_update(update: Floats, *, clip: float, sigma: float, random: SecureRandom) -> Floats:
     """The mechanism `update`. The caller has charged `sigma` to the ledger."""
+    if not np.isfinite(update).all():
+        _log.info("training diverged, so this update is noise alone; lower training.learning_rate")
     return clip_update(update, clip=clip) + sigma * clip * random.normal(len(update))
 
 

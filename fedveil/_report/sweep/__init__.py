@@ -24,6 +24,6 @@ def write_sweep_report(folder: Path) -> Path:
             Section("Baselines and generator", measures.models(sweep.setups)),
             Section("Round time", projection.blocks(sweep.setups)),
         ]
-    sections.append(Section("Cells without a result", tables.unfinished(sweep.rows)))
+    sections.append(Section("Cells without a trained model", tables.unfinished(sweep.rows)))
     subtitle = units.count(len(sweep.rows), "cell") + (f" over {varied}" if varied else "")
     return write_page(folder, f"Sweep: {folder.resolve().name}", subtitle, sections)

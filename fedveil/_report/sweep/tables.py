@@ -7,6 +7,7 @@ from fedveil._report import units
 from fedveil._report.page import Block, Choice, Fact, Facts, Table, Text
 from fedveil._report.sweep import naming
 from fedveil._report.sweep.folder import Setup, Sweep
+from fedveil_bench.sweep.results import UNTRAINED
 from fedveil_bench.sweep.summaries import GAP, Estimate, Row
 
 _MOST_WARNINGS = 8
@@ -21,11 +22,12 @@ _OPTIONAL = {
 
 def overview(sweep: Sweep) -> list[Block]:
     statuses = Counter(row.status for row in sweep.rows)
-    finished = statuses.pop("ok", 0)
+    finished = statuses.pop("ok", 0) + statuses[UNTRAINED]
     rest = ", ".join(f"{count} {status}" for status, count in statuses.items())
     cpu = sum(row.measures.get("cpu_seconds", 0) for row in sweep.rows)
+    alarm = "failed" in statuses or UNTRAINED in statuses
     facts = [
-        Fact("Finished runs", f"{finished:,} of {len(sweep.rows):,}", rest, alarm="failed" in statuses),
+        Fact("Finished runs", f"{finished:,} of {len(sweep.rows):,}", rest, alarm=alarm),
         Fact("Setups", f"{len(sweep.setups):,}", "each pooled over its seeds and folds"),
         Fact("CPU time", units.seconds(cpu), "of all parties in all runs"),
     ]
@@ -36,6 +38,14 @@ def overview(sweep: Sweep) -> list[Block]:
             "Cells share the machine's cores, so costs are in CPU seconds, not wall time."
         ),
     ]
+    if UNTRAINED in statuses:
+        found.append(
+            Text(
+                f"{units.count(statuses[UNTRAINED], 'run')} ended with an untrained model, whose accuracy "
+                "counts in the means. The last section says why.",
+                "warning",
+            )
+        )
     if any(setup.group.private is False for setup in sweep.setups):
         found.append(
             Text("Setups marked NOT PRIVATE drew noise from the seed: their ε does not hold.", "warning")
@@ -169,7 +179,8 @@ def _share(measure: str) -> Callable[[Setup], str]:
 
 def _runs(setup: Setup) -> str:
     runs, missing = len(setup.group.runs), setup.group.missing
-    return f"{runs} of {runs + missing}" if missing else str(runs)
+    text = f"{runs} of {runs + missing}" if missing else str(runs)
+    return f"{text} ({setup.group.untrained} untrained)" if setup.group.untrained else text
 
 
 def _privacy(setup: Setup) -> str:

@@ -1,12 +1,24 @@
 """Clients that join late, stall, die or reconnect, before a deployed server."""
 
+import signal
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 
 import fedveil
-from app.deploy.parties import LIMIT, Puppet, in_background, make_kits, results, run_party, start, until
+from app.deploy.parties import (
+    LIMIT,
+    Puppet,
+    command,
+    in_background,
+    make_kits,
+    results,
+    run_party,
+    start,
+    until,
+)
 from app.faults.sabotage import logged_rounds, statuses
 from fedveil_core.files import read_records
 from fedveil_proto import fedveil_pb2 as pb
@@ -121,3 +133,40 @@ def test_a_party_left_alone_gives_up_and_says_whom_it_missed(tmp_path, party, se
     kits = make_kits(tmp_path, {"network.patience": 0.1, **settings})
     with pytest.raises(fedveil.FedveilError, match=complaint):
         run_party(kits / party)
+
+
+@pytest.mark.parametrize(
+    ("settings", "need"),
+    [
+        ({"aggregation.rule": "trimmed-mean"}, "the fewest for trimmed-mean"),
+        ({"participation": 0.6, "network.quorum": 2}, "network.quorum = 2"),
+    ],
+)
+def test_a_client_gets_no_work_while_too_few_are_there_to_change_the_model(tmp_path, settings, need):
+    kits = make_kits(
+        tmp_path, {"dp.mechanism": "update", "dp.epsilon": 2.0, "network.patience": 0.5} | settings
+    )
+    server, client = start(kits, "server", "client-1")
+    with pytest.raises(fedveil.FedveilError, match=need):
+        server.result(LIMIT)
+    assert client.exception(LIMIT) and not (kits / "client-1/privacy.json").exists()
+
+
+def test_a_server_stopped_past_its_deadline_takes_the_upload_and_exits_1_as_it_was_zero(tmp_path):
+    deadline = 2.0
+    kits = make_kits(tmp_path, {"clients": 1, "rounds": 1, "network.deadline": deadline})
+    puppet = Puppet(kits / "client-1")
+    with command("server", kits / "server") as server:
+        try:
+            task = puppet.task()
+            server.send_signal(signal.SIGSTOP)
+            upload = in_background(puppet.upload, task)
+            time.sleep(deadline + 0.1)
+            server.send_signal(signal.SIGCONT)
+            upload.result(LIMIT)
+            dismiss(puppet)
+            said = server.communicate(timeout=LIMIT)[1]
+        finally:
+            server.kill()
+    assert statuses(kits / "server/run") == [["ok"]]
+    assert server.returncode == 1 and "is untrained" in said and "same command again" not in said

@@ -93,6 +93,17 @@ def test_a_failing_cell_spares_the_others_and_is_tried_again_alone(bench):
     assert bench.ran == [1]
 
 
+def test_a_cell_that_diverges_is_shown_as_untrained_and_is_not_run_again(bench, capsys):
+    text = f'{BASE}training.clip = 1e9\n[grid]\n"training.learning_rate" = [0.01, 1000]'
+    rows = bench.sweep(text)
+    assert [row["status"] for row in rows] == ["ok", "untrained"]
+    assert "lower training.learning_rate" in rows[1]["error"] and "UNTRAINED" in capsys.readouterr().err
+    with open(bench.folder / "out" / "summary.csv", newline="") as file:
+        assert [(row["runs"], row["untrained"]) for row in csv.DictReader(file)] == [("1", "0"), ("1", "1")]
+    assert "1 (1 untrained)" in (bench.folder / "out" / "report.html").read_text()
+    assert (bench.sweep(text), bench.ran) == (rows, [])
+
+
 def test_a_lost_scheduler_is_named_once_and_leaves_the_cells_pending(bench):
     def cancel(config):
         raise CancelledError
