@@ -113,7 +113,7 @@ def _time_table(wall: Seconds, cpu: Seconds) -> Table:
         ["Party", "Phase", "Wall", "CPU"],
         [[*key, units.seconds(wall.get(key)), units.seconds(cpu.get(key))] for key in keys],
         numeric=(2, 3),
-        caption="The server's “waiting” is time in which other parties work, and the clients' times are "
+        caption="A party's “waiting” is time in which other parties work, and the clients' times are "
         "summed over clients, so wall times overlap and do not add up to the run's. CPU times do add up. A "
         "deployed server does not learn its clients' times.",
     )
