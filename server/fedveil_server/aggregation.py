@@ -7,11 +7,15 @@ import numpy as np
 
 from fedveil_core.arrays import Floats
 from fedveil_core.errors import FedveilError
-from fedveil_server.cohort import OpenableCohort, effective_size, levelled
+from fedveil_core.statistics import Statistic
+from fedveil_server.bounds import ImpossibleResult, check_aggregate, statistic_bound, sum_bound
+from fedveil_server.cohort import OpenableCohort
+from fedveil_server.min_cohort import effective_size, levelled, reaches, shrink_factors
 from fedveil_server.rules import Decision, Rule
 
 _MOST_GAIN = 3
 """Levelling multiplies no client's share by more, so that it cannot let a distrusted one back in."""
+_UNHIDDEN = "too few other updates are long enough to hide it, as encryption.min_cohort asks"
 
 
 @dataclass(frozen=True)
@@ -28,74 +32,131 @@ class Outcome:
     """The rule that stood in, if too few updates were admitted for the configured one."""
 
 
-def aggregate_cohort(rule: Rule, cohort: OpenableCohort, quorum: int = 1) -> Outcome:
-    nobody = np.zeros(len(cohort))
-    for needed, by in (
-        (quorum, "the quorum"),
-        (min(rule.min_clients, rule.fallback_clients), rule.settings.rule),
-    ):
-        if len(cohort) < needed:
-            why = f"{by} needs {needed} updates, and only {len(cohort)} passed admission"
-            return Outcome(Decision(nobody), nobody, nobody, kept=why)
+class _TooFew(Exception):
+    """A sum with these weights would show the server too few updates."""
 
-    if len(cohort) >= rule.min_clients:
-        return _carry_out(rule, rule.decide(cohort), cohort)
-    fallback, decision = rule.decide_fallback(cohort)
-    decision.warnings.append(
-        f"{rule.settings.rule} needs {rule.min_clients} updates and had fewer, so {fallback} stood in for it"
-    )
-    return replace(_carry_out(rule, decision, cohort), fallback=fallback)
+
+def aggregate_cohort(rule: Rule, cohort: OpenableCohort, quorum: int = 1) -> Outcome:
+    name, undecided = rule.settings.rule, Decision(np.zeros(len(cohort)))
+    for needed, by in ((quorum, "the quorum"), (min(rule.min_clients, rule.fallback_clients), name)):
+        if len(cohort) < needed:
+            return _kept(undecided, f"{by} needs {needed} updates, and only {len(cohort)} passed admission")
+    try:
+        if len(cohort) >= rule.min_clients:
+            return _carry_out(rule, rule.decide(cohort), cohort)
+        fallback, decision = rule.decide_fallback(cohort)
+        decision.warnings.append(
+            f"{name} needs {rule.min_clients} updates and had fewer, so {fallback} stood in for it"
+        )
+        return replace(_carry_out(rule, decision, cohort), fallback=fallback)
+    except ImpossibleResult as error:
+        return _kept(undecided, f"{error}; an upload was forged, or a worker or the key holder is faulty")
 
 
 def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcome:
-    nobody = np.zeros(len(cohort))
-    weights = _shares(decision.weights, len(cohort))
-    generator = (
-        weights if decision.generator_weights is None else _shares(decision.generator_weights, len(cohort))
-    )
-    scales = np.ones(len(cohort)) if decision.scales is None else _checked(decision.scales, len(cohort))
-    if decision.statistic is not None:
-        weights = generator = _shares(np.sign(weights), len(cohort))
-        scales = np.ones(len(cohort))
+    # A copy to add to, since a user's rule may return the same decision every round.
+    decision = replace(decision, reasons=dict(decision.reasons), warnings=list(decision.warnings))
+    size, statistic = len(cohort), decision.statistic
+    weights = _shares(decision.weights, size)
+    generator = weights if decision.generator_weights is None else _shares(decision.generator_weights, size)
+    scales = np.ones(size) if decision.scales is None else _checked(decision.scales, size)
+    if statistic is not None:
+        weights = generator = _shares(np.sign(weights), size)
+        scales = np.ones(size)
+        if _is_the_mean(statistic, np.count_nonzero(weights)):
+            statistic = None
 
     why = "the rule gave no client any weight"
-    shares, warnings = [weights, generator], []
+    shares, shut = [weights, generator], []
     for index, part in enumerate(("predictor", "generator")):
-        if rule.weighs_by_trust and (evened := _evened(shares[index], scales, cohort)) is not None:
-            shares[index] = evened
-            warnings.append(f"the {part}'s largest weights were lowered, to reach encryption.min_cohort")
-        size = effective_size(shares[index] * scales)
-        if 0 < size < cohort.min_cohort - 1e-9:
-            why = (
-                f"the weights have an effective size of {math.floor(size * 100 + 1e-9) / 100:.2f}, under "
-                f"encryption.min_cohort = {cohort.min_cohort:g}; lower that, or add clients"
-            )
-            shares[index] = nobody
-            warnings.append(f"the {part} was kept: {why}")
+        try:
+            shares[index] = _hidden_by_weight(rule, shares[index], scales, cohort, decision, part)
+            if statistic is None:
+                shares[index] = _hidden_by_norm(shares[index], scales, cohort, decision)
+        except _TooFew as refusal:
+            why, shares[index] = str(refusal), np.zeros(size)
+            shut.append(f"the {part} was kept: {why}")
     weights, generator = shares
     if not weights.any() and not generator.any():
-        return Outcome(decision, nobody, nobody, kept=why)
+        return _kept(decision, why)
+    decision.warnings[:] = dict.fromkeys([*decision.warnings, *shut])
 
-    decision.warnings.extend(warnings)
-    if decision.statistic is None:
+    if statistic is None:
         aggregate = cohort.open_sum(weights * scales, generator * scales)
+        bound = sum_bound(weights * scales, generator * scales, cohort.norms)
     else:
-        aggregate = cohort.open_statistic(np.flatnonzero(weights), decision.statistic)
+        aggregate = cohort.open_statistic(np.flatnonzero(weights), statistic)
+        bound = statistic_bound(statistic, cohort.norms[weights > 0])
+    check_aggregate(aggregate, bound, cohort.norms)
     step, notes = rule.step(cohort, aggregate)
     return Outcome(decision, weights, generator, step, notes=notes)
 
 
-def _evened(shares: Floats, scales: Floats, cohort: OpenableCohort) -> Floats | None:
-    """Shares that can be opened in place of ones that just cannot, or else None.
+def _kept(decision: Decision, why: str) -> Outcome:
+    nobody = np.zeros(len(decision.weights))
+    return Outcome(decision, nobody, nobody, kept=why)
 
-    Two clients have an effective size of 2 only with equal weights, so without this, sidelining one
+
+def _is_the_mean(statistic: Statistic, members: int) -> bool:
+    """A statistic that leaves out no value is a sum, and must hide its terms like one."""
+    if statistic.kind == "median":
+        return members <= 2
+    return statistic.count == (members if statistic.kind == "around-median" else 0)
+
+
+def _hidden_by_weight(
+    rule: Rule, shares: Floats, scales: Floats, cohort: OpenableCohort, decision: Decision, part: str
+) -> Floats:
+    """The shares, levelled if they just miss `min_cohort` and the rule allows it.
+
+    Two clients have an effective size of 2 only with equal weights, so without levelling, sidelining one
     client of three would stop all training.
     """
-    if not effective_size(shares * scales) + 1e-9 < cohort.min_cohort <= np.count_nonzero(shares):
-        return None
-    evened = _shares(levelled(shares * scales, cohort.min_cohort) / scales, len(cohort))
-    trust = _shares(shares / cohort.samples, len(cohort))
-    return evened if (evened <= _MOST_GAIN * np.maximum(shares, trust)).all() else None
+    weights = shares * scales
+    if not weights.any() or reaches(weights, cohort.min_cohort):
+        return shares
+    if rule.weighs_by_trust and np.count_nonzero(weights) >= cohort.min_cohort:
+        evened = _levelled_shares(shares, scales, cohort.min_cohort)
+        trust = _shares(shares / cohort.samples, len(cohort))
+        if (evened <= _MOST_GAIN * np.maximum(shares, trust)).all():
+            decision.warnings.append(
+                f"the {part}'s largest weights were lowered, to reach encryption.min_cohort"
+            )
+            return evened
+    size = math.floor(effective_size(weights) * 100 + 1e-9) / 100
+    raise _TooFew(
+        f"the weights have an effective size of {size:.2f}, under "
+        f"encryption.min_cohort = {cohort.min_cohort:g}; lower that, or add clients"
+    )
+
+
+def _hidden_by_norm(shares: Floats, scales: Floats, cohort: OpenableCohort, decision: Decision) -> Floats:
+    """The shares, lowered for updates that would dominate the sum. Refusing it would let one client stall."""
+    if cohort.min_cohort <= 1:
+        return shares
+    factors = shrink_factors(shares * scales, cohort.norms, cohort.min_cohort)
+    if (factors == 1).all():
+        return shares
+    lowered = _shares(shares * factors, len(cohort))
+    if not factors.all():
+        decision.reasons.update(dict.fromkeys(np.flatnonzero(factors == 0).tolist(), _UNHIDDEN))
+        if np.count_nonzero(lowered * scales) < cohort.min_cohort:
+            raise _TooFew(
+                f"fewer than encryption.min_cohort = {cohort.min_cohort:g} updates are long enough to hide "
+                "one another; lower that, or add clients"
+            )
+        # Only very short updates are left, and their weights alone must hide them.
+        lowered = _levelled_shares(lowered, scales, cohort.min_cohort)
+    decision.warnings.extend(
+        f"{cohort.names[i]} was {'given less weight' if factors[i] else 'left out'}, since its update would "
+        "dominate the sum, which encryption.min_cohort forbids"
+        for i in np.flatnonzero(factors < 1).tolist()
+    )
+    return lowered
+
+
+def _levelled_shares(shares: Floats, scales: Floats, size: float) -> Floats:
+    return _shares(levelled(shares * scales, size) / np.where(scales > 0, scales, 1), len(shares))
 
 
 def _checked(values: Floats, size: int) -> Floats:

@@ -7,18 +7,23 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
 from fedveil_core.planes import Behaviour, Outputs, Readout
 from fedveil_core.statistics import Statistic
+from fedveil_server.bounds import check_distances
+from fedveil_server.min_cohort import levelled
 
 if TYPE_CHECKING:
     from fedveil_server.validation import Validation
 
 SAMPLE_CAP = 4
 """No client counts for more than this many times the median sample count, which nobody can verify."""
+_NEGLIGIBLE = 0.1
+"""Times the median norm."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Cohort(ABC):
 
     _resolution = 2.0**-46
     """Of a squared distance, relative to the largest that the two norms allow."""
+    _norm_floor = 0.0
+    """A norm that reads less may be that of a zero update."""
 
     def __init__(
         self, names: Sequence[str], samples: Sequence[int], norms: Floats, scene: Scene | None
@@ -62,11 +69,23 @@ class Cohort(ABC):
             raise FedveilError("this rule needs a model and validation rows, and bare updates have neither.")
         return self._scene
 
+    def median_norm(self) -> float:
+        """Of two middle norms, the lower. A minority cannot move it out of the range of the others' norms."""
+        return float(np.sort(self.norms)[(len(self) - 1) // 2])
+
+    def negligible(self) -> NDArray[np.bool_]:
+        """Which updates are so much shorter than most that a step to one of them would stall training."""
+        typical = self.median_norm()
+        if typical <= 2 * self._norm_floor:
+            return np.zeros(len(self), dtype=bool)
+        return self.norms < max(_NEGLIGIBLE * typical, self._norm_floor)
+
     def squared_distances(self) -> Floats:
         """(n, n) squared distances between the updates."""
         if self._distances is None:
             with self._meter.phase("distances"):
                 distances = self._squared_distances()
+            check_distances(distances, self.norms, self.names)
             # Below this, rounding or encryption noise would decide between updates that are in fact the same.
             floor = self._resolution * (self.norms[:, None] + self.norms[None, :]) ** 2 + 1e-14
             self._distances = np.where(distances < floor, 0.0, distances)
@@ -134,22 +153,6 @@ class OpenableCohort(Cohort):
 
     @abstractmethod
     def open_statistic(self, members: Ints, statistic: Statistic) -> Floats: ...
-
-
-def effective_size(weights: Floats) -> float:
-    """(Σa)²/Σa²: how many equally weighted clients would hide one another as well."""
-    return float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else 0.0
-
-
-def levelled(weights: Floats, size: float) -> Floats:
-    """Cap the largest weights just enough for that effective size, if enough of them are positive."""
-    if not effective_size(weights) < size <= np.count_nonzero(weights):
-        return weights
-    low, high = float(weights[weights > 0].min()), float(weights.max())
-    for _ in range(60):
-        cap = (low + high) / 2
-        low, high = (cap, high) if effective_size(np.minimum(weights, cap)) >= size else (low, cap)
-    return np.minimum(weights, low)
 
 
 def _normalised(readouts: Sequence[Readout]) -> tuple[Floats, list[Readout]]:

@@ -18,6 +18,7 @@ from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.arrays import pack_floats
 from fedveil_server.cohort import OpenableCohort, Scene
 from fedveil_server.keyholder_line import KeyHolderLine
+from fedveil_server.min_cohort import NORM_FLOOR
 
 DISTANCE_GROUP = 16
 _NORM_NOISE = 1e-3
@@ -33,6 +34,7 @@ class Session:
 
 class EncryptedCohort(OpenableCohort):
     _resolution = 2.0**-28
+    _norm_floor = NORM_FLOOR
 
     def __init__(
         self,

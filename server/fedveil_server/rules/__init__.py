@@ -6,6 +6,7 @@ from fedveil_core.plugins import load_plugin
 from fedveil_server.rules import classic
 from fedveil_server.rules.base import Decision, Rule
 from fedveil_server.rules.published import PublishedShields
+from fedveil_server.rules.rfa import Rfa
 from fedveil_server.rules.shields import Shields
 
 __all__ = ["Decision", "Rule", "make_rule", "require_enough_clients"]
@@ -20,7 +21,7 @@ _RULES: dict[str, type[Rule]] = {
     "trimmed-mean": classic.TrimmedMean,
     "krum": classic.Krum,
     "multi-krum": classic.MultiKrum,
-    "rfa": classic.Rfa,
+    "rfa": Rfa,
     "oracle": classic.Oracle,
 }
 

@@ -11,6 +11,8 @@ from fedveil_core.config import Config
 from fedveil_core.statistics import Statistic
 from fedveil_server.cohort import Cohort
 
+NEGLIGIBLE = "its update is next to nothing beside the median one, and would stall training"
+
 
 @dataclass(frozen=True)
 class Decision:

@@ -8,7 +8,7 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config import Config
 from fedveil_core.statistics import TIE, Statistic
 from fedveil_server.cohort import Cohort
-from fedveil_server.rules.base import Decision, Rule
+from fedveil_server.rules.base import NEGLIGIBLE, Decision, Rule
 
 _FAR = "farther from its nearest neighbours than the updates that were kept"
 
@@ -77,14 +77,12 @@ class MultiKrum(Rule):
 
     def decide(self, cohort: Cohort) -> Decision:
         scores = _krum_scores(cohort.squared_distances(), len(cohort) - self.settings.tolerate - 2)
-        chosen = _lowest(scores, self.most_contributors(len(cohort)))
-        return Decision.among(chosen, len(cohort), reason=_FAR, krum=scores)
+        return _closest(cohort, scores, self.most_contributors(len(cohort)))
 
     def decide_fallback(self, cohort: Cohort) -> tuple[str, Decision]:
         scores = _majority_scores(cohort, self.settings.tolerate)
-        chosen = _lowest(scores, self.most_contributors(len(cohort)))
         name = f"{self.settings.rule} with one more neighbour"
-        return name, Decision.among(chosen, len(cohort), reason=_FAR, krum=scores)
+        return name, _closest(cohort, scores, self.most_contributors(len(cohort)))
 
 
 class Krum(MultiKrum):
@@ -143,8 +141,7 @@ class BulyanTrimmed(Rule):
 
     def decide(self, cohort: Cohort) -> Decision:
         scores = _krum_scores(cohort.squared_distances(), self.settings.neighbours)
-        chosen, trimmed = _lowest(scores, self.settings.keep), Statistic("trimmed-mean", self._trimmed)
-        return Decision.among(chosen, len(cohort), reason=_FAR, statistic=trimmed, krum=scores)
+        return _closest(cohort, scores, self.settings.keep, Statistic("trimmed-mean", self._trimmed))
 
     def decide_fallback(self, cohort: Cohort) -> tuple[str, Decision]:
         return _central_trimmed_mean(cohort, self._tolerated, self.most_contributors(len(cohort)))
@@ -159,20 +156,14 @@ class BulyanTrimmed(Rule):
         return max(self._trimmed, self.settings.tolerate)
 
 
-class Rfa(Rule):
-    """The geometric median by smoothed Weiszfeld iterations (Pillutla et al., 2022)."""
-
-    def decide(self, cohort: Cohort) -> Decision:
-        distances = cohort.squared_distances()
-        weights = cohort.samples / cohort.samples.sum()
-        for _ in range(500):
-            # ‖xᵢ − Σ wⱼxⱼ‖² from pairwise distances alone, so no iterate is ever opened.
-            to_median = distances @ weights - weights @ distances @ weights / 2
-            pull = cohort.samples / np.sqrt(np.maximum(to_median, 1e-12))
-            previous, weights = weights, pull / pull.sum()
-            if np.abs(weights - previous).max() < 1e-10:
-                break
-        return Decision(weights)
+def _closest(cohort: Cohort, scores: Floats, count: int, statistic: Statistic | None = None) -> Decision:
+    """Keep the `count` updates of the lowest Krum scores."""
+    # Updates that point different ways are nearer to zero than to each other, so zero would win every round.
+    barred = cohort.negligible() & (count == 1)
+    chosen = _lowest(np.where(barred, np.inf, scores), count)
+    decision = Decision.among(chosen, len(cohort), reason=_FAR, statistic=statistic, krum=scores)
+    decision.reasons.update(dict.fromkeys(np.flatnonzero(barred).tolist(), NEGLIGIBLE))
+    return decision
 
 
 def _central_trimmed_mean(cohort: Cohort, f: int, count: int) -> tuple[str, Decision]:
@@ -181,8 +172,7 @@ def _central_trimmed_mean(cohort: Cohort, f: int, count: int) -> tuple[str, Deci
     trimmed = Statistic("trimmed-mean", min(f, (count - 1) // 2))
     if n == count:
         return "trimmed-mean", Decision(np.ones(n), statistic=trimmed)
-    scores = _majority_scores(cohort, f)
-    decision = Decision.among(_lowest(scores, count), n, reason=_FAR, statistic=trimmed, krum=scores)
+    decision = _closest(cohort, _majority_scores(cohort, f), count, trimmed)
     return f"trimmed-mean of the {count} most central updates", decision
 
 
