@@ -63,7 +63,8 @@ def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcom
     if statistic is not None:
         weights = generator = _shares(np.sign(weights), size)
         scales = np.ones(size)
-        if _is_the_mean(statistic, np.count_nonzero(weights)):
+        dominated = (shrink_factors(weights, cohort.norms, cohort.min_cohort) < 1).any()
+        if dominated and _is_the_mean(statistic, int(np.count_nonzero(weights))):
             statistic = None
 
     why = "the rule gave no client any weight"
@@ -132,8 +133,6 @@ def _hidden_by_weight(
 
 def _hidden_by_norm(shares: Floats, scales: Floats, cohort: OpenableCohort, decision: Decision) -> Floats:
     """The shares, lowered for updates that would dominate the sum. Refusing it would let one client stall."""
-    if cohort.min_cohort <= 1:
-        return shares
     factors = shrink_factors(shares * scales, cohort.norms, cohort.min_cohort)
     if (factors == 1).all():
         return shares

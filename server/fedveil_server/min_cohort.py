@@ -42,7 +42,7 @@ def shrink_factors(weights: Floats, norms: Floats, size: float) -> Floats:
     shrinking hides it, and its factor is 0. Updates of a norm up to NORM_SLACK × NORM_FLOOR are too short to
     compare, and are left alone.
     """
-    judged = (weights > 0) & (norms > NORM_SLACK * NORM_FLOOR)
+    judged = (weights > 0) & (norms > NORM_SLACK * NORM_FLOOR) & (size > 1)
     norms = np.where(norms > NORM_FLOOR, norms, 0.0)
     contributions = weights * norms
     even = levelled(contributions, size)
