@@ -14,11 +14,13 @@ from fedveil_bench.speed.measuring import checked_error
 from fedveil_core.errors import FedveilError, InputError
 
 
-def test_all_three_ways_to_evaluate_give_the_plaintext_answer():
-    result = encrypted_eval.measure(rows=8, inputs=3, hidden=2)
-    ways = [result[name] for name in ("fedveil", "tenseal_vector_per_unit", "tenseal_vector_per_weight")]
-    assert max(way["error"] for way in ways) < 1e-3
-    assert result["ratio"] == min(way["seconds"] for way in ways[1:]) / ways[0]["seconds"]
+def test_every_packing_gives_the_plaintext_logits_and_the_ratios_take_the_best():
+    # The rows spill into a second tile, and no size is a multiple of a group.
+    result = encrypted_eval.measure(rows=130, inputs=5, hidden=20, classes=3, turns=1)
+    ours, peers = result["fedveil"], [result[f"tenseal_by_{group}"] for group in (2, 4, 8, 16)]
+    assert max(way["error"] for way in (ours, *peers)) < 3e-5
+    assert result["ratio"] == min(peer["seconds"] for peer in peers) / ours["seconds"]
+    assert result["upload_ratio"] == min(peer["upload_bytes"] for peer in peers) / ours["upload_bytes"]
 
 
 @pytest.mark.parametrize("found", [0.1, np.nan])
@@ -32,15 +34,18 @@ def test_an_unknown_benchmark_suggests_the_nearest():
         run_benchmark("encrypted_eval", experiment)
 
 
-def test_the_sum_is_right_both_ways_and_our_upload_is_no_larger():
-    result = encrypted_sum.measure(clients=2, parameters=16_384)
-    assert max(result[side]["error"] for side in ("fedveil", "tenseal")) < 1e-4
-    assert result["upload_ratio"] > 1
+def test_the_sum_is_right_on_every_side():
+    result = encrypted_sum.measure(clients=2, parameters=9000, turns=1)
+    assert max(result[side]["error"] for side in ("fedveil", "tenseal", "tenseal_narrow_masks")) < 1e-4
+    smallest = result["tenseal_narrow_masks"]["upload_bytes"]
+    assert result["upload_ratio"] == smallest / result["fedveil"]["upload_bytes"]
 
 
 def test_bulyan_is_right_and_needs_no_rotation():
-    ours = encrypted_bulyan.measure(clients=3, parameters=5000)["fedveil"]
-    assert ours["error"] < 1e-4
+    result = encrypted_bulyan.measure(clients=3, parameters=5000, turns=1)
+    ours, peers = result["fedveil"], [result["tenseal"], result["tenseal_narrow_masks"]]
+    assert max(ours["error"], *(side["distance_error"] for side in (ours, *peers))) < 1e-4
+    assert result["ratio"] == min(peer["seconds"] for peer in peers) / ours["distance_seconds"]
     assert "rotate_vector" not in ours["operations"]
     assert ours["operations"]["relinearize"]["count"] == 3
 

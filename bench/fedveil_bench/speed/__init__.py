@@ -11,7 +11,7 @@ from fedveil_core.config.section import nearest
 from fedveil_core.errors import InputError
 from fedveil_core.workers import usable_cores
 
-FORMAT = 1
+FORMAT = 2
 NAMES = ("encrypted-eval", "encrypted-sum", "encrypted-bulyan", "rules", "scale", "cost-model")
 
 

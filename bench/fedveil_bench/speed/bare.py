@@ -1,9 +1,7 @@
-"""What the two benchmarks of encrypted aggregation share: our side, and the peer's parameters."""
+"""Our side of the benchmarks of encrypted aggregation: one timed round, checked against plaintext."""
 
 from contextlib import closing
 from typing import Any
-
-import tenseal
 
 from fedveil_bench.bare_round import BareRound
 from fedveil_bench.speed.measuring import checked_error, timed
@@ -13,21 +11,6 @@ from fedveil_core.config import build_config
 from fedveil_server.aggregation import aggregate_cohort
 from fedveil_server.plain_cohort import PlainCohort
 from fedveil_server.rules import make_rule
-
-PEER_SLOTS = 4096
-
-
-def peer_context(*prime_bits: int) -> Any:
-    context = tenseal.context(
-        tenseal.SCHEME_TYPE.CKKS, 2 * PEER_SLOTS, coeff_mod_bit_sizes=prime_bits, n_threads=1
-    )
-    context.global_scale = 2.0**40
-    return context
-
-
-def peer_encrypt(context: Any, update: Floats) -> list[Any]:
-    starts = range(0, len(update), PEER_SLOTS)
-    return [tenseal.ckks_vector(context, update[start : start + PEER_SLOTS].tolist()) for start in starts]
 
 
 def our_round(updates: Floats, rule: str, tolerate: int) -> dict[str, Any]:
@@ -45,14 +28,20 @@ def our_round(updates: Floats, rule: str, tolerate: int) -> dict[str, Any]:
         with profiling_seal() as profile:
             distances = timed(cohort.squared_distances)[1] if rule == "bulyan" else 0.0
             outcome, opening = timed(lambda: aggregate_cohort(make_rule(config), cohort))
-    twin = aggregate_cohort(make_rule(config), PlainCohort(config.client_names, [1] * len(updates), updates))
+    plain = PlainCohort(config.client_names, [1] * len(updates), updates)
+    twin = aggregate_cohort(make_rule(config), plain)
     assert outcome.step is not None and twin.step is not None
+    errors = {"error": checked_error("fedveil", outcome.step, twin.step, 1e-4)}
+    if rule == "bulyan":
+        errors["distance_error"] = checked_error(
+            "a distance", cohort.squared_distances(), plain.squared_distances(), 1e-3
+        )
     return {
         "upload_seconds": uploading,
         "admission_seconds": admitting,
         "distance_seconds": distances,
         "opening_seconds": opening,
         "upload_bytes": uploads[0].ByteSize(),
-        "error": checked_error("fedveil", outcome.step, twin.step, 1e-4),
+        **errors,
         **profile,
     }

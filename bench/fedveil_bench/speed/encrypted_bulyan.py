@@ -1,55 +1,57 @@
-"""All of encrypted Bulyan, beside just the pairwise distances by `CKKSVector.dot`.
+"""Encrypted Bulyan's pairwise distances, beside TenSEAL's vector API.
 
-Neither side's time includes encrypting. Ours starts from the serialised uploads and ends with the opened
-aggregate; admission, which the peer lacks, is reported apart. The peer runs at the primes 60-40-40-60 of
-TenSEAL's examples, and at the cheapest that give it the right answer.
+Each side starts from the serialised uploads, and ends with the opened distances. Ours also checks the form
+of the uploads. Admission and Bulyan's blinded coordinate-wise step, which the peer lacks, are reported apart.
 """
 
-import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fedveil_bench.speed.bare import our_round, peer_context, peer_encrypt
+from fedveil_bench.speed.bare import our_round
 from fedveil_bench.speed.measuring import checked_error, fastest_of_each, timed
+from fedveil_bench.speed.tenseal_peer import Peer, Setting
 from fedveil_core.arrays import Floats
 from fedveil_core.planes import squared_distances
+from fedveil_crypto.parameters import Parameters
+
+_PEERS = {
+    "tenseal": Setting(Parameters(4096, (45, 45, 19), 34), mask=2.0**21),
+    "tenseal_narrow_masks": Setting(Parameters(4096, (60, 20), 29), mask=4.0),
+}
+"""The first has our accuracy and masks as wide as ours. The second gives up both for a single prime."""
 
 
-def measure(clients: int = 11, parameters: int = 100_000) -> dict[str, Any]:
-    """`ratio` is against the faster of the two peers."""
+def measure(clients: int = 11, parameters: int = 100_000, turns: int = 3) -> dict[str, Any]:
+    """`ratio` is against the faster peer, and `upload_ratio` against the smaller."""
     updates = np.random.default_rng(0).normal(0, 0.01, (clients, parameters))
-    ours, usual, cheapest = fastest_of_each(
-        lambda: _ours(updates), lambda: _peer(updates, 60, 40, 40, 60), lambda: _peer(updates, 60, 40, 60)
+    ours, *peers = fastest_of_each(
+        partial(_ours, updates), *(partial(_peer, updates, each) for each in _PEERS.values()), turns=turns
     )
-    seconds, fastest = ours["seconds"], min(usual["seconds"], cheapest["seconds"])
+    fastest = min(peer["seconds"] for peer in peers)
     return {
-        "ratio": fastest / seconds,
-        "ratio_with_admission": fastest / (seconds + ours["admission_seconds"]),
+        "ratio": fastest / ours["seconds"],
+        "ratio_with_admission": fastest / (ours["seconds"] + ours["admission_seconds"]),
         "distances_ratio": fastest / ours["distance_seconds"],
-        "usual_primes_ratio": usual["seconds"] / seconds,
+        "upload_ratio": min(peer["upload_bytes"] for peer in peers) / ours["upload_bytes"],
         "fedveil": ours,
-        "tenseal_60_40_40_60": usual,
-        "tenseal_60_40_60": cheapest,
+        **dict(zip(_PEERS, peers, strict=True)),
     }
 
 
 def _ours(updates: Floats) -> dict[str, Any]:
     steps = our_round(updates, "bulyan", (len(updates) - 3) // 4)
-    return {"seconds": steps["distance_seconds"] + steps["opening_seconds"], **steps}
+    return {"seconds": steps["distance_seconds"], **steps}
 
 
-def _peer(updates: Floats, *prime_bits: int) -> dict[str, Any]:
-    context = peer_context(*prime_bits)
-    context.generate_galois_keys()
-    encrypted = [peer_encrypt(context, update) for update in updates]
-
-    def distance(a: list[Any], b: list[Any]) -> float:
-        squares = [difference.dot(difference) for difference in (x - y for x, y in zip(a, b, strict=True))]
-        return float(sum(squares[1:], squares[0]).decrypt()[0])
-
-    found, seconds = timed(
-        lambda: np.array([distance(a, b) for a, b in itertools.combinations(encrypted, 2)])
-    )
+def _peer(updates: Floats, setting: Setting) -> dict[str, Any]:
+    peer = Peer(setting)
+    uploads = [peer.upload(update) for update in updates]
+    found, seconds = timed(lambda: peer.squared_distances(uploads))
     expected = squared_distances(updates)[np.triu_indices(len(updates), 1)]
-    return {"seconds": seconds, "error": checked_error("CKKSVector.dot", found, expected, 1e-2)}
+    return {
+        "seconds": seconds,
+        "upload_bytes": sum(map(len, uploads[0])),
+        "distance_error": checked_error("TenSEAL", found, expected, 1e-3),
+    }

@@ -1,28 +1,41 @@
-"""Encrypt, send, sum and open large updates, beside a plain TenSEAL `CKKSVector` average.
+"""Encrypt, send, sum and open large updates, beside TenSEAL's vector API.
 
-Sending is serialising and loading again; ours also has the chunks and their digest. Admission, which the
-peer lacks, is reported apart.
+Each side encrypts, serialises and loads every update, adds them, masks the sum and has it decrypted. Ours
+also sends in chunks with a digest, checks the form and weights the updates. Admission, which the peer lacks,
+is reported apart.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
-import tenseal
 
-from fedveil_bench.speed.bare import our_round, peer_context, peer_encrypt
+from fedveil_bench.speed.bare import our_round
 from fedveil_bench.speed.measuring import checked_error, fastest_of_each, timed
+from fedveil_bench.speed.tenseal_peer import Peer, Setting
 from fedveil_core.arrays import Floats
+from fedveil_crypto.parameters import Parameters
+
+_PEERS = {
+    "tenseal": Setting(Parameters(4096, (60, 20), 28), mask=2.0**30),
+    "tenseal_narrow_masks": Setting(Parameters(4096, (32, 20), 28), mask=4.0),
+}
+"""The first has masks as wide as ours. The second has the shortest prime that is as accurate."""
 
 
-def measure(clients: int = 8, parameters: int = 1_000_000) -> dict[str, Any]:
+def measure(clients: int = 8, parameters: int = 1_000_000, turns: int = 3) -> dict[str, Any]:
+    """`ratio` is against the faster peer, and `upload_ratio` against the smaller."""
     updates = np.random.default_rng(0).normal(0, 0.01, (clients, parameters))
-    ours, peer = fastest_of_each(lambda: _ours(updates), lambda: _peer(updates))
+    ours, *peers = fastest_of_each(
+        partial(_ours, updates), *(partial(_peer, updates, each) for each in _PEERS.values()), turns=turns
+    )
+    fastest = min(peer["seconds"] for peer in peers)
     return {
-        "ratio": peer["seconds"] / ours["seconds"],
-        "ratio_with_admission": peer["seconds"] / (ours["seconds"] + ours["admission_seconds"]),
-        "upload_ratio": peer["upload_bytes"] / ours["upload_bytes"],
+        "ratio": fastest / ours["seconds"],
+        "ratio_with_admission": fastest / (ours["seconds"] + ours["admission_seconds"]),
+        "upload_ratio": min(peer["upload_bytes"] for peer in peers) / ours["upload_bytes"],
         "fedveil": ours,
-        "tenseal": peer,
+        **dict(zip(_PEERS, peers, strict=True)),
     }
 
 
@@ -31,25 +44,12 @@ def _ours(updates: Floats) -> dict[str, Any]:
     return {"seconds": steps["upload_seconds"] + steps["opening_seconds"], **steps}
 
 
-def _peer(updates: Floats) -> dict[str, Any]:
-    context = peer_context(60, 40, 60)
-
-    def average() -> tuple[Floats, int]:
-        totals: list[Any] = []
-        for update in updates:
-            upload = [vector.serialize() for vector in peer_encrypt(context, update)]
-            received = [tenseal.ckks_vector_from(context, content) for content in upload]
-            totals = (
-                [total.add_(vector) for total, vector in zip(totals, received, strict=True)]
-                if totals
-                else received
-            )
-        means = [(total * (1 / len(updates))).decrypt() for total in totals]
-        return np.concatenate(means), sum(map(len, upload))
-
-    (found, upload_bytes), seconds = timed(average)
+def _peer(updates: Floats, setting: Setting) -> dict[str, Any]:
+    peer = Peer(setting)
+    uploads, uploading = timed(lambda: [peer.upload(update) for update in updates])
+    found, opening = timed(lambda: peer.mean(uploads))
     return {
-        "seconds": seconds,
-        "upload_bytes": upload_bytes,
-        "error": checked_error("TenSEAL's vector API", found, updates.mean(axis=0), 1e-4),
+        "seconds": uploading + opening,
+        "upload_bytes": sum(map(len, uploads[0])),
+        "error": checked_error("TenSEAL", found[: updates.shape[1]], updates.mean(axis=0), 1e-4),
     }

@@ -10,7 +10,6 @@ from fedveil_core.arrays import Floats
 from fedveil_core.errors import FedveilError
 
 T = TypeVar("T")
-_TURNS = 3
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
@@ -20,9 +19,9 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
     return result, time.process_time() - start
 
 
-def fastest_of_each(*rivals: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
+def fastest_of_each(*rivals: Callable[[], dict[str, Any]], turns: int = 3) -> list[dict[str, Any]]:
     """Single runs vary by a tenth, so the rivals take turns, and each keeps its fewest `seconds`."""
-    runs = [[rival() for rival in rivals] for _ in range(_TURNS)]
+    runs = [[rival() for rival in rivals] for _ in range(turns)]
     return [min(own, key=lambda run: run["seconds"]) for own in zip(*runs, strict=True)]
 
 

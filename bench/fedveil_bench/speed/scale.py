@@ -1,6 +1,5 @@
 """How `fbs` grows with the number of clients and of rounds, on the `synthetic` data set."""
 
-import itertools
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedveil_bench.experiment import Experiment
-from fedveil_bench.speed.measuring import checked_error, timed
+from fedveil_bench.speed.measuring import checked_error, fastest_of_each, timed
 from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
 from fedveil_core.data.scenario import load_scenario
@@ -90,7 +89,7 @@ def _run(experiment: Experiment, **settings: Any) -> list[Record]:
 
 
 def _planes(clients: int) -> dict[str, float]:
-    """Ours runs every model and gives both planes; the peer is handed the counterfactuals."""
+    """Both sides run every model and give the distances between the counterfactuals; ours also the planes."""
     try:
         import ot
     except ImportError:
@@ -100,19 +99,33 @@ def _planes(clients: int) -> dict[str, float]:
     network = build_network(config, scenario.task)
     scene = Scene(network.vector(), Validation(network, scenario.validation))
     updates = np.random.default_rng(0).normal(0, 0.05, (clients, network.size))
-    seen, ours = timed(PlainCohort([str(n) for n in range(clients)], [1] * clients, updates, scene).behaviour)
-
     positions = scene.validation.axes.row_readouts()[-2:]
-    outputs = [scene.validation.outputs(scene.model + update) for update in updates]
-    clouds = [np.column_stack([readout.read(each) for readout in positions]) for each in outputs]
-    pairs = list(itertools.combinations(clouds, 2))
-    found, theirs = timed(
-        lambda: [ot.sliced_wasserstein_distance(a, b, projections=DIRECTIONS.T) for a, b in pairs]
+    names = [str(number) for number in range(clients)]
+
+    def ours() -> dict[str, Any]:
+        seen, seconds = timed(PlainCohort(names, [1] * clients, updates, scene).behaviour)
+        return {"seconds": seconds, "distances": seen.counterfactual_distances}
+
+    def cloud(update: Floats) -> Floats:
+        outputs = scene.validation.outputs(scene.model + update)
+        return np.column_stack([readout.read(outputs) for readout in positions])
+
+    def by_pot() -> Floats:
+        # The clouds are of one size, so each is sorted once, and transport pairs the points in order.
+        quantiles = np.array([np.sort(DIRECTIONS @ cloud(update).T).ravel() for update in updates])
+        return np.asarray(np.sqrt(ot.dist(quantiles) / quantiles.shape[1]))
+
+    mine, peer = fastest_of_each(
+        ours, lambda: dict(zip(("distances", "seconds"), timed(by_pot), strict=True))
     )
-    assert seen.counterfactual_distances is not None
-    upper = seen.counterfactual_distances[np.triu_indices(clients, 1)]
+    # POT's general routine is far slower, but it does not share our method, so it checks one client's row.
+    first, *others = map(cloud, updates)
+    general = [ot.sliced_wasserstein_distance(first, other, projections=DIRECTIONS.T) for other in others]
     return {
-        "fedveil_seconds": ours,
-        "pot_seconds": theirs,
-        "error": checked_error("a distance", upper, np.array(found), 1e-6),
+        "fedveil_seconds": mine["seconds"],
+        "pot_seconds": peer["seconds"],
+        "error": max(
+            checked_error("a distance", mine["distances"], peer["distances"], 1e-6),
+            checked_error("a distance", mine["distances"][0, 1:], np.array(general), 1e-6),
+        ),
     }

@@ -1,0 +1,85 @@
+"""The peer for sums and distances, in TenSEAL's vector API, and the steps that all TenSEAL peers share.
+
+No peer relinearises or rescales unless it has to. Scales then stay exact powers of two, the last prime
+switches no keys and can be short, and a sum or a distance fits N = 4096.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import tenseal
+from tenseal import CKKSVector
+
+from fedveil_core.arrays import Floats
+from fedveil_crypto.parameters import Parameters
+from fedveil_crypto.sealing import free_mask, zero_sum_mask
+
+
+@dataclass(frozen=True)
+class Setting:
+    """CKKS parameters, and the bound of the masks for which they have room."""
+
+    parameters: Parameters
+    mask: float
+
+
+class Peer:
+    """Making one generates the keys. It stands for the clients, the server and the key holder."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.parameters, self.mask = setting.parameters, setting.mask
+        self.context: Any = tenseal.context(
+            tenseal.SCHEME_TYPE.CKKS,
+            self.parameters.degree,
+            coeff_mod_bit_sizes=self.parameters.prime_bits,
+            n_threads=1,
+        )
+        self.context.global_scale = self.parameters.scale
+        self.context.auto_relin = self.context.auto_rescale = False
+
+    def upload(self, values: Floats) -> list[bytes]:
+        """Encrypt under the public key and serialise. The last ciphertext is filled up with zeros."""
+        slots = self.parameters.slots
+        chunks = np.pad(values, (0, -len(values) % slots)).reshape(-1, slots)
+        return [tenseal.ckks_vector(self.context, chunk.tolist()).serialize() for chunk in chunks]
+
+    def load(self, upload: Iterable[bytes]) -> list[CKKSVector]:
+        return [tenseal.ckks_vector_from(self.context, content) for content in upload]
+
+    def masked(self, vector: CKKSVector, mask: Floats, factors: int) -> bytes:
+        """Add a fresh encryption of `mask` to a product of so many `factors`, and serialise it."""
+        vector += tenseal.ckks_vector(self.context, mask.ravel().tolist(), self.parameters.scale**factors)
+        content: bytes = vector.serialize()
+        return content
+
+    def decrypt(self, contents: Iterable[bytes]) -> Floats:
+        """Shape (ciphertexts, slots)."""
+        return np.array([vector.decrypt() for vector in self.load(contents)])
+
+    def mean(self, uploads: Iterable[list[bytes]]) -> Floats:
+        """Dividing after decryption saves a prime."""
+        loaded = map(self.load, uploads)
+        totals, count = next(loaded), 1
+        for vectors in loaded:
+            totals, count = [a.add_(b) for a, b in zip(totals, vectors, strict=True)], count + 1
+        masks = np.array([free_mask(self.parameters.slots, self.mask) for _ in totals])
+        opened = self.decrypt(self.masked(total, mask, 1) for total, mask in zip(totals, masks, strict=True))
+        return (opened - masks).ravel() / count
+
+    def squared_distances(self, uploads: Sequence[list[bytes]]) -> Floats:
+        """One for each pair. As in fedveil, the key holder adds up the slots under a zero-sum mask."""
+        totals = (
+            total((a - b).square_() for a, b in zip(first, second, strict=True))
+            for first, second in itertools.combinations(map(self.load, uploads), 2)
+        )
+        masked = (self.masked(each, zero_sum_mask(1, self.parameters.slots, self.mask), 2) for each in totals)
+        return np.asarray(self.decrypt(masked).sum(axis=1))
+
+
+def total(vectors: Iterable[CKKSVector]) -> CKKSVector:
+    """Adds in place, so the first vector is overwritten."""
+    return reduce(CKKSVector.add_, vectors)
