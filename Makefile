@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto proto/fedveil_proto/fedveil.proto
 
-.PHONY: run test lint stubs
+.PHONY: run test test-releases lint stubs
 
 run: $(VENV)/.installed
 	$(BIN)/fedveil run demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest
+
+test-releases: $(VENV)/.installed
+	$(BIN)/python .ci/mixed_releases.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
