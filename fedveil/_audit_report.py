@@ -53,7 +53,8 @@ def _overview(audit: Audit) -> list[Block]:
     return [
         Text(
             "A failed attack is no proof of privacy. Each figure is what one attack achieved, and a better "
-            "attack may achieve more. Only differential privacy bounds all of them.",
+            "attack may achieve more. Only differential privacy bounds all attacks, and DP-SGD only in what "
+            "they learn about one row.",
             "warning",
         ),
         *(Text(warning, "warning") for warning in audit["warnings"]),
