@@ -21,6 +21,7 @@ from fedveil_core.models.building import training_device
 from fedveil_core.privacy import plan_privacy
 from fedveil_crypto.layout import plan_layout
 from fedveil_crypto.parameters import plan_keys
+from fedveil_crypto.wire import SEAL_VERSION
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.service import PROTOCOL, Link
 from fedveil_server.admission import Backend, PlainBackend
@@ -44,7 +45,10 @@ class Federation:
         encryption = plan_keys(self.config).describe() if self.config.encrypted else "none"
         shape = repr((self.config.model.name, network.tensor_sizes, encryption))
         return pb.Hello(
-            protocol=PROTOCOL, schema=self.schema, model=hashlib.sha256(shape.encode()).hexdigest()
+            protocol=PROTOCOL,
+            schema=self.schema,
+            model=hashlib.sha256(shape.encode()).hexdigest(),
+            seal=SEAL_VERSION if self.config.encrypted else "",
         )
 
 
@@ -89,8 +93,13 @@ def build_server(
     keyholder: Link | None,
     annotate: Annotate,
     drive: Callable[[Sequence[str]], None] | None = None,
+    *,
+    run: bytes | None = None,
 ) -> Server:
-    """`rows` are the validation rows; `keyholder` is None in a run without encryption."""
+    """`rows` are the validation rows; `keyholder` is None in a run without encryption.
+
+    `run` is the name that the keys are signed for. Only a server whose clients outlive it needs to keep one.
+    """
     config, meter = federation.config, CostMeter()
     network = build_network(config, federation.task)
     initial, validation = network.vector(), Validation(network, rows)
@@ -99,7 +108,7 @@ def build_server(
         assert keyholder is not None
         layout = plan_layout(config, plan_keys(config), federation.task, network.size)
         backend = EncryptedBackend(
-            config, layout, validation.inputs() if layout.networks else {}, keyholder, meter
+            config, layout, validation.inputs() if layout.networks else {}, keyholder, meter, run
         )
     exchange = Exchange(config, federation.hello(network), backend.upload_limit, drive)
     return Server(config, folder, initial, validation, backend, exchange, meter, annotate)

@@ -25,3 +25,12 @@ def shared_keys(monkeypatch):
     from harness import shared_vault
 
     monkeypatch.setattr("fedveil_crypto.keyholder.service.Vault", shared_vault)
+
+
+@pytest.fixture
+def even_factors(monkeypatch):
+    """Admission in this process draws even secret factors: the luck that half a polynomial needs to pass."""
+    from fedveil_crypto import probes
+
+    integers = probes._random.integers
+    monkeypatch.setattr(probes._random, "integers", lambda *arguments: integers(*arguments) // 2 * 2)

@@ -1,6 +1,7 @@
 """One encrypted round on bare updates, with every party in this process and every check on."""
 
 import os
+from collections.abc import Sequence
 
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
@@ -20,16 +21,27 @@ from fedveil_server.encrypted_backend import EncryptedBackend
 
 
 class BareRound:
-    """Making one generates the keys. `size` is the length of an update."""
+    """Making one generates the keys. `size` is the length of an update; its `layout` is flat by default."""
 
-    def __init__(self, config: Config, size: int) -> None:
+    def __init__(self, config: Config, size: int, layout: Layout | None = None) -> None:
         parameters = plan_keys(config).parameters
-        self._names, self._layout = config.client_names, Layout.flat(parameters.slots, size)
+        self._names, self._layout = config.client_names, layout or Layout.flat(parameters.slots, size)
         keyholder = KeyHolder(config, Authority().issue(KEYHOLDER), ledger=None)
         self._backend = EncryptedBackend(
             config, self._layout, {}, LocalLink(keyholder.service, SERVER), CostMeter()
         )
-        self._ckks = Ckks(parameters, PublicKeys(self._backend.begin(1).public_key))
+        self._round = 1
+        self._ckks = Ckks(parameters, PublicKeys(self._backend.begin(self._round).public_key))
+
+    @property
+    def ckks(self) -> Ckks:
+        """What a client has."""
+        return self._ckks
+
+    def next_round(self, names: Sequence[str]) -> None:
+        """Go on to another round, with these clients. The config must not rotate the keys before it."""
+        self._names, self._round = list(names), self._round + 1
+        self._backend.begin(self._round)
 
     def upload(self, update: Floats) -> pb.Upload:
         """Encrypt an update, and pass it through a chunked transfer."""

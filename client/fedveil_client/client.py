@@ -3,23 +3,25 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
 
 from fedveil_client.dp import BudgetExhausted
+from fedveil_client.key_history import KeyHistory
 from fedveil_client.training import Trainer
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.costs import CostMeter, Costs
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_crypto.certificates import verified_public_key
 from fedveil_crypto.ckks import Ckks, PublicKeys
 from fedveil_crypto.layout import Layout
 from fedveil_crypto.parameters import plan_keys
+from fedveil_crypto.signed_keys import verified_public_key
 from fedveil_crypto.uploads import LARGEST_NORM, answer_challenge, encrypt_update
+from fedveil_crypto.wire import Malformed
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.arrays import pack_floats, unpack_floats
 from fedveil_proto.errors import Code, Refused, Unreachable, Untrusted
@@ -52,10 +54,12 @@ class Client:
     samples: int
     spent: Callable[[], float | None]
     observe: Observe
+    key_history: KeyHistory = field(default_factory=KeyHistory)
 
     def __post_init__(self) -> None:
         self._meter = CostMeter()
         self._ckks: Ckks | None = None
+        self._scope: pb.KeyScope | None = None
         self._uploads: Counter[int] = Counter()
         self._latest: tuple[int, bytes, Floats] | None = None
 
@@ -73,6 +77,8 @@ class Client:
                 raise FedveilError("the server evicted this client, as an upload failed admission.")
             if task.kind == pb.Task.TRAIN:
                 self._train(task)
+            if task.kind == pb.Task.FINISHED:
+                self.key_history.end_run()
         except Unreachable as error:
             raise FedveilError(
                 f"{error}.\nIf the server is running, it may be turning away this client's certificate."
@@ -121,6 +127,8 @@ class Client:
         self._uploads[task.round] += 1
         if self.config.encrypted and self._uploads[task.round] > _UPLOADS_PER_ROUND:
             raise BudgetExhausted(f"round {task.round} is refused, as it was asked for too often.")
+        if self._scope is not None:
+            self.key_history.advance(self._scope, task.round)
         # A round that broke off is asked for again, and sending the same update spends no more privacy.
         if self._latest is None or self._latest[:2] != (task.round, task.model):
             update = np.asarray(self.trainer.update(model, task.round), dtype=np.float64)
@@ -146,9 +154,16 @@ class Client:
             return
         if not task.HasField("key") or task.key.epoch != task.epoch:
             raise FedveilError("the server sent no public key, and this client's config requires encryption.")
-        public = PublicKeys(verified_public_key(task.key, self.authority))
-        self._ckks = Ckks(plan_keys(self.config).parameters, public)
-        self.hello.epoch = task.epoch
+        public, scope = verified_public_key(task.key, self.authority)
+        if scope is None and self._ckks is None:
+            _log.warning(
+                "warning: the public key names no run, so an old one would pass. Upgrade the key holder."
+            )
+        try:
+            self._ckks = Ckks(plan_keys(self.config).parameters, PublicKeys(public))
+        except Malformed as error:
+            raise InputError(f"the key holder's public key cannot be used: {error}.") from None
+        self.hello.epoch, self._scope = task.epoch, scope
 
     def _call(self, method: str, request: Message, reply: type[M], limit: int = SMALL_BYTES) -> M:
         return patiently(

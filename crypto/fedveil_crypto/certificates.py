@@ -1,7 +1,6 @@
-"""A federation's own certificate authority, and the key holder's signature on its public key."""
+"""A federation's own certificate authority."""
 
 import datetime
-import hashlib
 import ipaddress
 from collections.abc import Sequence
 
@@ -13,11 +12,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedveil_core.errors import FedveilError
 from fedveil_proto.channels import Credentials
-from fedveil_proto.fedveil_pb2 import SignedKey
-from fedveil_proto.service import KEYHOLDER, Peer
+from fedveil_proto.service import Peer
 
 _PEM = serialization.Encoding.PEM
-_ECDSA = ec.ECDSA(hashes.SHA256())
 _USES = {
     "client": [ExtendedKeyUsageOID.CLIENT_AUTH],
     "probe": [ExtendedKeyUsageOID.CLIENT_AUTH],
@@ -35,14 +32,13 @@ class Authority:
         self._valid = now - datetime.timedelta(days=1), now + datetime.timedelta(days=days)
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _name(f"fedveil authority {x509.random_serial_number():x}"[:48])
-        builder = self._builder(self._name, self._key).add_extension(x509.BasicConstraints(True, 0), True)
+        builder = self._builder(self._name, self._key, authority=True)
         self.certificate = builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
 
     def issue(self, peer: Peer, hosts: Sequence[str] = ()) -> Credentials:
         key = ec.generate_private_key(ec.SECP256R1())
         certificate = (
-            self._builder(_name(peer.common_name), key)
-            .add_extension(x509.BasicConstraints(False, None), True)
+            self._builder(_name(peer.common_name), key, authority=False)
             .add_extension(x509.ExtendedKeyUsage(_USES[peer.role]), False)
             .add_extension(x509.SubjectAlternativeName(map(_host, [peer.tls_name, *hosts])), False)
             .sign(self._key, hashes.SHA256())
@@ -50,9 +46,29 @@ class Authority:
         private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
         return Credentials(self.certificate, certificate.public_bytes(_PEM), private)
 
-    def _builder(self, subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
-        serial = x509.random_serial_number()
-        return x509.CertificateBuilder(self._name, subject, key.public_key(), serial, *self._valid)
+    def _builder(
+        self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, *, authority: bool
+    ) -> x509.CertificateBuilder:
+        """With the extensions that RFC 5280 asks for, without which strict verifiers refuse a certificate."""
+        usage = x509.KeyUsage(
+            digital_signature=not authority,
+            key_cert_sign=authority,
+            crl_sign=False,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            encipher_only=False,
+            decipher_only=False,
+        )
+        public, serial = key.public_key(), x509.random_serial_number()
+        return (
+            x509.CertificateBuilder(self._name, subject, public, serial, *self._valid)
+            .add_extension(x509.BasicConstraints(authority, 0 if authority else None), True)
+            .add_extension(usage, True)
+            .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), False)
+            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), False)
+        )
 
 
 def identify(certificate: bytes, authority: bytes, now: datetime.datetime | None = None) -> Peer:
@@ -81,32 +97,6 @@ def require_own_key(credentials: Credentials) -> None:
         raise FedveilError("the private key is damaged.") from None
     if public != x509.load_pem_x509_certificate(credentials.certificate).public_key():
         raise FedveilError("certificate mismatch: the private key belongs to another certificate.")
-
-
-def sign_public_key(epoch: bytes, public_key: bytes, credentials: Credentials) -> SignedKey:
-    key = serialization.load_pem_private_key(credentials.key, None)
-    assert isinstance(key, ec.EllipticCurvePrivateKey)
-    signature = key.sign(_statement(epoch, public_key), _ECDSA)
-    return SignedKey(
-        epoch=epoch, public_key=public_key, certificate=credentials.certificate, signature=signature
-    )
-
-
-def verified_public_key(signed: SignedKey, authority: bytes) -> bytes:
-    """Return the CKKS public key if the key holder signed it. The server relays it, and could swap it."""
-    if identify(signed.certificate, authority) != KEYHOLDER:
-        raise FedveilError("the public key is not signed by the key holder; nothing was encrypted under it.")
-    signer = x509.load_pem_x509_certificate(signed.certificate).public_key()
-    assert isinstance(signer, ec.EllipticCurvePublicKey)
-    try:
-        signer.verify(signed.signature, _statement(signed.epoch, signed.public_key), _ECDSA)
-    except InvalidSignature:
-        raise FedveilError("the public key's signature is wrong; nothing was encrypted under it.") from None
-    return signed.public_key
-
-
-def _statement(epoch: bytes, public_key: bytes) -> bytes:
-    return b"fedveil CKKS public key 1\0" + hashlib.sha256(public_key).digest() + epoch
 
 
 def _name(common_name: str) -> x509.Name:

@@ -13,23 +13,27 @@ import numpy as np
 from numpy.typing import NDArray
 from tenseal import sealapi
 
+from fedveil_core.arrays import Floats, Ints
 from fedveil_core.errors import FedveilError
-from fedveil_crypto import wire
+from fedveil_crypto import key_loading, wire
 from fedveil_crypto.parameters import Parameters
 
 Ciphertext: TypeAlias = Any
 Plaintext: TypeAlias = Any
 Values: TypeAlias = NDArray[np.inexact[Any]]
 Slots: TypeAlias = Values | float
+Residues: TypeAlias = NDArray[np.uint64]
+"""A polynomial in NTT form, with a row for each prime."""
 
 
 @dataclass(frozen=True)
 class PublicKeys:
-    """Serialised. A client has only `public`."""
+    """Serialised. A client has only `public`. `galois` must hold keys for `rotations` and for conjugation."""
 
     public: bytes
     relinearisation: bytes = b""
     galois: bytes = b""
+    rotations: tuple[int, ...] = ()
 
 
 @functools.cache
@@ -43,6 +47,17 @@ def _seal_context(parameters: Parameters) -> Any:
     if not context.parameters_set():
         raise FedveilError(f"CKKS parameters refused: {context.parameters_error_message()}.")
     return context
+
+
+@functools.cache
+def _slot_roots(degree: int) -> tuple[Values, Ints]:
+    """Slot j holds a polynomial's value at ζ^(3^j), with ζ = exp(πi/N).
+
+    Returns the powers of ζ that turn a Fourier transform into the values at all odd powers, and where each
+    slot lies among those.
+    """
+    order = np.array([pow(3, slot, 2 * degree) // 2 for slot in range(degree // 2)])
+    return np.exp(1j * np.pi * np.arange(degree) / degree), order
 
 
 class Context:
@@ -73,6 +88,23 @@ class Context:
         self.encoder.encode(np.asarray(values).tolist(), self._ids[depth], scale, plain)
         return plain
 
+    def encode_integers(self, coefficients: Ints | Floats | int, depth: int, scale: float) -> Plaintext:
+        """Exactly this polynomial or constant, if its coefficients are below 2⁴⁴. `scale` only labels it."""
+        if isinstance(coefficients, int):
+            plain = self.encode(float(coefficients), depth, 1.0)
+        else:
+            twist, order = _slot_roots(self.parameters.degree)
+            plain = self.encode(np.fft.ifft(coefficients * twist, norm="forward")[order], depth, 1.0)
+        plain.scale = scale
+        return plain
+
+    def decode(self, plain: Plaintext) -> NDArray[np.complexfloating[Any, Any]]:
+        return np.array(self.encoder.decode_complex(plain))
+
+    def plaintext(self, residues: Residues, scale: float) -> Plaintext:
+        form = self.form(len(self.primes) - len(residues), scale)
+        return wire.load_into(sealapi.Plaintext(), self.seal, wire.plaintext_bytes(residues, form))
+
     def form(self, depth: int, scale: float | None) -> wire.Form:
         return wire.Form(tuple(self._ids[depth]), self.parameters.degree, len(self.primes) - depth, scale)
 
@@ -89,13 +121,13 @@ class Ckks(Context):
 
     def __init__(self, parameters: Parameters, keys: PublicKeys) -> None:
         super().__init__(parameters)
-        self._encryptor = sealapi.Encryptor(
-            self.seal, wire.load_into(sealapi.PublicKey(), self.seal, keys.public)
-        )
+        self._encryptor = sealapi.Encryptor(self.seal, key_loading.public_key(self.seal, keys.public))
         self._evaluator = sealapi.Evaluator(self.seal)
-        if keys.galois:
-            self._relinearisation = wire.load_into(sealapi.RelinKeys(), self.seal, keys.relinearisation)
-            self._galois = wire.load_into(sealapi.GaloisKeys(), self.seal, keys.galois)
+        if keys.relinearisation or keys.galois:
+            self._relinearisation = key_loading.relinearisation_keys(self.seal, keys.relinearisation)
+            self._galois = key_loading.galois_keys(
+                self.seal, keys.galois, parameters.galois_elements(keys.rotations)
+            )
 
     def encrypt(self, values: Slots, depth: int = 0, scale: float | None = None) -> Ciphertext:
         ciphertext = sealapi.Ciphertext()
@@ -178,7 +210,7 @@ class Ckks(Context):
         return self._run("complex_conjugate", a, self._galois)
 
     def doubled(self, a: Ciphertext) -> Ciphertext:
-        """The sum of the two results of `split_complex`, without its key switch."""
+        """Twice the polynomials at twice the scale, and so the same values."""
         twice = self._run("add", a, a)
         twice.scale = 2 * a.scale
         return twice

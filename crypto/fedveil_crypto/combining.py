@@ -10,6 +10,7 @@ from fedveil_core.arrays import Floats
 from fedveil_crypto import sealing
 from fedveil_crypto.ckks import Ciphertext, Ckks, Plaintext
 from fedveil_crypto.layout import Layout
+from fedveil_crypto.probes import load_admitted
 from fedveil_crypto.randomness import SecureRandom
 
 _DISTANCE_MASK = 2.0**16
@@ -61,13 +62,14 @@ class Combiner:
             )
         return sealed
 
+    def masked_sum(self, terms: Iterable[tuple[bytes, Weight]]) -> tuple[bytes, sealing.UniformMask]:
+        """Σ weight × chunk under a fresh mask that is uniform modulo Q."""
+        return sealing.seal_uniformly(self._ckks, self._sum(terms))
+
     def weighted_sum(self, terms: Iterable[tuple[bytes, Weight]]) -> tuple[list[bytes], Blinding]:
-        """Σ weight × chunk under a fresh mask."""
-        ckks = self._ckks
-        total = ckks.total(self._weighted(terms))
-        total = ckks.encrypt(0.0, ckks.opening_depth) if total is None else ckks.rescale(total)
+        """The same under a bounded mask, for a key holder of the first release, which can only decode."""
         blinding = Blinding(1.0, sealing.free_mask(self._layout.per_chunk, _SUM_MASK))
-        return [self._seal(total, blinding)], blinding
+        return [self._seal(self._sum(terms), blinding)], blinding
 
     def shuffled(self, chunks: Sequence[bytes], typical: float) -> tuple[list[bytes], Blinding]:
         """The clients' values of each coordinate, under its own permutation, sign, stretch and shift.
@@ -98,14 +100,19 @@ class Combiner:
         if not self._layout.paired:
             real, _ = self._parts(chunk)
             return real, real
-        whole = self._ckks.doubled(self._load(chunk))
+        whole = self._load(chunk)
         return whole, self._ckks.conjugate(whole)
 
     def _parts(self, chunk: bytes) -> tuple[Ciphertext, Ciphertext]:
         return self._ckks.split_complex(self._load(chunk))
 
     def _load(self, chunk: bytes) -> Ciphertext:
-        return self._ckks.lower(self._ckks.load(chunk, 0, self._ckks.parameters.scale), self._depth)
+        return load_admitted(self._ckks, chunk, self._depth)
+
+    def _sum(self, terms: Iterable[tuple[bytes, Weight]]) -> Ciphertext:
+        ckks = self._ckks
+        total = ckks.total(self._weighted(terms))
+        return ckks.encrypt(0.0, ckks.opening_depth) if total is None else ckks.rescale(total)
 
     def _weighted(self, terms: Iterable[tuple[bytes, Weight]]) -> Iterator[Ciphertext | None]:
         ckks = self._ckks
@@ -116,13 +123,14 @@ class Combiner:
             else:
                 yield self._dot([(self._parts(chunk), self._factors(weight))])
         for weight, chunks in alike.items():
-            # Both parts get the same weight, so they need not be split; an unused one is never opened.
-            total = ckks.doubled(ckks.total(map(self._load, chunks)))
-            yield ckks.times(total, ckks.factor(weight, self._depth))
+            # Both parts get the same weight, so they need not be split; an unused one is zero.
+            yield ckks.times(ckks.total(map(self._load, chunks)), ckks.factor(weight, self._depth))
 
     def _factors(self, values: Floats) -> list[Plaintext | None]:
         """One for the real parts of a chunk, and one for the imaginary parts if they are in use."""
-        return [self._ckks.factor(lane, self._depth) for lane in values.reshape(-1, self._lanes).T]
+        # Splitting doubled the scale, and this takes that factor out again.
+        scale = self._ckks.dropped_prime(self._depth) / 2
+        return [self._ckks.factor(lane, self._depth, scale) for lane in values.reshape(-1, self._lanes).T]
 
     def _dot(
         self, terms: Iterable[tuple[Sequence[Ciphertext], Sequence[Plaintext | None]]]

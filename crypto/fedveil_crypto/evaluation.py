@@ -12,6 +12,7 @@ from fedveil_crypto.ckks import Ciphertext, Ckks, Values
 from fedveil_crypto.layout import Blocks, Layout
 from fedveil_crypto.linear import BlockAlgebra
 from fedveil_crypto.parameters import KeyPlan, next_power_of_two
+from fedveil_crypto.probes import load_admitted
 
 _PRODUCT_DEPTH = 3
 
@@ -58,10 +59,11 @@ class Evaluator:
                 )
         return sums, squares
 
-    def with_global(self, update: Sequence[Ciphertext], model: Floats) -> list[Ciphertext]:
+    def with_global(self, upload: Sequence[bytes], model: Floats) -> list[Ciphertext]:
         """`model + update`: the very ciphertexts that will be aggregated are the ones judged."""
         chunks = []
-        for chunk, values in zip(update, self._layout.pack(model), strict=True):
+        for content, values in zip(upload, self._layout.pack(model), strict=True):
+            chunk, _ = self._ckks.split_complex(load_admitted(self._ckks, content))
             plain = self._algebra.factor(values, 0, chunk.scale)
             chunks.append(chunk if plain is None else self._ckks.add_plain(chunk, plain))
         return chunks

@@ -83,7 +83,7 @@ class BlockAlgebra:
             period = next_power_of_two(math.ceil(count / 2) if halved else count)
             wanted = np.zeros(self.blocks, dtype=complex)
             wanted[start : start + count] = np.where(np.arange(count) < period, 1, 1j)
-            # The real part of an upload has twice the scale, and this takes the factor out again.
+            # The real part of an upload has four times the scale, and this takes the factor out again.
             scale = ckks.dropped_prime(depth) * ckks.parameters.scale / chunks[chunk].scale
             selector = self.factor(np.repeat(wanted, self._width), depth, scale)
             cut = ckks.rescale(ckks.times(ckks.lower(chunks[chunk], depth), selector))

@@ -1,5 +1,6 @@
 """CKKS parameter sets, and the smallest one and the fewest Galois keys that a config needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedveil_core.config import Config
@@ -28,6 +29,11 @@ class Parameters:
         """Slots of up to this size decrypt correctly under the first two primes."""
         return 2.0 ** (sum(self.prime_bits[:2]) - self.scale_bits - 4)
 
+    def galois_elements(self, rotations: Sequence[int]) -> list[int]:
+        """The powers of X that rotate the slots by each of these steps, and last the one that conjugates."""
+        order = 2 * self.degree
+        return [*(pow(3, step, order) for step in rotations), order - 1]
+
 
 ONE_PRODUCT = Parameters(8192, (58, 52, 48, 60), 48)
 """Norms, distances, weighted sums and blinded statistics."""
@@ -50,12 +56,13 @@ class KeyPlan:
         return self.parameters.slots // self.width
 
     @property
-    def rotations(self) -> list[int]:
+    def rotations(self) -> tuple[int, ...]:
         """Powers of two: whole blocks for the layers, and parts of a block only to square a readout."""
         if self.disclosure is None:
-            return []
+            return ()
         smallest = 1 if self.disclosure == "sums" else self.width
-        return [1 << bit for bit in range(smallest.bit_length() - 1, self.parameters.slots.bit_length() - 1)]
+        bits = range(smallest.bit_length() - 1, self.parameters.slots.bit_length() - 1)
+        return tuple(1 << bit for bit in bits)
 
     def describe(self) -> str:
         bits = "-".join(map(str, self.parameters.prime_bits))

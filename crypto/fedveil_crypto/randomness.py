@@ -6,6 +6,7 @@ import os
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats, Ints
 
@@ -29,6 +30,18 @@ class SecureRandom:
     def symmetric(self, bound: float, *shape: int) -> Floats:
         """Uniform on (−bound, bound)."""
         return (2 * self.uniform(*shape) - 1) * bound
+
+    def residues(self, modulus: int, count: int) -> NDArray[np.uint64]:
+        """Exactly uniform on 0 … modulus − 1, by rejection. `modulus` is from 2 to 2⁶³."""
+        spare_bits, kept = np.uint64(64 - (modulus - 1).bit_length()), np.empty(0, np.uint64)
+        while len(kept) < count:
+            words = np.frombuffer(self._bytes(8 * (count - len(kept))), dtype="<u8") >> spare_bits
+            kept = np.concatenate([kept, words[words < modulus]])
+        return kept
+
+    def integers(self, width: int, count: int) -> Ints:
+        """Exactly uniform on `width` consecutive integers around zero."""
+        return self.residues(width, count).astype(np.int64) - width // 2
 
     def normal(self, *shape: int) -> Floats:
         """Standard normal, by the Box–Muller transform."""

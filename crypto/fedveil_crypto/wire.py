@@ -5,6 +5,7 @@ data, at any depth of nesting, without a limit.
 """
 
 import os
+import re
 import struct
 import tempfile
 from collections.abc import Iterator
@@ -13,20 +14,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import zstandard
+from numpy.typing import NDArray
+from tenseal import sealapi
 
 from fedveil_core.errors import FedveilError
 from fedveil_core.files import writing
 
 _HEADER = struct.Struct("<HBBBBHQ")
 _CIPHERTEXT = struct.Struct("<4QBQQQdQ")
-_MAGIC, _MAJOR, _RAW, _ZSTD = 0xA15E, 4, 0, 2
+_PLAINTEXT = struct.Struct("<4QQd")
+_MAGIC, _RAW, _ZSTD = 0xA15E, 0, 2
+_VERSION = sealapi.Serialization.SEALHeader().version_major, sealapi.Serialization.SEALHeader().version_minor
 _PREAMBLE = _CIPHERTEXT.size + _HEADER.size + 8
 _IN_MEMORY = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 
+SEAL_VERSION = ".".join(map(str, _VERSION))
+"""The SEAL that tenseal bundles. It loads only what the same major and minor version saved."""
+
 
 class Malformed(FedveilError):
-    """Bytes that are not the expected ciphertext. The text repeats nothing from them."""
+    """Bytes that are not the expected ciphertext or key. The message repeats no text from them."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +66,10 @@ def to_bytes(item: Any) -> bytes:
         return file.read()
 
 
-def load_into(item: Any, context: Any, content: bytes) -> Any:
-    """Load keys from the key holder, or a ciphertext that `checked_ciphertext` returned."""
+def load_into(item: Any, context: Any, *content: bytes) -> Any:
+    """Load the parts of `content`, joined. They must have been checked, or made in this process."""
     with _temporary_file() as (file, path):
-        file.write(content)
+        file.writelines(content)
         file.flush()
         try:
             item.load(context, path)
@@ -69,19 +78,42 @@ def load_into(item: Any, context: Any, content: bytes) -> Any:
     return item
 
 
-def checked_ciphertext(content: bytes, form: Form) -> bytes:
-    """Return the ciphertext uncompressed, if it has exactly this form."""
+def seal_mismatch(theirs: str) -> str:
+    """Why a peer with this version of SEAL cannot work with us; empty if it can, or does not say."""
+    if theirs in ("", SEAL_VERSION):
+        return ""
+    other = f"SEAL {theirs}" if re.fullmatch(r"\d{1,3}\.\d{1,3}", theirs, re.ASCII) else "an unknown SEAL"
+    return (
+        f"version mismatch: {other} and SEAL {SEAL_VERSION} cannot read each other's keys and ciphertexts; "
+        "install the same tenseal on every party"
+    )
+
+
+def unwrapped(content: bytes, expected: int, what: str) -> bytes:
+    """Check a SEAL object's header, and return what follows, inflated to at most a byte over `expected`."""
     if len(content) < _HEADER.size:
-        raise Malformed("not a ciphertext")
+        raise Malformed(f"not a {what}")
     magic, header_size, major, minor, compression, _, length = _HEADER.unpack_from(content)
-    if (magic, header_size, major) != (_MAGIC, _HEADER.size, _MAJOR) or compression not in (_RAW, _ZSTD):
-        raise Malformed("not a ciphertext")
+    if (magic, header_size) != (_MAGIC, _HEADER.size) or compression not in (_RAW, _ZSTD):
+        raise Malformed(f"not a {what}")
+    if mismatch := seal_mismatch(f"{major}.{minor}"):
+        raise Malformed(mismatch)
     if length != len(content):
         raise Malformed("truncated, or followed by other bytes")
+    body = memoryview(content)[_HEADER.size :]
+    if compression == _RAW:
+        return bytes(body)
+    reader = zstandard.ZstdDecompressor(max_window_size=1 << 24).stream_reader(body, read_across_frames=True)
+    try:
+        return reader.read(expected + 1)
+    except zstandard.ZstdError:
+        raise Malformed(f"not a {what}") from None
+
+
+def checked_ciphertext(content: bytes, form: Form) -> bytes:
+    """Return the ciphertext uncompressed, if it has exactly this form."""
     expected = _PREAMBLE + 8 * form.words
-    body = content[_HEADER.size :]
-    if compression == _ZSTD:
-        body = _inflate(body, expected + 1)
+    body = unwrapped(content, expected, "ciphertext")
     if len(body) < _PREAMBLE:
         raise Malformed("truncated, or followed by other bytes")
 
@@ -94,10 +126,35 @@ def checked_ciphertext(content: bytes, form: Form) -> bytes:
         raise Malformed("wrong scale")
     if (ntt, correction) != (1, 1):
         raise Malformed("not in NTT form")
-    array = _raw_header(minor, 8 + 8 * form.words) + struct.pack("<Q", form.words)
-    if len(body) != expected or body[_CIPHERTEXT.size : _PREAMBLE] != array:
+    if len(body) != expected or body[_CIPHERTEXT.size : _PREAMBLE] != array_header(form.words):
         raise Malformed("truncated, or followed by other bytes")
-    return _raw_header(minor, len(body)) + body
+    return header(len(body)) + body
+
+
+def plaintext_bytes(residues: NDArray[np.uint64], form: Form) -> bytes:
+    """Serialise a plaintext, given as (primes, degree) values in NTT form."""
+    body = _PLAINTEXT.pack(*form.parms_id, residues.size, form.scale) + array_header(residues.size)
+    return header(len(body) + 8 * residues.size) + body + residues.astype("<u8").tobytes()
+
+
+def plaintext_residues(plain: Any) -> NDArray[np.uint64]:
+    """The values of a plaintext in NTT form, one prime after the other."""
+    start = _PLAINTEXT.size + _HEADER.size + 8
+    body = unwrapped(to_bytes(plain), start + 8 * plain.coeff_count(), "plaintext")
+    return np.frombuffer(body, "<u8", offset=start)
+
+
+def header(length: int) -> bytes:
+    """What SEAL puts before an uncompressed object of this many bytes."""
+    return _HEADER.pack(_MAGIC, _HEADER.size, *_VERSION, _RAW, 0, _HEADER.size + length)
+
+
+def array_header(words: int) -> bytes:
+    return header(8 + 8 * words) + struct.pack("<Q", words)
+
+
+def ciphertext_metadata(form: Form) -> bytes:
+    return _CIPHERTEXT.pack(*form.parms_id, 1, 2, form.degree, form.primes, form.scale, 1)
 
 
 @contextmanager
@@ -109,17 +166,3 @@ def _temporary_file() -> Iterator[tuple[IO[bytes], str]]:
     else:
         with writing(Path(tempfile.gettempdir())), tempfile.NamedTemporaryFile(prefix="fedveil-") as file:
             yield file, file.name
-
-
-def _raw_header(minor: int, length: int) -> bytes:
-    return _HEADER.pack(_MAGIC, _HEADER.size, _MAJOR, minor, _RAW, 0, _HEADER.size + length)
-
-
-def _inflate(compressed: bytes, limit: int) -> bytes:
-    reader = zstandard.ZstdDecompressor(max_window_size=1 << 24).stream_reader(
-        compressed, read_across_frames=True
-    )
-    try:
-        return reader.read(limit)
-    except zstandard.ZstdError:
-        raise Malformed("not a ciphertext") from None

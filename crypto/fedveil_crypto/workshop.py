@@ -10,7 +10,8 @@ from fedveil_crypto.combining import Blinding, Combiner, Weight
 from fedveil_crypto.evaluation import Evaluator
 from fedveil_crypto.layout import Layout
 from fedveil_crypto.parameters import KeyPlan
-from fedveil_crypto.probes import Probes, load_upload, make_probes
+from fedveil_crypto.probes import Probes, make_probes
+from fedveil_crypto.sealing import UniformMask
 from fedveil_crypto.wire import Malformed
 
 Upload = Sequence[bytes]
@@ -59,6 +60,9 @@ class Workshop:
     ) -> list[bytes]:
         return self._combiner.distances(uploads, pairs, norms)
 
+    def masked_sum(self, terms: Sequence[tuple[bytes, Weight]]) -> tuple[bytes, UniformMask]:
+        return self._combiner.masked_sum(terms)
+
     def weighted_sum(self, terms: Sequence[tuple[bytes, Weight]]) -> tuple[list[bytes], Blinding]:
         return self._combiner.weighted_sum(terms)
 
@@ -69,4 +73,4 @@ class Workshop:
         if round_number != self._round:
             self._round = round_number
             self._evaluator.cache.new_round()
-        return self._evaluator.with_global([real for real, _ in load_upload(self._ckks, upload)], model)
+        return self._evaluator.with_global(upload, model)

@@ -6,12 +6,13 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from fedveil._deploy.kit import OWN_ROWS, Kit, using_kit
+from fedveil._deploy.kit import KEY_HISTORY, OWN_ROWS, Kit, using_kit
 from fedveil._deploy.own_loop import Loop, OwnLoopSite
 from fedveil._deploy.row_files import load_rows
 from fedveil._folder import stored_schema
 from fedveil._parties import Federation, Site, threads_for
 from fedveil._serving import connect
+from fedveil_client.key_history import KeyHistory
 from fedveil_core.config import Config
 from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.rows import Rows
@@ -53,7 +54,8 @@ def run_client(kit: Kit, loop: Loop | None = None) -> None:
         threads_for(config),
         closing(connect(config, config.network.server, SERVER, kit.credentials)) as link,
     ):
-        site.client(trainer, len(rows), link, kit.credentials.authority, report).run()
+        client = site.client(trainer, len(rows), link, kit.credentials.authority, report)
+        replace(client, key_history=KeyHistory(kit.folder / KEY_HISTORY)).run()
     _log.info("the run is over")
 
 

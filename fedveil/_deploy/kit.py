@@ -22,6 +22,7 @@ FORMAT = 1
 VALIDATION = "validation.safetensors"
 TEST = "test.safetensors"
 OWN_ROWS = "rows.safetensors"
+KEY_HISTORY = "key-history.json"
 HEALTH = "health"
 RUN = "run"
 

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import re
 from contextlib import closing
 from pathlib import Path
 
@@ -18,10 +20,11 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config import Config, dump_config, flatten
 from fedveil_core.data.rows import Rows
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.files import read_records, write_atomically
+from fedveil_core.files import read_json, read_records, write_atomically
 from fedveil_core.folders import CONFIG, claim_folder
 from fedveil_core.models import Network, build_network
 from fedveil_core.privacy import plan_privacy
+from fedveil_crypto.signed_keys import RUN_NAME_BYTES
 from fedveil_proto.channels import GrpcLink
 from fedveil_proto.errors import Refused, Unreachable, Untrusted
 from fedveil_proto.retry import patiently
@@ -63,8 +66,18 @@ def _store_config(folder: Path, config: Config) -> None:
                 f"config mismatch: the run in {folder} began with {began}.\n"
                 "Go on with that, or provision new kits for a new run."
             )
-    write_atomically(folder / _folder.DEPLOYED, json.dumps({"format": FORMAT}) + "\n")
+    marker = {"format": FORMAT, "run": (_run_name(folder) or os.urandom(RUN_NAME_BYTES)).hex()}
+    write_atomically(folder / _folder.DEPLOYED, json.dumps(marker) + "\n")
     write_atomically(folder / CONFIG, dump_config(config), secret=True)
+
+
+def _run_name(folder: Path) -> bytes:
+    """The name that the run's keys are signed for; empty if it has none yet."""
+    path = folder / _folder.DEPLOYED
+    name = read_json(path).get("run", "") if path.exists() else ""
+    if not re.fullmatch(f"([0-9a-f]{{{2 * RUN_NAME_BYTES}}})?", str(name)):
+        raise InputError(f"{path} is damaged: `run` is not the name of a run.")
+    return bytes.fromhex(str(name))
 
 
 def _play_rounds(kit: Kit, federation: Federation, network: Network, address: str) -> None:
@@ -82,7 +95,7 @@ def _play_rounds(kit: Kit, federation: Federation, network: Network, address: st
                 _await_keyholder(keyholder, config.network.patience)
 
         annotate = _Progress(config.rounds, network, validation, test)
-        server = build_server(federation, validation, folder, keyholder, annotate)
+        server = build_server(federation, validation, folder, keyholder, annotate, run=_run_name(folder))
         serve_rounds(server, kit.credentials, address, listening)
 
 

@@ -22,16 +22,18 @@ class Nothing(_message.Message):
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "schema", "model", "epoch")
+    __slots__ = ("protocol", "schema", "model", "epoch", "seal")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    SEAL_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     schema: str
     model: str
     epoch: bytes
-    def __init__(self, protocol: _Optional[int] = ..., schema: _Optional[str] = ..., model: _Optional[str] = ..., epoch: _Optional[bytes] = ...) -> None: ...
+    seal: str
+    def __init__(self, protocol: _Optional[int] = ..., schema: _Optional[str] = ..., model: _Optional[str] = ..., epoch: _Optional[bytes] = ..., seal: _Optional[str] = ...) -> None: ...
 
 class Task(_message.Message):
     __slots__ = ("kind", "round", "ticket", "model", "epoch", "key")
@@ -60,16 +62,30 @@ class Task(_message.Message):
     def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., ticket: _Optional[bytes] = ..., model: _Optional[bytes] = ..., epoch: _Optional[bytes] = ..., key: _Optional[_Union[SignedKey, _Mapping]] = ...) -> None: ...
 
 class SignedKey(_message.Message):
-    __slots__ = ("epoch", "public_key", "certificate", "signature")
+    __slots__ = ("epoch", "public_key", "certificate", "signature", "scope", "scope_signature")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PUBLIC_KEY_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     epoch: bytes
     public_key: bytes
     certificate: bytes
     signature: bytes
-    def __init__(self, epoch: _Optional[bytes] = ..., public_key: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
+    scope: KeyScope
+    scope_signature: bytes
+    def __init__(self, epoch: _Optional[bytes] = ..., public_key: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., scope: _Optional[_Union[KeyScope, _Mapping]] = ..., scope_signature: _Optional[bytes] = ...) -> None: ...
+
+class KeyScope(_message.Message):
+    __slots__ = ("run", "first_round", "last_round")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROUND_FIELD_NUMBER: _ClassVar[int]
+    LAST_ROUND_FIELD_NUMBER: _ClassVar[int]
+    run: bytes
+    first_round: int
+    last_round: int
+    def __init__(self, run: _Optional[bytes] = ..., first_round: _Optional[int] = ..., last_round: _Optional[int] = ...) -> None: ...
 
 class Upload(_message.Message):
     __slots__ = ("ticket", "samples", "ciphertexts", "plaintext", "declined", "epsilon")
@@ -110,22 +126,28 @@ class Answer(_message.Message):
     def __init__(self, ticket: _Optional[bytes] = ..., projections: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Beginning(_message.Message):
-    __slots__ = ("protocol", "round", "chunks", "parameters")
+    __slots__ = ("protocol", "round", "chunks", "parameters", "run", "seal")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SEAL_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     round: int
     chunks: int
     parameters: str
-    def __init__(self, protocol: _Optional[int] = ..., round: _Optional[int] = ..., chunks: _Optional[int] = ..., parameters: _Optional[str] = ...) -> None: ...
+    run: bytes
+    seal: str
+    def __init__(self, protocol: _Optional[int] = ..., round: _Optional[int] = ..., chunks: _Optional[int] = ..., parameters: _Optional[str] = ..., run: _Optional[bytes] = ..., seal: _Optional[str] = ...) -> None: ...
 
 class Epoch(_message.Message):
-    __slots__ = ("epoch",)
+    __slots__ = ("epoch", "revision")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     epoch: bytes
-    def __init__(self, epoch: _Optional[bytes] = ...) -> None: ...
+    revision: int
+    def __init__(self, epoch: _Optional[bytes] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Keys(_message.Message):
     __slots__ = ("public_key", "relinearisation", "galois")
@@ -138,20 +160,22 @@ class Keys(_message.Message):
     def __init__(self, public_key: _Optional[_Union[SignedKey, _Mapping]] = ..., relinearisation: _Optional[bytes] = ..., galois: _Optional[bytes] = ...) -> None: ...
 
 class Probes(_message.Message):
-    __slots__ = ("epoch", "client", "projections", "leftovers", "square", "claimed")
+    __slots__ = ("epoch", "client", "projections", "leftovers", "square", "claimed", "range")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     PROJECTIONS_FIELD_NUMBER: _ClassVar[int]
     LEFTOVERS_FIELD_NUMBER: _ClassVar[int]
     SQUARE_FIELD_NUMBER: _ClassVar[int]
     CLAIMED_FIELD_NUMBER: _ClassVar[int]
+    RANGE_FIELD_NUMBER: _ClassVar[int]
     epoch: bytes
     client: str
     projections: bytes
     leftovers: bytes
     square: bytes
     claimed: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, epoch: _Optional[bytes] = ..., client: _Optional[str] = ..., projections: _Optional[bytes] = ..., leftovers: _Optional[bytes] = ..., square: _Optional[bytes] = ..., claimed: _Optional[_Iterable[float]] = ...) -> None: ...
+    range: bytes
+    def __init__(self, epoch: _Optional[bytes] = ..., client: _Optional[str] = ..., projections: _Optional[bytes] = ..., leftovers: _Optional[bytes] = ..., square: _Optional[bytes] = ..., claimed: _Optional[_Iterable[float]] = ..., range: _Optional[bytes] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("failed", "norm")
@@ -224,6 +248,12 @@ class Blinded(_message.Message):
     def __init__(self, epoch: _Optional[bytes] = ..., ciphertexts: _Optional[_Iterable[bytes]] = ..., statistic: _Optional[str] = ..., count: _Optional[int] = ..., paired: _Optional[bool] = ...) -> None: ...
 
 class Numbers(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: bytes
+    def __init__(self, values: _Optional[bytes] = ...) -> None: ...
+
+class Residues(_message.Message):
     __slots__ = ("values",)
     VALUES_FIELD_NUMBER: _ClassVar[int]
     values: bytes

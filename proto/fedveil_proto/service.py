@@ -16,6 +16,8 @@ from fedveil_proto.errors import Code, Refused
 from fedveil_proto.fedveil_pb2 import Chunk
 
 PROTOCOL = 1
+REVISION = 1
+"""Counts the additions to the protocol that a server must know its key holder to have."""
 STREAMS_PER_PEER = 3
 SMALL_BYTES = 4096
 

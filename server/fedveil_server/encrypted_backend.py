@@ -1,5 +1,7 @@
 """Keys, workers and admission for encrypted rounds."""
 
+import logging
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -17,17 +19,20 @@ from fedveil_crypto.evaluation import largest_safe_norm
 from fedveil_crypto.layout import Layout
 from fedveil_crypto.parameters import plan_keys
 from fedveil_crypto.probes import Probes
-from fedveil_crypto.wire import Malformed
+from fedveil_crypto.signed_keys import RUN_NAME_BYTES
+from fedveil_crypto.wire import SEAL_VERSION, Malformed
 from fedveil_crypto.workshop import Equipment, Workshop
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.service import PROTOCOL, Link
+from fedveil_proto.service import PROTOCOL, REVISION, Link
 from fedveil_server.admission import ENVELOPE_BYTES, Backend, BackendCosts, Drop, Submission, check_norm
 from fedveil_server.cohort import OpenableCohort, Scene
 from fedveil_server.encrypted_cohort import EncryptedCohort, Session
 from fedveil_server.keyholder_line import KeyHolderLine, RoundLost
 
 _FAILURES = {
-    "range": "it decrypts to huge values: another key, a damaged bit, or a norm that wraps the modulus",
+    "range": (
+        "it decrypts to huge values: a forgery, another key, a damaged bit, or a norm that wraps the modulus"
+    ),
     "knowledge": "the client does not know what its ciphertext holds",
     "imaginary": "it has imaginary parts",
     "padding": "its padding is not zero",
@@ -37,6 +42,8 @@ _LEAST_ROOM = 10
 _NORM_ALLOWANCE = 2e-5
 """A squared norm is released with noise, which must not push an honest update over the cap."""
 
+_log = logging.getLogger(__name__)
+
 
 def upload_limit(config: Config, layout: Layout) -> int:
     ciphertext = Context(plan_keys(config).parameters).form(0, None).most_bytes
@@ -44,11 +51,21 @@ def upload_limit(config: Config, layout: Layout) -> int:
 
 
 class EncryptedBackend(Backend):
-    """`inputs` are the validation rows as each network takes them; empty if no model is evaluated."""
+    """`inputs` are the validation rows as each network takes them; empty if no model is evaluated.
+
+    `run` is the name that the key holder signs into its keys; by default a fresh one.
+    """
 
     def __init__(
-        self, config: Config, layout: Layout, inputs: dict[Part, Floats], keyholder: Link, meter: CostMeter
+        self,
+        config: Config,
+        layout: Layout,
+        inputs: dict[Part, Floats],
+        keyholder: Link,
+        meter: CostMeter,
+        run: bytes | None = None,
     ) -> None:
+        self._run = run or os.urandom(RUN_NAME_BYTES)
         self._config, self._layout, self._inputs, self._meter = config, layout, inputs, meter
         self._plan = plan_keys(config)
         self._line = KeyHolderLine(keyholder, meter)
@@ -63,15 +80,24 @@ class EncryptedBackend(Backend):
             round=round_number,
             chunks=self._layout.chunks,
             parameters=self._plan.describe(),
+            run=self._run,
+            seal=SEAL_VERSION,
         )
         epoch = self._line.call("BeginRound", beginning, pb.Epoch, patience=self._config.network.patience)
+        if epoch.revision < REVISION <= self._line.revision:
+            _log.warning(
+                "warning: the key holder skips the range probe, so a forged upload can pass. Upgrade it."
+            )
+        self._line.revision = epoch.revision
         if epoch.epoch != self._line.epoch:
             self.close()
             keys = self._line.call("FetchKeys", epoch, pb.Keys)
             self._key_bytes += keys.ByteSize()
             # A copy, so that the large message around it can be freed.
             self._signed_key = pb.SignedKey.FromString(keys.public_key.SerializeToString())
-            public = PublicKeys(keys.public_key.public_key, keys.relinearisation, keys.galois)
+            public = PublicKeys(
+                keys.public_key.public_key, keys.relinearisation, keys.galois, self._plan.rotations
+            )
             equipment = Equipment(self._plan, public, self._layout, self._inputs)
             self._crew = Crew(equipment, self._workers(), self._meter, self._config.encryption.scheduler)
             self._line.epoch = epoch.epoch
@@ -99,7 +125,7 @@ class EncryptedBackend(Backend):
                 norms[name] = verdict
         if not norms:
             return None, drops
-        session = Session(self._round, self._layout, self._crew, self._line)
+        session = Session(self._round, Context(self._plan.parameters), self._layout, self._crew, self._line)
         samples = [submissions[name].upload.samples for name in norms]
         cohort = EncryptedCohort(
             session, {name: uploads[name] for name in norms}, samples, np.array([*norms.values()]), scene

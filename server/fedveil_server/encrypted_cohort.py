@@ -10,6 +10,7 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.errors import FedveilError
 from fedveil_core.planes import Readout
 from fedveil_core.statistics import Statistic
+from fedveil_crypto.ckks import Context
 from fedveil_crypto.combining import Blinding, Weight
 from fedveil_crypto.crew import Crew
 from fedveil_crypto.layout import Layout
@@ -27,6 +28,7 @@ _NORM_NOISE = 1e-3
 @dataclass(frozen=True)
 class Session:
     round: int
+    context: Context
     layout: Layout
     crew: Crew
     line: KeyHolderLine
@@ -64,9 +66,16 @@ class EncryptedCohort(OpenableCohort):
             ([(self._uploads[client][chunk], weight(client, chunk)) for client in members],)
             for chunk in range(self._layout.chunks)
         )
-        return self._open(
-            "OpenSum", self._crew.map("aggregation", Workshop.weighted_sum, jobs), Statistic("")
-        )
+        if not self._line.revision:
+            blinded = self._crew.map("aggregation", Workshop.weighted_sum, jobs)
+            return self._open("OpenSum", blinded, Statistic(""))
+        chunks = []
+        for sealed, mask in self._crew.map("aggregation", Workshop.masked_sum, jobs):
+            request = pb.Blinded(epoch=self._line.epoch, ciphertexts=[sealed], paired=self._layout.paired)
+            opened = self._line.call("OpenMaskedSum", request, pb.Residues).values
+            slots = mask.remove(self._session.context, opened)
+            chunks.append(slots.view(float) if self._layout.paired else slots.real)
+        return self._layout.unpack(np.array(chunks))
 
     def open_statistic(self, members: Ints, statistic: Statistic) -> Floats:
         # From all of the norms, which the key holder knows, so that it does not show who was chosen.

@@ -12,6 +12,7 @@ from enum import Enum, auto
 
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
+from fedveil_crypto.wire import seal_mismatch
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.arrays import pack_floats
 from fedveil_proto.errors import Code, Refused
@@ -300,6 +301,8 @@ class Exchange:
 
     def _require_agreement(self, hello: pb.Hello) -> None:
         require_protocol(hello.protocol)
+        if self._expected.seal and (mismatch := seal_mismatch(hello.seal)):
+            raise Refused(Code.FAILED_PRECONDITION, mismatch)
         if hello.schema != self._expected.schema:
             raise Refused(
                 Code.FAILED_PRECONDITION,

@@ -11,7 +11,7 @@ from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.arrays import unpack_floats
 from fedveil_proto.errors import Code, Refused, Unreachable, Untrusted
 from fedveil_proto.retry import patiently
-from fedveil_proto.service import Link
+from fedveil_proto.service import REVISION, Link
 
 M = TypeVar("M", bound=Message)
 
@@ -26,6 +26,7 @@ class KeyHolderLine:
     def __init__(self, link: Link, meter: CostMeter) -> None:
         self._link, self._meter = link, meter
         self.epoch = b""
+        self.revision = REVISION
 
     def call(self, method: str, request: Message, reply: type[M], *, patience: float = 0) -> M:
         """Only a call that uses no quota may be given `patience`, which sends it again."""

@@ -89,8 +89,12 @@ def test_the_ledger_is_what_the_security_page_says(tmp_path, run, kinds):
 
     # The ledger, in turn, accounts for every number that really went to the server.
     replies = [(method, reply) for caller, method, _, reply in recorder.messages if caller.role == "server"]
+    # A polynomial has two coefficients for each slot, under two primes. Only real parts are readable.
+    words_per_number = {"OpenMaskedSum": 4}
     sent = sum(
-        1 if method == "Admit" else len(pb.Numbers.FromString(reply).values) // 8
+        1
+        if method == "Admit"
+        else len(pb.Numbers.FromString(reply).values) // 8 // words_per_number.get(method, 1)
         for method, reply in replies
         if method not in ("BeginRound", "FetchKeys", "EndRound", "Finish")
     )

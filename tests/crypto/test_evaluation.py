@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fedveil_bench.admission.forgeries import add_garbage, fraction
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.models import build_network
@@ -10,7 +11,6 @@ from fedveil_core.planes import Readout
 from fedveil_crypto.evaluation import Evaluator, largest_safe_norm
 from fedveil_crypto.layout import plan_layout
 from fedveil_crypto.parameters import plan_keys
-from fedveil_crypto.probes import load_upload
 from fedveil_crypto.sealing import unpair
 from fedveil_crypto.uploads import encrypt_update
 from fedveil_server.validation import Validation
@@ -33,7 +33,10 @@ class Case:
 
     def encrypted(self):
         upload = encrypt_update(self.ckks, self.layout, self.update)
-        return self.evaluator.with_global([real for real, _ in load_upload(self.ckks, upload)], self.model)
+        # Admission can miss half of a small polynomial, so the evaluation must be blind to it.
+        halves = fraction(self.ckks, self.random.integers(2, size=self.plan.parameters.degree), 2)
+        upload[0] = add_garbage(self.ckks, upload[0], halves, 0)
+        return self.evaluator.with_global(upload, self.model)
 
     def expected(self, readouts):
         outputs = self.validation.outputs(self.model + self.update)

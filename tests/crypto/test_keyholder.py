@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
@@ -13,11 +15,12 @@ from fedveil_crypto.keyholder.service import KeyHolder
 from fedveil_crypto.layout import Layout
 from fedveil_crypto.parameters import plan_keys
 from fedveil_crypto.probes import make_probes
+from fedveil_crypto.sealing import seal_uniformly
 from fedveil_crypto.uploads import answer_challenge, encrypt_update
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.errors import Code, Refused
 from fedveil_proto.service import KEYHOLDER, PROTOCOL, SERVER, LocalLink, Peer
-from harness import SMALL, shared_ckks
+from harness import SMALL, shared_ckks, shared_vault
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
@@ -37,8 +40,10 @@ class Desk:
         self.verdicts = [self.admit(name) for name in ("client-1", "client-2")]
         self.sealed = wire.to_bytes(self.ckks.encrypt(0.3, self.ckks.opening_depth))
 
-    def begin(self, number):
-        request = pb.Beginning(protocol=PROTOCOL, round=number, chunks=1, parameters=self.plan.describe())
+    def begin(self, number, **fields):
+        request = pb.Beginning(
+            protocol=PROTOCOL, round=number, chunks=1, parameters=self.plan.describe(), **fields
+        )
         self.epoch = self.link.call("BeginRound", request, pb.Epoch).epoch
 
     def admit(self, name, answer=None):
@@ -71,12 +76,65 @@ def test_a_release_is_noised_rounded_and_in_the_ledger(tmp_path):
     ]
 
 
-def test_nothing_is_released_if_the_ledger_cannot_be_written(tmp_path):
+def test_a_sum_under_a_uniform_mask_is_noised_in_the_ledger_and_shares_the_quota(tmp_path):
+    desk = Desk(tmp_path / "ledger")
+    sealed, mask = seal_uniformly(desk.ckks, desk.ckks.encrypt(0.3, 1))
+    request = pb.Blinded(epoch=desk.epoch, ciphertexts=[sealed], paired=True)
+    noise = mask.remove(desk.ckks, desk.link.call("OpenMaskedSum", request, pb.Residues).values) - 0.3
+    assert [noise.real.std(), noise.imag.std()] == pytest.approx([VALUE_GRID] * 2, rel=0.1)
+    assert read_records(tmp_path / "ledger")[-1]["numbers"] == {"keyholder": 0, "server": 8192}
+    for method in ("OpenMaskedSum", "OpenSum"):
+        with pytest.raises(Refused, match="quota"):
+            desk.link.call(method, request, pb.Nothing)
+
+
+def test_a_sum_of_real_updates_gives_the_server_no_imaginary_parts(tmp_path):
+    desk = Desk(tmp_path / "ledger")
+    sealed, mask = seal_uniformly(desk.ckks, desk.ckks.encrypt(0.3, 1))
+    request = pb.Blinded(epoch=desk.epoch, ciphertexts=[sealed])
+    opened = mask.remove(desk.ckks, desk.link.call("OpenMaskedSum", request, pb.Residues).values)
+    assert opened.real == pytest.approx(0.3, abs=2e-5) and np.median(np.abs(opened.imag)) > 1e5
+    assert read_records(tmp_path / "ledger")[-1]["numbers"] == {"keyholder": 0, "server": 4096}
+
+
+def test_a_key_is_signed_for_its_run_and_rounds_and_replaced_for_others(monkeypatch):
+    desk, made = Desk(**{"rounds": 5, "encryption.rotate_every": 3}), []
+    monkeypatch.setattr(
+        "fedveil_crypto.keyholder.service.Vault", lambda plan: made.append(1) or shared_vault(plan)
+    )
+
+    def scope(number, run):
+        desk.begin(number, run=run * 16)
+        signed = desk.link.call("FetchKeys", pb.Epoch(epoch=desk.epoch), pb.Keys).public_key.scope
+        return signed.run[:1], signed.first_round, signed.last_round, len(made)
+
+    assert [scope(2, b"a"), scope(3, b"a"), scope(3, b"b"), scope(4, b"b")] == [
+        (b"a", 1, 3, 1),
+        (b"a", 1, 3, 1),
+        (b"b", 1, 3, 2),
+        (b"b", 4, 5, 3),
+    ]
+
+
+def test_a_server_with_another_seal_is_told_so():
+    with pytest.raises(Refused, match=f"SEAL 4.0 and SEAL {wire.SEAL_VERSION} cannot read each other"):
+        Desk().begin(2, seal="4.0")
+
+
+def test_a_server_without_a_range_probe_is_served_with_one_warning(caplog):
+    desk = Desk()
+    desk.probes = replace(desk.probes, range=b"")
+    assert [desk.admit(name).norm for name in ("client-3", "client-4")] == pytest.approx([5, 5], abs=1e-5)
+    assert caplog.text.count("a forged upload can pass") == 1
+
+
+@pytest.mark.parametrize("method", ["OpenSum", "OpenMaskedSum"])
+def test_nothing_is_released_if_the_ledger_cannot_be_written(tmp_path, method):
     desk = Desk(tmp_path / "ledger")
     (tmp_path / "ledger").unlink()
     (tmp_path / "ledger").mkdir()
     with pytest.raises(Refused, match="cannot write"):
-        desk.numbers("OpenSum", pb.Blinded, ciphertexts=[desk.sealed])
+        desk.numbers(method, pb.Blinded, ciphertexts=[desk.sealed])
 
 
 def test_each_operation_has_a_quota_for_the_round():
@@ -133,10 +191,11 @@ def test_sums_are_held_to_32_numbers_for_a_client_and_rows_are_refused():
         desk.numbers("ReadRows", pb.RowValues, client="client-2")
 
 
-def test_nothing_is_opened_for_too_few_admitted_clients():
+@pytest.mark.parametrize("method", ["OpenSum", "OpenMaskedSum"])
+def test_nothing_is_opened_for_too_few_admitted_clients(method):
     desk = Desk(**{"encryption.min_cohort": 3})
     with pytest.raises(Refused, match="min_cohort"):
-        desk.numbers("OpenSum", pb.Blinded, ciphertexts=[desk.sealed])
+        desk.numbers(method, pb.Blinded, ciphertexts=[desk.sealed])
 
 
 def test_a_client_that_failed_gets_no_second_verdict_and_no_norm_is_released():

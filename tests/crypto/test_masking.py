@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from scipy.stats import kstest
+from tenseal import sealapi
 
 from fedveil_crypto import sealing, wire
 from fedveil_crypto.combining import Combiner
@@ -38,6 +40,59 @@ def test_a_sealed_block_total_shows_the_first_slots_sum_alone():
     assert hidden(seen[:, 0]) and hidden(seen[:, 1:].sum(axis=0))
 
 
+def coefficients(content):
+    """The plaintext polynomial as the key holder can compute it: exact integers modulo two primes."""
+    residues = np.frombuffer(VAULT.decrypt_residues(content), "<u8")
+    # SEAL undoes the NTT only for a ciphertext, so the plaintext goes in as both of its polynomials.
+    carrier = CKKS.load(
+        wire.checked_ciphertext(content, CKKS.form(1, None))[: -2 * residues.nbytes] + 2 * residues.tobytes(),
+        1,
+        None,
+    )
+    sealapi.Evaluator(CKKS.seal).transform_from_ntt_inplace(carrier)
+    body = wire.unwrapped(wire.to_bytes(carrier), 3 * residues.nbytes, "ciphertext")
+    low, high = np.frombuffer(body[-residues.nbytes :], "<u8").reshape(2, -1).astype(object)
+    p, q = CKKS.primes[:2]
+    return (low + (high - low) * pow(p, -1, q) % q * p + p * q // 2) % (p * q) - p * q // 2
+
+
+def bare_bits(integers, width):
+    """The numbers of low bits that are not uniform. Bare ones are those of the noise, and so near zero."""
+    near_zero = {
+        bits: np.mean((integers + 2**bits // 4) % 2**bits < 2**bits // 2) for bits in range(2, width)
+    }
+    return [bits for bits, share in near_zero.items() if abs(share - 0.5) > 0.04]
+
+
+ZERO = CKKS.encrypt(0.0, 1, 2.0**50)
+
+
+@pytest.mark.parametrize("bound", [sealing.MASK, 2.0**34, 2.0**58])
+def test_a_bounded_mask_leaves_no_low_bits_bare(monkeypatch, bound):
+    width = int(np.log2(bound * ZERO.scale)) - 8
+    assert bare_bits(coefficients(sealing.seal_total(CKKS, ZERO, bound)), width) == []
+    monkeypatch.setattr(sealing, "_cover_low_bits", lambda ckks, masked, mask: masked)
+    assert bare_bits(coefficients(sealing.seal_total(CKKS, ZERO, bound)), width) != []
+
+
+def test_a_uniform_mask_covers_every_bit_of_the_modulus_and_comes_off_exactly():
+    ciphertext = CKKS.encrypt(VALUES, 1)
+    sealed, mask = sealing.seal_uniformly(CKKS, ciphertext)
+    integers, modulus = coefficients(sealed), CKKS.primes[0] * CKKS.primes[1]
+    assert bare_bits(integers, 105) == []
+    assert kstest(integers.astype(float) / modulus + 0.5, "uniform").pvalue > 1e-9
+    unmasked = mask.remove(CKKS, VAULT.decrypt_residues(sealed))
+    assert unmasked == pytest.approx(VALUES, abs=1e-9)
+    with pytest.raises(wire.Malformed, match="wrong length"):
+        mask.remove(CKKS, b"short")
+
+
+def test_an_integer_polynomial_is_encoded_exactly():
+    integers = np.random.default_rng(0).integers(-(2**43), 2**43, 8192)
+    moved = CKKS.add_plain(ZERO, CKKS.encode_integers(integers, 1, ZERO.scale))
+    assert (coefficients(wire.to_bytes(moved)) - coefficients(wire.to_bytes(ZERO)) == integers).all()
+
+
 def test_sealing_re_randomises_the_second_polynomial():
     ciphertext, seconds = CKKS.encrypt(VALUES), []
     for content in (wire.to_bytes(ciphertext), sealing.seal_total(CKKS, ciphertext)):
@@ -64,6 +119,18 @@ def test_a_weighted_sum_is_blinded_afresh_each_time(paired):
     first, second = (opened(sealed, paired)[0] for sealed, _ in results)
     assert hidden(first) and hidden(first - second) and hidden(VAULT.decrypt(results[0][0][0]).imag)
     assert results[0][1].undo(first) == pytest.approx((0.5 + varying) * values, abs=1e-5)
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_masked_sum_agrees_with_its_twin_and_has_a_fresh_mask_each_time(paired):
+    chunk, values = wire.to_bytes(CKKS.encrypt(VALUES + paired * 1j * VALUES)), np.repeat(VALUES, 1 + paired)
+    varying = np.linspace(0, 1, len(values))
+    (sealed, mask), (again, _) = (
+        combiner(paired).masked_sum([(chunk, 0.5), (chunk, varying)]) for _ in range(2)
+    )
+    assert hidden(VAULT.decrypt(sealed) - VAULT.decrypt(again))
+    slots = mask.remove(CKKS, VAULT.decrypt_residues(sealed))
+    assert (slots.view(float) if paired else slots.real) == pytest.approx((0.5 + varying) * values, abs=1e-8)
 
 
 @pytest.mark.parametrize("paired", [False, True])
@@ -107,3 +174,10 @@ def test_secure_draws_differ_unless_keyed_and_have_the_stated_law():
     assert (SecureRandom(b"k").uniform(8) == SecureRandom(b"k").uniform(8)).all()
     normal = SecureRandom(b"k").normal(200_000)
     assert (normal.mean(), normal.var(), (normal**4).mean()) == pytest.approx((0, 1, 3), abs=0.08)
+
+
+def test_secure_integers_are_uniform_also_where_draws_are_rejected():
+    assert np.bincount(SecureRandom(b"k").residues(5, 50_000).astype(int)) / 1e4 == pytest.approx(
+        [1] * 5, abs=0.04
+    )
+    assert set(SecureRandom(b"k").integers(4, 100)) == {-2, -1, 0, 1}

@@ -1,6 +1,7 @@
 import struct
 import tracemalloc
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import zstandard
@@ -10,9 +11,9 @@ from tenseal import sealapi
 
 from fedveil_core.config import build_config
 from fedveil_core.errors import FedveilError
-from fedveil_crypto import wire
-from fedveil_crypto.ckks import Ckks, Context, PublicKeys
-from fedveil_crypto.parameters import ONE_PRODUCT, ROWS, SUMS, KeyPlan, Parameters, plan_keys
+from fedveil_crypto import parameters, wire
+from fedveil_crypto.ckks import Context
+from fedveil_crypto.parameters import ONE_PRODUCT, KeyPlan, Parameters, plan_keys
 from harness import edit_residues, shared_ckks, shared_vault
 
 PLAN = KeyPlan(ONE_PRODUCT)
@@ -80,23 +81,26 @@ def test_any_damage_gives_a_ciphertext_of_the_right_form_or_a_clean_refusal(cont
         assert (ciphertext.size(), CKKS.depth(ciphertext), ciphertext.scale) == (2, 0, ONE_PRODUCT.scale)
 
 
-@given(st.integers(0, 130), st.binary(min_size=1, max_size=9))
-def test_a_damaged_public_key_loads_or_gives_a_clean_refusal(at, patch):
-    with suppress(wire.Malformed):
-        key = wire.load_into(
-            sealapi.PublicKey(), CKKS.seal, patched(shared_vault(PLAN).public_keys.public, at, patch)
-        )
-        assert sealapi.is_valid_for(key, CKKS.seal)
+def test_a_ciphertext_of_another_seal_says_so():
+    with pytest.raises(wire.Malformed, match=f"SEAL 4.0 and SEAL {wire.SEAL_VERSION} .* same tenseal"):
+        load(patched(COMPRESSED, 4, b"\0"))
 
 
-def test_a_key_for_other_parameters_is_refused():
-    with pytest.raises(wire.Malformed):
-        Ckks(ROWS, PublicKeys(shared_vault(PLAN).public_keys.public))
+def test_a_peers_version_is_repeated_only_if_it_is_one():
+    assert "an unknown SEAL" in wire.seal_mismatch("\x1b[2J4.1")
+    assert wire.seal_mismatch("") == wire.seal_mismatch(wire.SEAL_VERSION) == ""
+
+
+def test_the_security_page_names_the_seal_that_is_bundled():
+    assert f"bundles SEAL {wire.SEAL_VERSION}" in (Path(__file__).parents[2] / "docs/security.md").read_text()
 
 
 def test_parameters_keep_to_the_limits_for_128_bits_and_others_are_refused():
-    for parameters in (ONE_PRODUCT, ROWS, SUMS):
-        assert sum(parameters.prime_bits) <= {8192: 218, 16384: 438}[parameters.degree]
+    guidelines_of_2024 = {8192: 214, 16384: 430}
+    sets = [each for each in vars(parameters).values() if isinstance(each, Parameters)]
+    # Released clients fix this one set, which is at SEAL's older limit.
+    assert [each for each in sets if sum(each.prime_bits) > guidelines_of_2024[each.degree]] == [ONE_PRODUCT]
+    assert sum(ONE_PRODUCT.prime_bits) == 218
     with pytest.raises(FedveilError, match="refused"):
         Context(Parameters(8192, (60, 60, 60, 60), 40))
 

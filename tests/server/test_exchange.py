@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedveil_core.config import build_config
+from fedveil_crypto.wire import SEAL_VERSION
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.chunks import split
 from fedveil_proto.errors import Code, Refused
@@ -39,6 +40,15 @@ class Table:
 
     def respond(self, number, ticket):
         self.call(number, "Respond", pb.Answer(ticket=ticket, projections=[1, 2]))
+
+
+def test_a_client_with_another_seal_is_turned_away_and_one_that_does_not_say_is_not():
+    expected = pb.Hello(protocol=PROTOCOL, schema="s", model="m", seal=SEAL_VERSION)
+    exchange = Exchange(build_config({"clients": 3}), expected, 10_000, lambda _: None)
+    link = LocalLink(exchange.service, Peer("client", "client-1"))
+    assert link.call("NextTask", HELLO, pb.Task).kind == pb.Task.WAIT
+    with pytest.raises(Refused, match=r"SEAL 5\.0 .* install the same tenseal"):
+        link.call("NextTask", pb.Hello(protocol=PROTOCOL, schema="s", model="m", seal="5.0"), pb.Task)
 
 
 def test_a_client_cannot_speak_as_another():

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from fedveil_bench.admission.forgeries import add_garbage, fraction
 from fedveil_crypto import wire
 from fedveil_crypto.ckks import Ckks, PublicKeys
 from fedveil_crypto.keyholder.vault import Vault
@@ -84,6 +85,11 @@ def wrapped_norm(it):
     return edit_residues(it.ckks, it.honest, negate_one_prime)
 
 
+def quarters(it):
+    """Near Q/4 in every other coefficient. Its square is whole, so its norm looks honest."""
+    return add_garbage(it.ckks, it.honest, fraction(it.ckks, np.arange(8192) % 2, 4), 0)
+
+
 def key_dependent(it):
     """Adding (0, k) adds k times the secret key to the plaintext."""
 
@@ -124,6 +130,7 @@ CASES = {
         "wraps",
     ),
     "wrapped norm": (wrapped_norm, "range", "wraps the modulus"),
+    "quarters": (quarters, "range", "a forgery"),
     "imaginary": (lambda it: encrypted(it, it.slots + 1j * it.slots), "imaginary", "imaginary parts"),
     "padding": (dirty_padding, "padding", "padding"),
     "key-dependent": (key_dependent, "knowledge", "does not know"),
@@ -134,7 +141,7 @@ CASES = {
 }
 GUARDS = {
     "form": ("fedveil_crypto.wire.checked_ciphertext", lambda content, form: content),
-    "range": ("fedveil_crypto.keyholder.verdicts._in_range", lambda *_: True),
+    "range": ("fedveil_crypto.keyholder.verdicts._all_in_range", lambda *_: True),
     "knowledge": ("fedveil_crypto.keyholder.verdicts._agrees", lambda *_: True),
     "imaginary": ("fedveil_crypto.keyholder.verdicts._vanishes", lambda *_: True),
     "padding": ("fedveil_crypto.keyholder.verdicts._vanishes", lambda *_: True),
@@ -180,7 +187,7 @@ def test_the_same_client_is_admitted_when_it_behaves(tmp_path, without_it):
 
 
 def halved(it):
-    """Half of the honest ciphertext modulo Q: astronomical, yet its real and imaginary parts look honest."""
+    """Half of the honest ciphertext modulo Q: astronomical, yet its double is honest."""
 
     def halve(residues):
         primes = np.array(it.ckks.primes, dtype=np.uint64)[:, None]
@@ -189,13 +196,13 @@ def halved(it):
     return edit_residues(it.ckks, encrypted(it, 2 * it.slots), halve)
 
 
+@pytest.mark.usefixtures("even_factors")
 @pytest.mark.parametrize("rule", ["fedavg", "median"])
 def test_what_is_aggregated_is_what_admission_vouched_for(tmp_path, rule):
     settings = {"aggregation.rule": rule}
     tricky, honest = (misbehave(tmp_path, tamper, settings) for tamper in (halved, lambda it: None))
-    admitted = tricky.records[0]["clients"][BAD]["status"] == "ok"
-    expected = honest if admitted else Trial(tmp_path, settings).silence(BAD).run()
-    assert tricky.model == pytest.approx(expected.model, abs=1e-4)
+    assert tricky.records[0]["clients"][BAD]["status"] == "ok"
+    assert tricky.model == pytest.approx(honest.model, abs=1e-4)
 
 
 @pytest.mark.parametrize(

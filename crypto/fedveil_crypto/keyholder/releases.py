@@ -7,6 +7,7 @@ import numpy as np
 
 from fedveil_core.arrays import Floats
 from fedveil_core.files import append_record
+from fedveil_crypto.ckks import Values
 from fedveil_crypto.randomness import SecureRandom
 from fedveil_proto.errors import Code, Refused
 
@@ -26,6 +27,11 @@ def coarsen(values: Floats, grid: Floats | float) -> Floats:
     This mitigates that, and proves nothing.
     """
     return np.round(values / grid + SecureRandom().normal(*values.shape)) * grid
+
+
+def slot_noise(slots: int) -> Values:
+    """The same noise for a sum that stays masked, and so cannot be rounded. It covers both parts of slots."""
+    return VALUE_GRID * SecureRandom().normal(2 * slots).view(complex)
 
 
 def relative_grid(values: Floats) -> Floats:

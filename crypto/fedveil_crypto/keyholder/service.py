@@ -1,6 +1,8 @@
 """The key holder's named operations. There is no general decryption."""
 
+import logging
 import math
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -15,23 +17,26 @@ from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
 from fedveil_core.planes import RowKey, reduce_rows, sliced_wasserstein
 from fedveil_core.statistics import Statistic
-from fedveil_crypto.certificates import sign_public_key
-from fedveil_crypto.keyholder.releases import VALUE_GRID, Releases, relative_grid
+from fedveil_crypto.keyholder.releases import VALUE_GRID, Releases, relative_grid, slot_noise
 from fedveil_crypto.keyholder.vault import Vault
 from fedveil_crypto.keyholder.verdicts import judge
 from fedveil_crypto.parameters import plan_keys
-from fedveil_crypto.sealing import unpair
-from fedveil_crypto.wire import Malformed
+from fedveil_crypto.probes import RANGE_SCALE
+from fedveil_crypto.sealing import free_mask, unpair
+from fedveil_crypto.signed_keys import RUN_NAME_BYTES, sign_public_key
+from fedveil_crypto.wire import Malformed, seal_mismatch
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.arrays import pack_floats, unpack_floats
 from fedveil_proto.channels import Credentials
 from fedveil_proto.chunks import TRANSFER_BYTES
 from fedveil_proto.errors import Code, Refused
-from fedveil_proto.service import SMALL_BYTES, Endpoint, Peer, Service, require_protocol
+from fedveil_proto.service import REVISION, SMALL_BYTES, Endpoint, Peer, Service, require_protocol
 
 NUMBERS_PER_CLIENT = 32
 """Under `sums`, the most that the key holder opens about one client in a round, admission included."""
 _ADMISSION_NUMBERS = 5
+
+_log = logging.getLogger(__name__)
 
 
 class KeyHolder:
@@ -44,7 +49,9 @@ class KeyHolder:
         self._meter = CostMeter()
         self._lock = threading.Lock()
         self._keys: Vault | None = None
-        self._period = -1
+        self._scope = pb.KeyScope()
+        self._unnamed_run = os.urandom(RUN_NAME_BYTES)
+        self._warned = False
         self._chunks = 0
         self._admitted: set[str] = set()
         self._failed: dict[str, str] = {}
@@ -57,12 +64,13 @@ class KeyHolder:
         operations: dict[str, tuple[type[Message], Callable[[Any], Message], str, int]] = {
             "BeginRound": (pb.Beginning, self._begin_round, "keys", SMALL_BYTES),
             "FetchKeys": (pb.Epoch, self._fetch_keys, "keys", SMALL_BYTES),
-            "Admit": (pb.Probes, self._admit, "admission", 3 * ciphertext),
+            "Admit": (pb.Probes, self._admit, "admission", 4 * ciphertext),
             "ReadRows": (pb.RowValues, self._read_rows, "planes", TRANSFER_BYTES),
             "CompareRows": (pb.Clients, self._compare_rows, "planes", SMALL_BYTES + 80 * config.clients),
             "ReadSums": (pb.Sums, self._read_sums, "planes", NUMBERS_PER_CLIENT * ciphertext),
             "ReadDistances": (pb.Distances, self._read_distances, "distances", cohort),
             "OpenSum": (pb.Blinded, self._open_sum, "aggregation", ciphertext),
+            "OpenMaskedSum": (pb.Blinded, self._open_masked_sum, "aggregation", ciphertext),
             "OpenStatistic": (pb.Blinded, self._open_statistic, "aggregation", cohort),
             "EndRound": (pb.Epoch, self._end_round, "aggregation", SMALL_BYTES),
             "Finish": (pb.Nothing, self._finish, "aggregation", SMALL_BYTES),
@@ -100,26 +108,35 @@ class KeyHolder:
 
     def _begin_round(self, request: pb.Beginning) -> pb.Epoch:
         require_protocol(request.protocol)
+        if mismatch := seal_mismatch(request.seal):
+            raise Refused(Code.FAILED_PRECONDITION, mismatch)
         if request.parameters != self._plan.describe():
             raise Refused(
                 Code.FAILED_PRECONDITION, f"config mismatch: the key holder has {self._plan.describe()}"
             )
         _require(request.chunks > 0 and self._chunks in (0, request.chunks), "the model's size has changed")
         _require(request.round <= self._config.rounds, "the run has fewer rounds than that")
+        _require(len(request.run) in (0, RUN_NAME_BYTES), "bad name of the run")
         self._releases.begin(request.round)
         self._chunks = request.chunks
         self._admitted.clear()
         self._embeddings.clear()
-        period = (request.round - 1) // self._config.encryption.rotate_every
-        if period != self._period:
+        period = self._config.encryption.rotate_every
+        before = (request.round - 1) // period * period
+        scope = pb.KeyScope(
+            run=request.run or self._unnamed_run,
+            first_round=before + 1,
+            last_round=min(before + period, self._config.rounds),
+        )
+        if self._keys is None or scope != self._scope:
             # The old keys go first, or memory would have to hold both.
-            self._keys, self._period = None, -1
-            self._keys, self._period = Vault(self._plan), period
-        return pb.Epoch(epoch=self._vault.epoch)
+            self._keys = None
+            self._keys, self._scope = Vault(self._plan), scope
+        return pb.Epoch(epoch=self._vault.epoch, revision=REVISION)
 
     def _fetch_keys(self, request: pb.Epoch) -> pb.Keys:
         keys = self._vault.public_keys
-        signed = sign_public_key(request.epoch, keys.public, self._credentials)
+        signed = sign_public_key(request.epoch, keys.public, self._scope, self._credentials)
         return pb.Keys(public_key=signed, relinearisation=keys.relinearisation, galois=keys.galois)
 
     def _admit(self, request: pb.Probes) -> pb.Verdict:
@@ -129,12 +146,15 @@ class KeyHolder:
         if request.client in self._failed:
             # A verdict tells one bit about a decryption, so a server that lost its state gets no second one.
             return pb.Verdict(failed=self._failed[request.client])
-        opened = (
+        if not request.range and not self._warned:
+            self._warned = True
+            _log.warning("warning: the server sends no range probe, so a forged upload can pass. Upgrade it.")
+        in_range = self._vault.decrypt(request.range, 1, RANGE_SCALE) if request.range else None
+        projections, leftovers, square = (
             self._vault.decrypt(probe, 1)
             for probe in (request.projections, request.leftovers, request.square)
         )
-        projections, leftovers, square = opened
-        failed, squared_norm = judge(projections, leftovers, square, request.claimed, self._chunks)
+        failed, squared_norm = judge(in_range, projections, leftovers, square, request.claimed, self._chunks)
         if failed:
             self._failed[request.client] = failed
             # The norm of a ciphertext that the client does not know could depend on the secret key.
@@ -200,6 +220,16 @@ class KeyHolder:
         self._spend_opening(len(self._admitted))
         return self._numbers("aggregate", self._blinded(request)[0], VALUE_GRID, seen=0)
 
+    def _open_masked_sum(self, request: pb.Blinded) -> pb.Residues:
+        _require(len(request.ciphertexts) == 1, "expected one ciphertext")
+        self._spend_opening(len(self._admitted))
+        slots = self._plan.parameters.slots
+        # Unused imaginary parts are masked for good. The noise is encoded apart, to keep its low bits.
+        unused = [] if request.paired else [1j * free_mask(slots)]
+        residues = self._vault.decrypt_residues(request.ciphertexts[0], slot_noise(slots), *unused)
+        self._releases.record("aggregate", released=slots * (1 + request.paired), seen=0)
+        return pb.Residues(values=residues)
+
     def _open_statistic(self, request: pb.Blinded) -> pb.Numbers:
         self._require_use("statistics", self._config.aggregation.may_ask("statistics"))
         statistic, members = Statistic(request.statistic, request.count), len(request.ciphertexts)
@@ -222,7 +252,7 @@ class KeyHolder:
         return pb.Costs(wall=costs.wall, cpu=costs.cpu, peak_memory=costs.peak_memory)
 
     def _finish(self, _: pb.Nothing) -> pb.Nothing:
-        self._keys, self._period = None, -1
+        self._keys = None
         self.finished.set()
         return pb.Nothing()
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tenseal import sealapi
 
 from fedveil_crypto import wire
-from fedveil_crypto.ckks import Context, PublicKeys
+from fedveil_crypto.ckks import Ciphertext, Context, Plaintext, PublicKeys, Values
 from fedveil_crypto.parameters import KeyPlan
 
 
@@ -23,15 +23,30 @@ class Vault:
         generator.create_public_key(public)
         # These forms replace half of each key by a seed.
         relinearisation = generator.create_relin_keys()
-        # The bindings read these as Galois elements, not as steps; the last one conjugates.
-        order = 2 * plan.parameters.degree
-        galois = generator.create_galois_keys([*(pow(3, step, order) for step in plan.rotations), order - 1])
-        self.public_keys = PublicKeys(*map(wire.to_bytes, (public, relinearisation, galois)))
-
-    def decrypt(self, content: bytes, depth: int | None = None) -> NDArray[np.complexfloating[Any, Any]]:
-        """Raw slots, which must not leave the key holder: with the ciphertext, they give away the key."""
-        context, plain = self.context, sealapi.Plaintext()
-        self._decryptor.decrypt(
-            context.load(content, context.opening_depth if depth is None else depth, None), plain
+        # The bindings read these as Galois elements, not as steps.
+        galois = generator.create_galois_keys(plan.parameters.galois_elements(plan.rotations))
+        self.public_keys = PublicKeys(
+            wire.to_bytes(public), wire.to_bytes(relinearisation), wire.to_bytes(galois), plan.rotations
         )
-        return np.array(context.encoder.decode_complex(plain))
+
+    def decrypt(
+        self, content: bytes, depth: int | None = None, scale: float | None = None
+    ) -> NDArray[np.complexfloating[Any, Any]]:
+        """Raw slots, which must not leave the key holder: with the ciphertext, they give away the key."""
+        context = self.context
+        ciphertext = context.load(content, context.opening_depth if depth is None else depth, scale)
+        return context.decode(self._plaintext(ciphertext))
+
+    def decrypt_residues(self, content: bytes, *noises: Values) -> bytes:
+        """The plaintext polynomial itself, after each of `noises` was encoded and added to it."""
+        context = self.context
+        ciphertext = context.load(content, context.opening_depth, None)
+        for noise in noises:
+            plain = context.encode(noise, context.opening_depth, ciphertext.scale)
+            sealapi.Evaluator(context.seal).add_plain_inplace(ciphertext, plain)
+        return wire.plaintext_residues(self._plaintext(ciphertext)).tobytes()
+
+    def _plaintext(self, ciphertext: Ciphertext) -> Plaintext:
+        plain = sealapi.Plaintext()
+        self._decryptor.decrypt(ciphertext, plain)
+        return plain

@@ -1,6 +1,6 @@
 """A client follows its own config, whatever a server asks of it."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
@@ -11,8 +11,8 @@ from app.faults.sabotage import ledger_sigmas
 from fedveil._credentials import load_credentials
 from fedveil._folder import stored_config, stored_schema
 from fedveil_core.models import build_network
-from fedveil_crypto.certificates import sign_public_key
 from fedveil_crypto.parameters import plan_keys
+from fedveil_crypto.signed_keys import sign_public_key
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.arrays import pack_floats
 from fedveil_proto.channels import serving
@@ -49,9 +49,11 @@ def mock_server(kits, rounds, key=None, *, same_model=False):
         yield uploads
 
 
-def key_signed_by(kit):
+def key_signed_by(kit, run=b"run", first=1, last=3):
     public = shared_vault(plan_keys(stored_config(kit))).public_keys.public
-    return sign_public_key(b"epoch", public, load_credentials(kit))
+    return sign_public_key(
+        b"epoch", public, pb.KeyScope(run=run, first_round=first, last_round=last), load_credentials(kit)
+    )
 
 
 def declined(uploads):
@@ -66,6 +68,8 @@ def declined(uploads):
         ("the server's signature", "not signed by the key holder"),
         ("another federation's key holder", "certificate mismatch"),
         ("a swapped key", "signature is wrong"),
+        ("a key for later rounds", "serves rounds 2 to 3, and the server asks for round 1"),
+        ("a key of another SEAL", "SEAL 4.0 and SEAL"),
     ],
 )
 def test_nothing_is_trained_or_sent_without_the_key_holders_key(tmp_path, case, complaint):
@@ -77,9 +81,25 @@ def test_nothing_is_trained_or_sent_without_the_key_holders_key(tmp_path, case, 
     elif case == "a swapped key":
         key = key_signed_by(kits / "keyholder")
         key.public_key = key.public_key[::-1]
+    elif case == "a key for later rounds":
+        key = key_signed_by(kits / "keyholder", first=2)
+    elif case == "a key of another SEAL":
+        key = key_signed_by(kits / "keyholder")
+        public = key.public_key[:4] + b"\0" + key.public_key[5:]
+        key = sign_public_key(key.epoch, public, key.scope, load_credentials(kits / "keyholder"))
     with mock_server(kits, [1], key) as uploads, pytest.raises(fedveil.FedveilError, match=complaint):
         fedveil.join(kits / "client-1")
     assert not uploads and not (kits / "client-1/privacy.json").exists()
+
+
+def test_a_key_is_not_used_past_its_rounds_nor_replayed_into_the_next_run(tmp_path):
+    kits = make_kits(tmp_path, ENCRYPTED)
+    key = key_signed_by(kits / "keyholder", last=1)
+    for rounds, complaint in (([1, 2], "asks for round 2"), ([1], None), ([1], "an earlier run")):
+        outcome = pytest.raises(fedveil.FedveilError, match=complaint) if complaint else nullcontext()
+        with mock_server(kits, rounds, key) as uploads, outcome:
+            fedveil.join(kits / "client-1")
+        assert len(uploads) == (complaint != "an earlier run")
 
 
 @pytest.mark.parametrize("train", [None, lambda model, x, y: None], ids=["built-in", "own loop"])

@@ -1,0 +1,127 @@
+"""Seeded attempts at admission: rounds with one forger, and honest uploads of awkward shapes.
+
+A seed fixes what the clients send. The keys and the server's secret factors come from the operating system.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedveil_bench.admission.forgeries import FAMILIES, Garbage, add_garbage
+from fedveil_bench.bare_round import BareRound
+from fedveil_core.arrays import Floats
+from fedveil_core.config import build_config
+from fedveil_core.statistics import Statistic
+from fedveil_crypto.layout import Layout
+from fedveil_crypto.parameters import KeyPlan, plan_keys
+
+LAYOUTS: dict[str, Callable[[KeyPlan], Layout]] = {
+    "flat": lambda plan: Layout.flat(plan.parameters.slots, 3000),
+    "paired": lambda plan: Layout.flat(plan.parameters.slots, 20_000),
+    "packed": lambda plan: Layout.quadratic(plan, 300, 30, 2, generator=False),
+}
+"""One real ciphertext; three with parameters in both parts; and two at N = 16384, as for the planes."""
+
+ACCURACY = 1e-4
+"""A round's result counts as changed if a number is further than this from its plaintext twin."""
+_LONGEST_UPDATE = 5e5
+_MOST_ROUNDS = 500
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`refused` is the check that the forger failed. `error` is the largest difference from the twin."""
+
+    refused: str | None
+    honest_refused: int
+    error: float
+
+
+class Arena:
+    """A server and a key holder for one layout. Each round has a new forger, as one that fails is evicted."""
+
+    def __init__(self, layout: str) -> None:
+        self._config = build_config(
+            {
+                "clients": _MOST_ROUNDS + 2,
+                "rounds": _MOST_ROUNDS + 1,
+                "aggregation": {"rule": "bulyan", "max_norm": _LONGEST_UPDATE},
+                "planes": {"record": True, "disclosure": "rows"} if layout == "packed" else {},
+                "encryption": {"workers": 0, "rotate_every": _MOST_ROUNDS + 1},
+            }
+        )
+        self.layout = LAYOUTS[layout](plan_keys(self._config))
+        self._size = len(self.layout.positions)
+        self._restart()
+
+    def forge(self, family: str, seed: int) -> Outcome:
+        """A round whose forger picks a member of `family`, a ciphertext and a polynomial by `seed`."""
+        rng = np.random.default_rng(seed)
+        garbage = FAMILIES[family](self.bare.ckks, rng)
+        chunk, polynomial = int(rng.integers(self.layout.chunks)), int(rng.integers(2))
+        return self.play(garbage, chunk, polynomial, median=bool(rng.integers(2)), seed=seed)
+
+    def play(self, garbage: Garbage, chunk: int, polynomial: int, *, median: bool, seed: int = 0) -> Outcome:
+        """Admit two honest clients and the forger; open the distances, and the median or a weighted sum.
+
+        The twin has the update that the forger answered the challenge for, or lacks it if it was refused.
+        """
+        *honest, forger = names = self._begin()
+        rng = np.random.default_rng([seed, 1])
+        updates = rng.normal(size=(3, self._size)) / np.sqrt(self._size)
+        uploads = [self.bare.upload(update) for update in updates]
+        forged = uploads[-1].ciphertexts
+        forged[chunk] = add_garbage(self.bare.ckks, forged[chunk], garbage, polynomial)
+        cohort, drops = self.bare.admit(updates, uploads)
+        assert cohort is not None
+        kept = updates[[name not in drops for name in names]]
+        if median:
+            opened, twin = (
+                cohort.open_statistic(np.arange(len(kept)), Statistic("median")),
+                np.median(kept, 0),
+            )
+        else:
+            weights = rng.dirichlet(np.ones(len(kept)))
+            opened, twin = cohort.open_sum(weights, weights), weights @ kept
+        errors = [
+            opened - twin,
+            cohort.norms - np.linalg.norm(kept, axis=1),
+            cohort._squared_distances() - ((kept[:, None] - kept) ** 2).sum(axis=2),
+        ]
+        return Outcome(
+            drops[forger].check if forger in drops else None,
+            sum(name in drops for name in honest),
+            max(float(np.abs(error).max()) for error in errors),
+        )
+
+    def admit_honest(self, seed: int) -> str | None:
+        """The check that an honest update fails, if any. Its shape and its norm follow from `seed`."""
+        self._begin(honest=0)
+        update = awkward_update(np.random.default_rng(seed), self._size)[None]
+        _, drops = self.bare.admit(update, [self.bare.upload(update[0])])
+        return next((drop.check for drop in drops.values()), None)
+
+    def _begin(self, honest: int = 2) -> list[str]:
+        if not self._newcomers:
+            self._restart()
+        names = [*self._config.client_names[:honest], self._newcomers.pop()]
+        self.bare.next_round(names)
+        return names
+
+    def _restart(self) -> None:
+        self.bare = BareRound(self._config, self._size, self.layout)
+        self._newcomers = list(self._config.client_names[2:])
+
+
+def awkward_update(rng: np.random.Generator, size: int) -> Floats:
+    """Gaussian, heavy-tailed, constant or a single spike; of norm zero, the largest allowed, or between."""
+    shapes = [
+        rng.normal(size=size),
+        rng.standard_cauchy(size),
+        np.ones(size),
+        np.arange(size) == rng.integers(size),
+    ]
+    shape = np.asarray(shapes[rng.integers(len(shapes))], dtype=float)
+    norm = float(rng.choice([0, _LONGEST_UPDATE, *10 ** rng.uniform(-8, np.log10(_LONGEST_UPDATE), 6)]))
+    return shape * (norm / float(np.linalg.norm(shape)))
