@@ -24,6 +24,8 @@ POLL_SECONDS = 10.0
 _FAREWELL_SECONDS = 15.0
 _GRACE_SECONDS = 60.0
 """Ample for a running client to reconnect and make a small call, unless the deadline itself is shorter."""
+_ROLL_CALLS = 3
+"""For one round. A client that calls now and then, but misses each, must not hold the server for ever."""
 
 Strike = Callable[[str, str], None]
 """Is told which client was sent a challenge and escaped the verdict, and how."""
@@ -108,7 +110,7 @@ class Exchange:
             return len(present(preferred)) >= needed or (enough() and not unknown)
 
         with self._changed:
-            while True:
+            for _ in range(_ROLL_CALLS):
                 if not enough():
                     _log.info("waiting for clients: %d connected, and %d needed", len(present(names)), needed)
                 if not self._wait(enough, self._config.network.patience):

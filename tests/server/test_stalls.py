@@ -72,6 +72,14 @@ def test_no_update_and_no_row_count_of_one_client_stalls_a_rule(first_round, nam
                 assert length < 4 or name in ("fedavg", "oracle", "fbs-paper"), (kind, claimed)
 
 
+@pytest.mark.parametrize("keep", [2, 3])
+def test_a_zero_update_takes_no_place_that_min_cohort_needs(keep):
+    updates = [np.zeros(50), *np.random.default_rng(0).normal(size=(8, 50))]
+    rule = rule_named("bulyan-trimmed", 9, keep, keep=keep)
+    outcome = aggregate_cohort(rule, cohort_of(updates, min_cohort=keep))
+    assert outcome.kept is None and outcome.weights[0] == 0
+
+
 def misbehaving(tmp_path, name, factor, claimed=None, **settings):
     trial = Trial(tmp_path, {"clients": SMALLEST.get(name, 3), "aggregation.rule": name, **settings})
     client = trial.clients["client-1"]

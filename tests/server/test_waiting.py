@@ -66,6 +66,20 @@ def test_under_dp_a_client_that_died_since_it_connected_does_not_count_towards_t
     exchange.close()
 
 
+def test_a_client_that_keeps_missing_the_roll_call_cannot_hold_the_server_for_ever(monkeypatch):
+    settings = {"clients": 2, "dp.mechanism": "update", "dp.epsilon": 1.0, "network.patience": 123}
+    exchange, calls = Exchange(build_config(settings), HELLO, 999), iter(range(20))
+
+    def waiting(condition, predicate, seconds, *, grace):
+        # The second client calls within the server's patience, and never within the grace.
+        next(calls)
+        exchange._heard.update(NAMES if seconds == 123 else NAMES[:1])
+        return predicate()
+
+    monkeypatch.setattr(exchange_module, "wait_awake", waiting)
+    assert exchange.gather(NAMES, 2, NAMES) == {NAMES[0]}
+
+
 @pytest.mark.parametrize(
     ("sleeps", "timeouts"),
     [([0], [100]), ([30, 0], [100, 30]), ([8 * 3600, 0], [100, 100]), ([1, 0], [100, 10]), ([1] * 99, None)],

@@ -141,7 +141,12 @@ class BulyanTrimmed(Rule):
 
     def decide(self, cohort: Cohort) -> Decision:
         scores = _krum_scores(cohort.squared_distances(), self.settings.neighbours)
-        return _closest(cohort, scores, self.settings.keep, Statistic("trimmed-mean", self._trimmed))
+        keep = self.settings.keep
+        # A zero update among so few would keep their sum shut. It can be passed over if enough others remain
+        # to leave the attackers out.
+        to_spare = np.count_nonzero(~cohort.negligible()) >= keep + self._tolerated
+        needs_all = bool(keep <= math.ceil(self._min_cohort) and to_spare)
+        return _closest(cohort, scores, keep, Statistic("trimmed-mean", self._trimmed), needs_all=needs_all)
 
     def decide_fallback(self, cohort: Cohort) -> tuple[str, Decision]:
         return _central_trimmed_mean(cohort, self._tolerated, self.most_contributors(len(cohort)))
@@ -156,10 +161,12 @@ class BulyanTrimmed(Rule):
         return max(self._trimmed, self.settings.tolerate)
 
 
-def _closest(cohort: Cohort, scores: Floats, count: int, statistic: Statistic | None = None) -> Decision:
-    """Keep the `count` updates of the lowest Krum scores."""
+def _closest(
+    cohort: Cohort, scores: Floats, count: int, statistic: Statistic | None = None, *, needs_all: bool = False
+) -> Decision:
+    """Keep the `count` updates of the lowest Krum scores; with `needs_all`, no negligible one."""
     # Updates that point different ways are nearer to zero than to each other, so zero would win every round.
-    barred = cohort.negligible() & (count == 1)
+    barred = cohort.negligible() & (count == 1 or needs_all)
     chosen = _lowest(np.where(barred, np.inf, scores), count)
     decision = Decision.among(chosen, len(cohort), reason=_FAR, statistic=statistic, krum=scores)
     decision.reasons.update(dict.fromkeys(np.flatnonzero(barred).tolist(), NEGLIGIBLE))
