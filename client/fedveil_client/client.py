@@ -74,7 +74,9 @@ class Client:
                 "NextTask", self.hello, pb.Task, 4 * len(self.layout.positions) + _PUBLIC_KEY_BYTES
             )
             if task.kind == pb.Task.EVICTED:
-                raise FedveilError("the server evicted this client, as an upload failed admission.")
+                raise FedveilError(
+                    "the server evicted this client, for a failed upload or unanswered challenges."
+                )
             if task.kind == pb.Task.TRAIN:
                 self._train(task)
             if task.kind == pb.Task.FINISHED:

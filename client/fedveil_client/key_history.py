@@ -2,8 +2,9 @@
 
 import json
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.files import read_json, require_format, write_atomically
@@ -11,13 +12,15 @@ from fedveil_proto.fedveil_pb2 import KeyScope
 
 FORMAT = 1
 
+_RunName = Annotated[str, Field(pattern="^[0-9a-f]*$")]
+
 
 class _Position(BaseModel, strict=True):
     """The run that the client follows, the first round of its newest key, and the runs that it has left."""
 
-    run: str | None
+    run: _RunName | None
     first_round: int
-    past_runs: list[str]
+    past_runs: list[_RunName]
 
 
 class KeyHistory:

@@ -47,6 +47,7 @@ def test_a_new_run_starts_afresh_and_one_that_was_left_or_finished_is_closed(tmp
     [
         ("{", "is damaged"),
         ('{"format": 1, "run": null, "first_round": "3", "past_runs": []}', "damaged at first_round"),
+        ('{"format": 1, "run": null, "first_round": 3, "past_runs": ["AB "]}', "damaged at past_runs"),
         ('{"format": 2}', "Upgrade fedveil"),
     ],
 )

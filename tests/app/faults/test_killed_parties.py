@@ -9,7 +9,7 @@ import fedveil
 from app.deploy.parties import LIMIT, command, make_kits, results, start
 from app.faults.sabotage import SMALL, fault, ledger_sigmas, logged_rounds, model_bytes, statuses
 from fedveil_core.config import build_config
-from fedveil_core.files import read_records
+from fedveil_core.files import read_json, read_records
 from fedveil_core.privacy import plan_privacy
 
 CALL = "fedveil_proto.channels:GrpcLink._exchange"
@@ -102,3 +102,6 @@ def test_a_deployed_server_and_key_holder_go_on_when_started_again_at_no_cost_in
     assert summary["epsilon"] == pytest.approx(8, rel=0.02)
     openings = [e for e in read_records(kits / "keyholder/disclosures.jsonl") if e["kind"] == "aggregate"]
     assert [entry["round"] for entry in openings] == [1, 2, 3]
+    # The run kept its name through both restarts, and its clients have closed it.
+    run = read_json(kits / "server/run/deployed.json")["run"]
+    assert read_json(kits / "client-1/key-history.json")["past_runs"] == [run]
