@@ -11,7 +11,7 @@ run: $(VENV)/.installed
 	$(BIN)/fedveil run demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-releases: $(VENV)/.installed
 	$(BIN)/python .ci/mixed_releases.py

@@ -55,7 +55,7 @@ def test_a_private_encrypted_run_survives_kills_and_counts_every_release(tmp_pat
     faults = sabotage(
         fault("count", "fedveil_client.dp.trainer:_NoisyUpdate.release", 1),
         fault("kill", f"{KEYHOLDER}._fetch_keys", 1),
-        fault("kill_after", f"{KEYHOLDER}._open_sum", 2),
+        fault("kill_after", f"{KEYHOLDER}._open_masked_sum", 2),
         fault("kill_mid_line", "fedveil_crypto.keyholder.releases:append_record", 14),
         fault("kill_mid_upload", CALL, 2, "Submit"),
         fault("kill", CALL, 8, "Respond"),
