@@ -12,7 +12,7 @@ def test_the_uniform_mask_is_used_unless_the_key_holder_is_too_old_for_it(
     tmp_path, monkeypatch, caplog, revision, method, warnings
 ):
     monkeypatch.setattr("fedveil_crypto.keyholder.service.REVISION", revision)
-    recorder, settings = Recorder(), {"clients": 2, "rounds": 2, "data.partition": "iid"}
+    recorder, settings = Recorder(), {"clients": 3, "rounds": 2, "data.partition": "iid"}
     trial = Trial(tmp_path, settings, recorder).run()
     twin = Trial(tmp_path, settings | {"encryption.scheme": "none"}).run()
     assert [called for _, called, _, _ in recorder.messages if called.startswith("Open")] == [method] * 2
