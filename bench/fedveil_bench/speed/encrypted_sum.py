@@ -20,7 +20,7 @@ _PEERS = {
     "tenseal": Setting(Parameters(4096, (60, 20), 28), mask=2.0**30),
     "tenseal_narrow_masks": Setting(Parameters(4096, (32, 20), 28), mask=4.0),
 }
-"""The first has about the widest masks that doubles allow. The second has the shortest prime that is as accurate."""
+"""The first has wide masks, which hide well. The second has the shortest prime that is as accurate."""
 
 
 def measure(clients: int = 8, parameters: int = 1_000_000, turns: int = 3) -> dict[str, Any]:
