@@ -3,6 +3,7 @@
 import functools
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -53,6 +54,21 @@ class Trial:
         self.records = read_records(self.folder / "rounds.jsonl")
         self.ledger = read_records(self.folder / "disclosures.jsonl")
         self.model = read_checkpoint(self.folder).model
+        return self
+
+    def replay(self, recorder):
+        """From round 2 on, clients send the updates of a recorded run.
+
+        That is how a twin is compared over several rounds. Training has kinks (the generator's L1 term, a
+        ReLU), so CKKS noise of 1e-6 in one round's model can move an update of the next by 1e-3.
+        """
+
+        def update(name, train, model, round_number):
+            own = train(model, round_number)
+            return own if round_number == 1 else recorder.updates[name, round_number]
+
+        for name, client in self.clients.items():
+            client.trainer = SimpleNamespace(update=functools.partial(update, name, client.trainer.update))
         return self
 
     def silence(self, name):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import Trial
+from harness import Recorder, Trial
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
@@ -28,9 +28,9 @@ ATTACKED = {"attack.kind": "label-flip", "data.name": "synthetic", "model.hidden
     ids=lambda settings: "-".join(str(value) for value in settings.values() if isinstance(value, str)),
 )
 def test_weights_planes_and_model_agree(tmp_path, settings):
-    plain, encrypted = (
-        Trial(tmp_path, {**ATTACKED, **settings, "encryption.scheme": s}).run() for s in ("none", "ckks")
-    )
+    recorder = Recorder()
+    encrypted = Trial(tmp_path, ATTACKED | settings, recorder).run()
+    plain = Trial(tmp_path, ATTACKED | settings | {"encryption.scheme": "none"}).replay(recorder).run()
     assert np.abs(encrypted.model - plain.model).max() < 1e-4
     assert np.abs(plain.model - plain.parties.server.initial_model).max() > 1e-2
     for ours, twin in zip(encrypted.records, plain.records, strict=True):

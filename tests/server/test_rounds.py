@@ -123,7 +123,8 @@ def test_keys_rotate_on_schedule_and_their_cost_is_logged_when_they_do(tmp_path)
     epochs = [reply for _, method, _, reply in recorder.messages if method == "BeginRound"]
     assert epochs[0] == epochs[1] != epochs[2]
     assert [record["key_bytes"] > 0 for record in trial.records] == [True, False, True]
-    assert trial.model == pytest.approx(Trial(tmp_path, {**CLEAR, "rounds": 3}).run().model, abs=1e-3)
+    twin = Trial(tmp_path, {**CLEAR, "rounds": 3}).replay(recorder).run()
+    assert trial.model == pytest.approx(twin.model, abs=1e-4)
 
 
 def test_logged_bytes_are_those_really_serialised(tmp_path, shared_keys):
