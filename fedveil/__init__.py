@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fedveil._aggregate import aggregate
     from fedveil._deploy.client import join
-    from fedveil._run import Result, resume, run
-    from fedveil_client.attacks import AttackContext
+    from fedveil._run.runner import Result, resume, run
+    from fedveil_client.attacks.kinds import AttackContext
     from fedveil_core.errors import FedveilError, InputError
     from fedveil_server.cohort import Cohort
     from fedveil_server.rules import Decision, Rule
@@ -31,17 +31,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AttackContext": "fedveil_client.attacks",
+    "AttackContext": "fedveil_client.attacks.kinds",
     "Cohort": "fedveil_server.cohort",
     "Decision": "fedveil_server.rules",
     "FedveilError": "fedveil_core.errors",
     "InputError": "fedveil_core.errors",
-    "Result": "fedveil._run",
+    "Result": "fedveil._run.runner",
     "Rule": "fedveil_server.rules",
     "aggregate": "fedveil._aggregate",
     "join": "fedveil._deploy.client",
-    "resume": "fedveil._run",
-    "run": "fedveil._run",
+    "resume": "fedveil._run.runner",
+    "run": "fedveil._run.runner",
 }
 
 

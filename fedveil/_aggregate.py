@@ -11,8 +11,8 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
 from fedveil_core.errors import InputError
 from fedveil_server.aggregation import aggregate_cohort
+from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.cohort import OpenableCohort
-from fedveil_server.plain_cohort import PlainCohort
 from fedveil_server.rules import Rule, make_rule, require_enough_clients
 
 

@@ -22,15 +22,15 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture
 def shared_keys(monkeypatch):
     """Key holders in this process take the tests' shared key pairs."""
-    from harness import shared_vault
+    from support.harness import shared_decryptor
 
-    monkeypatch.setattr("fedveil_crypto.keyholder.service.Vault", shared_vault)
+    monkeypatch.setattr("fedveil_crypto.keyholder.service.Decryptor", shared_decryptor)
 
 
 @pytest.fixture
 def even_factors(monkeypatch):
     """Admission in this process draws even secret factors: the luck that half a polynomial needs to pass."""
-    from fedveil_crypto import probes
+    from fedveil_crypto.protocol import admission
 
-    integers = probes._random.integers
-    monkeypatch.setattr(probes._random, "integers", lambda *arguments: integers(*arguments) // 2 * 2)
+    integers = admission._random.integers
+    monkeypatch.setattr(admission._random, "integers", lambda *arguments: integers(*arguments) // 2 * 2)

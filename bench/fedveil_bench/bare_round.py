@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.costs import CostMeter
-from fedveil_crypto.certificates import Authority
-from fedveil_crypto.ckks import Ckks, PublicKeys
+from fedveil_crypto.ckks.packing import Layout
+from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.scheme import Ckks, PublicKeys
 from fedveil_crypto.keyholder.service import KeyHolder
-from fedveil_crypto.layout import Layout
-from fedveil_crypto.parameters import plan_keys
-from fedveil_crypto.uploads import answer_challenge, encrypt_update
-from fedveil_proto import chunks
+from fedveil_crypto.pki.certificates import Authority
+from fedveil_crypto.protocol.uploads import answer_challenge, encrypt_update
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.service import KEYHOLDER, SERVER, LocalLink
+from fedveil_proto.transport import chunks
+from fedveil_proto.transport.service import KEYHOLDER, SERVER, LocalLink
 from fedveil_server.admission import Drop, Submission
+from fedveil_server.backends.ckks.backend import EncryptedBackend
 from fedveil_server.cohort import OpenableCohort
-from fedveil_server.encrypted_backend import EncryptedBackend
 
 
 class BareRound:

@@ -7,10 +7,10 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.data.scenario import Scenario
 from fedveil_crypto.keyholder.service import KeyHolder
-from fedveil_proto.service import Peer
+from fedveil_proto.transport.service import Peer
 
 
-class Watcher:
+class Observer:
     """Looks on in an in-process run. Subclasses override what they want to see."""
 
     def message(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None:
@@ -25,7 +25,7 @@ class Watcher:
 
 class Experiment(Protocol):
     def __call__(
-        self, config: Config, folder: Path, scenario: Scenario | None = None, watcher: Watcher | None = None
+        self, config: Config, folder: Path, scenario: Scenario | None = None, observer: Observer | None = None
     ) -> dict[str, Any]:
         """Run `config` in the new or empty `folder`, without a report, and return the summary.
 

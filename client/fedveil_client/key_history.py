@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.files import read_json, require_format, write_atomically
+from fedveil_core.storage.files import read_json, require_format, write_atomically
 from fedveil_proto.fedveil_pb2 import KeyScope
 
 FORMAT = 1

@@ -32,7 +32,7 @@ def audit(
     settings: Settings = None,
 ) -> None:
     """Measure what each party could learn, with and without encryption and DP-SGD."""
-    from fedveil._configs import PRESETS
+    from fedveil._run.configs import PRESETS
     from fedveil_bench.audit.settings import audit_config
     from fedveil_core.config import parse_settings, read_toml
     from fedveil_core.config.loading import find_toml, with_absolute_paths
@@ -42,10 +42,10 @@ def audit(
     file = None if path is None else with_absolute_paths(read_toml(path), path.parent)
     resolved = audit_config(file, with_absolute_paths(parse_settings(settings or []), Path()))
 
-    from fedveil._audit_report import write_audit_report
-    from fedveil._display import console, progress_bar
-    from fedveil._preflight import check_config
-    from fedveil._run import experiment
+    from fedveil._report.audit import write_audit_report
+    from fedveil._run.display import console, progress_bar
+    from fedveil._run.preflight import check_config
+    from fedveil._run.runner import experiment
     from fedveil_bench.audit.runner import STEPS, Audit
 
     prepared = Audit(resolved, experiment, check_config)

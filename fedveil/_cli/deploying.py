@@ -16,7 +16,7 @@ from fedveil_core.errors import FedveilError, InputError
 
 if TYPE_CHECKING:
     from fedveil._deploy.kit import Kit
-    from fedveil_proto.service import Role
+    from fedveil_proto.transport.service import Role
 
 KitArgument = Annotated[
     Path, typer.Argument(metavar="KIT", help="A folder from `fedveil provision`.", show_default=False)
@@ -32,7 +32,7 @@ _AGAIN = "Start the same command again to go on where it stopped."
 @app.command()
 def provision(out: Out, config: ConfigArgument = None, settings: Settings = None) -> None:
     """Write a kit for the key holder, the server and each client."""
-    from fedveil._configs import resolve_config
+    from fedveil._run.configs import resolve_config
     from fedveil_core.config import parse_settings
 
     resolved = resolve_config(config, parse_settings(settings or []))
@@ -63,8 +63,8 @@ def server(kit: KitArgument, listen: Listen = None, settings: Settings = None) -
     with _party(kit, "server", settings) as opened:
         from fedveil._deploy.kit import RUN
         from fedveil._deploy.server import run_server
-        from fedveil._display import print_summary
-        from fedveil._summary import require_trained
+        from fedveil._run.display import print_summary
+        from fedveil._run.summary import require_trained
 
         summary = run_server(opened, listen)
         print_summary(summary, kit / RUN)
@@ -96,7 +96,7 @@ def predict(
     settings: Settings = None,
 ) -> None:
     """Print a finished run's label for each row of a table, one a line."""
-    from fedveil._predict import load_predictor
+    from fedveil._run.predict import load_predictor
     from fedveil_core.config import parse_settings
 
     predictor = load_predictor(folder, parse_settings(settings or []))

@@ -25,7 +25,7 @@ def sweep(
     ] = None,
 ) -> None:
     """Run a grid of configs, and write results.csv. Run it again to resume."""
-    from fedveil._sweep import run_sweep
+    from fedveil._cli.sweep import run_sweep
     from fedveil_core.config import parse_settings
 
     run_sweep(source, out, parse_settings(settings or []), jobs, scheduler=scheduler, data=data)
@@ -36,7 +36,7 @@ def bench(
     name: Annotated[str, typer.Argument(metavar="NAME", show_default=False)], as_json: AsJson = False
 ) -> None:
     """Time fedveil beside a peer in one run, and check both answers."""
-    from fedveil._run import experiment
+    from fedveil._run.runner import experiment
     from fedveil_bench.speed import run_benchmark
 
     result = run_benchmark(name, experiment)

@@ -19,17 +19,17 @@ def run(
     ] = None,
 ) -> None:
     """Run a whole federation on this machine. Try the preset `demo`."""
-    from fedveil._configs import resolve_config
+    from fedveil._run.configs import resolve_config
     from fedveil_core.config import parse_settings
 
     # A mistake in the config shows before torch loads.
     resolved = resolve_config(config, parse_settings(settings or []))
 
-    from fedveil import _run
-    from fedveil._display import print_summary
-    from fedveil._summary import require_trained
+    from fedveil._run import runner
+    from fedveil._run.display import print_summary
+    from fedveil._run.summary import require_trained
 
-    result = _run.run(resolved.model_dump(), out=out, progress=True)
+    result = runner.run(resolved.model_dump(), out=out, progress=True)
     print_summary(result.summary, result.folder)
     require_trained(result.summary, result.folder)
 
@@ -37,11 +37,11 @@ def run(
 @app.command()
 def resume(folder: Folder) -> None:
     """Continue an interrupted run from its last checkpoint."""
-    from fedveil import _run
-    from fedveil._display import print_summary
-    from fedveil._summary import require_trained
+    from fedveil._run import runner
+    from fedveil._run.display import print_summary
+    from fedveil._run.summary import require_trained
 
-    summary = _run.resume(folder, progress=True).summary
+    summary = runner.resume(folder, progress=True).summary
     print_summary(summary, folder)
     require_trained(summary, folder)
 
@@ -57,7 +57,7 @@ def report(folder: Folder) -> None:
 @app.command()
 def epsilon(config: ConfigArgument = None, settings: Settings = None, as_json: AsJson = False) -> None:
     """Give the true ε of a config, or the noise that its ε needs, without training."""
-    from fedveil._configs import resolve_config
+    from fedveil._run.configs import resolve_config
     from fedveil_core.config import parse_settings
     from fedveil_core.errors import InputError
     from fedveil_core.privacy import plan_privacy

@@ -9,9 +9,9 @@ from pathlib import Path
 from fedveil._deploy.kit import KEY_HISTORY, OWN_ROWS, Kit, using_kit
 from fedveil._deploy.own_loop import Loop, OwnLoopSite
 from fedveil._deploy.row_files import load_rows
-from fedveil._folder import stored_schema
-from fedveil._parties import Federation, Site, threads_for
-from fedveil._serving import connect
+from fedveil._parties.assembly import Federation, Site, threads_for
+from fedveil._parties.serving import connect
+from fedveil._run.run_folder import stored_schema
 from fedveil_client.key_history import KeyHistory
 from fedveil_core.config import Config
 from fedveil_core.data.encoder import Encoder
@@ -19,7 +19,7 @@ from fedveil_core.data.rows import Rows
 from fedveil_core.data.sources import dialect_of
 from fedveil_core.errors import InputError
 from fedveil_core.privacy import plan_privacy
-from fedveil_proto.service import SERVER
+from fedveil_proto.transport.service import SERVER
 
 _log = logging.getLogger(__name__)
 

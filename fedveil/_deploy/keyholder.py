@@ -4,8 +4,8 @@ import logging
 
 from fedveil._deploy.kit import Kit
 from fedveil._deploy.listening import announce, listen_address
-from fedveil._serving import serve_keyholder
-from fedveil_core.folders import DISCLOSURES
+from fedveil._parties.serving import serve_keyholder
+from fedveil_core.storage.folders import DISCLOSURES
 
 _log = logging.getLogger(__name__)
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedveil._configs import resolve_config
-from fedveil._credentials import load_credentials, save_credentials
-from fedveil._folder import MANIFEST, naming_full_disks
+from fedveil._parties.credentials import load_credentials, save_credentials
+from fedveil._run.configs import resolve_config
+from fedveil._run.run_folder import MANIFEST, naming_full_disks
 from fedveil_core.config import Config, dump_config
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.files import read_json, require_format, write_atomically, writing
-from fedveil_core.folders import CONFIG, claim_folder
-from fedveil_crypto.certificates import Authority, identify, require_own_key
-from fedveil_proto.channels import Credentials
-from fedveil_proto.service import PROBE, PROTOCOL, Peer, Role
+from fedveil_core.storage.files import read_json, require_format, write_atomically, writing
+from fedveil_core.storage.folders import CONFIG, claim_folder
+from fedveil_crypto.pki.certificates import Authority, identify, require_own_key
+from fedveil_proto.transport.channels import Credentials
+from fedveil_proto.transport.service import PROBE, PROTOCOL, Peer, Role
 
 FORMAT = 1
 VALIDATION = "validation.safetensors"

@@ -3,7 +3,7 @@
 import ipaddress
 import logging
 
-from fedveil._serving import Listening
+from fedveil._parties.serving import Listening
 from fedveil_core.config.schema import host_and_port
 from fedveil_core.errors import InputError
 

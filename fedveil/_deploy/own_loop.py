@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from fedveil._parties import LEDGER, Federation, Site
+from fedveil._parties.assembly import LEDGER, Federation, Site
 from fedveil_client.dp.ledger import Ledger
 from fedveil_client.dp.trainer import noisy_update
-from fedveil_client.training import LocalTrainer, Trainer
+from fedveil_client.training.local import LocalTrainer, Trainer
 from fedveil_core.arrays import Floats
 from fedveil_core.data.rows import Rows
 from fedveil_core.errors import InputError

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fedveil._deploy import kit
 from fedveil._deploy.row_files import save_rows
-from fedveil._folder import store_schema
-from fedveil._preflight import check_config, check_model
+from fedveil._run.preflight import check_config, check_model
+from fedveil._run.run_folder import store_schema
 from fedveil_core.config import Config, build_config
 from fedveil_core.config.data import DataConfig
 from fedveil_core.config.schema import host_and_port
@@ -18,10 +18,10 @@ from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.data.tables.records import Dialect
 from fedveil_core.errors import InputError
-from fedveil_core.folders import claim_folder
-from fedveil_crypto.certificates import Authority
-from fedveil_crypto.parameters import plan_keys
-from fedveil_proto.service import KEYHOLDER, SERVER, Peer
+from fedveil_core.storage.folders import claim_folder
+from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.pki.certificates import Authority
+from fedveil_proto.transport.service import KEYHOLDER, SERVER, Peer
 
 Holdings = dict[str, dict[str, Rows]]
 """By party, the rows that go into its kit, by file name."""

@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from fedveil_core.data.rows import Rows
 from fedveil_core.errors import InputError
-from fedveil_core.files import write_atomically
+from fedveil_core.storage.files import write_atomically
 
 
 def save_rows(path: Path, rows: Rows) -> None:

@@ -7,28 +7,28 @@ import re
 from contextlib import closing
 from pathlib import Path
 
-from fedveil import _folder
 from fedveil._deploy.kit import FORMAT, RUN, TEST, VALIDATION, Kit
 from fedveil._deploy.listening import announce, listen_address
 from fedveil._deploy.row_files import load_rows
-from fedveil._parties import Federation, build_server, threads_for
-from fedveil._preflight import check_config
+from fedveil._parties.assembly import Federation, build_server, threads_for
+from fedveil._parties.serving import connect, serve_rounds
 from fedveil._report import write_report
-from fedveil._serving import connect, serve_rounds
-from fedveil._summary import Summary, summarise
+from fedveil._run import run_folder
+from fedveil._run.preflight import check_config
+from fedveil._run.summary import Summary, summarise
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config, dump_config, flatten
 from fedveil_core.data.rows import Rows
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.files import read_json, read_records, write_atomically
-from fedveil_core.folders import CONFIG, claim_folder
 from fedveil_core.models import Network, build_network
 from fedveil_core.privacy import plan_privacy
-from fedveil_crypto.signed_keys import RUN_NAME_BYTES
-from fedveil_proto.channels import GrpcLink
-from fedveil_proto.errors import Refused, Unreachable, Untrusted
-from fedveil_proto.retry import patiently
-from fedveil_proto.service import KEYHOLDER
+from fedveil_core.storage.files import read_json, read_records, write_atomically
+from fedveil_core.storage.folders import CONFIG, claim_folder
+from fedveil_crypto.pki.signed_keys import RUN_NAME_BYTES
+from fedveil_proto.transport.channels import GrpcLink
+from fedveil_proto.transport.errors import Refused, Unreachable, Untrusted
+from fedveil_proto.transport.retry import patiently
+from fedveil_proto.transport.service import KEYHOLDER
 from fedveil_server.checkpoint import ROUNDS, read_checkpoint, restore
 from fedveil_server.records import Record
 
@@ -41,25 +41,25 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
     config, folder = kit.config, kit.folder / RUN
     address = listen_address(config.network.server, listen)
     check_config(config.model_copy(update={"device": "cpu"}))
-    encoder = _folder.stored_schema(kit.folder)
+    encoder = run_folder.stored_schema(kit.folder)
     network = build_network(config, encoder.task)
     with claim_folder(folder), threads_for(config):
         _store_config(folder, config)
-        summary = _folder.stored_summary(folder)
+        summary = run_folder.stored_summary(folder)
         if summary is None:
-            federation = Federation(config, encoder.task, _folder.store_schema(folder, encoder))
+            federation = Federation(config, encoder.task, run_folder.store_schema(folder, encoder))
             initial = network.vector()
             _play_rounds(kit, federation, network, address)
             network.load_vector(restore(folder, initial).model)
             summary = _summarise(config, read_records(folder / ROUNDS), network, initial)
-            _folder.finish_run(folder, network, summary)
+            run_folder.finish_run(folder, network, summary)
         write_report(folder)
     return summary
 
 
 def _store_config(folder: Path, config: Config) -> None:
     if read_checkpoint(folder) is not None:
-        before, now = flatten(_folder.stored_config(folder).model_dump()), flatten(config.model_dump())
+        before, now = flatten(run_folder.stored_config(folder).model_dump()), flatten(config.model_dump())
         if changed := [key for key in now if now[key] != before[key] and not key.startswith(_MAY_CHANGE)]:
             began = ", ".join(f"{key} = {json.dumps(before[key])}" for key in changed)
             raise InputError(
@@ -67,13 +67,13 @@ def _store_config(folder: Path, config: Config) -> None:
                 "Go on with that, or provision new kits for a new run."
             )
     marker = {"format": FORMAT, "run": (_run_name(folder) or os.urandom(RUN_NAME_BYTES)).hex()}
-    write_atomically(folder / _folder.DEPLOYED, json.dumps(marker) + "\n")
+    write_atomically(folder / run_folder.DEPLOYED, json.dumps(marker) + "\n")
     write_atomically(folder / CONFIG, dump_config(config), secret=True)
 
 
 def _run_name(folder: Path) -> bytes:
     """The name that the run's keys are signed for; empty if it has none yet."""
-    path = folder / _folder.DEPLOYED
+    path = folder / run_folder.DEPLOYED
     name = read_json(path).get("run", "") if path.exists() else ""
     if not re.fullmatch(f"([0-9a-f]{{{2 * RUN_NAME_BYTES}}})?", str(name)):
         raise InputError(f"{path} is damaged: `run` is not the name of a run.")

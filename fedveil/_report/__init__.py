@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedveil_core.errors import InputError
-from fedveil_core.folders import CONFIG
+from fedveil_core.storage.folders import CONFIG
 
 
 def write_report(folder: Path) -> Path:
@@ -12,7 +12,7 @@ def write_report(folder: Path) -> Path:
         raise InputError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
     # Each kind loads on use: a run's report should not wait for the libraries behind a sweep's.
     if (folder / "audit.json").exists():
-        from fedveil._audit_report import write_audit_report
+        from fedveil._report.audit import write_audit_report
 
         return write_audit_report(folder)
     if (folder / CONFIG).exists():

@@ -15,7 +15,7 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from fedveil_core.files import write_atomically
+from fedveil_core.storage.files import write_atomically
 
 REPORT = "report.html"
 

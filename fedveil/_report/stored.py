@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedveil_core.errors import InputError
-from fedveil_core.files import read_records, require_format
+from fedveil_core.storage.files import read_records, require_format
 
 FORMAT = 1
 """The newest format of any file that the reports understand."""

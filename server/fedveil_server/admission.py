@@ -9,10 +9,10 @@ import numpy as np
 from fedveil_core.config import Config
 from fedveil_core.costs import Costs
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.arrays import unpack_floats
-from fedveil_proto.errors import Code, Refused
-from fedveil_server.cohort import OpenableCohort, Scene
-from fedveil_server.plain_cohort import PlainCohort
+from fedveil_proto.transport.arrays import unpack_floats
+from fedveil_proto.transport.errors import Code, Refused
+from fedveil_server.backends.plain import PlainCohort
+from fedveil_server.cohort import OpenableCohort, RoundContext
 
 ENVELOPE_BYTES = 4096
 STRIKES = 3
@@ -67,12 +67,12 @@ class Backend(ABC):
         """Return the key under which this round's updates must be encrypted."""
         return None
 
-    def check_model(self, scene: Scene) -> None:  # noqa: B027 - in the clear any model can be evaluated
+    def check_model(self, context: RoundContext) -> None:  # noqa: B027 - in the clear any model can be evaluated
         """Raise if no update of this model could be admitted, before any client pays for one."""
 
     @abstractmethod
     def admit(
-        self, submissions: Mapping[str, Submission], scene: Scene | None
+        self, submissions: Mapping[str, Submission], context: RoundContext | None
     ) -> tuple[OpenableCohort | None, dict[str, Drop]]: ...
 
     def end(self) -> BackendCosts:
@@ -91,7 +91,7 @@ class PlainBackend(Backend):
         self.upload_limit = 4 * size + ENVELOPE_BYTES
 
     def admit(
-        self, submissions: Mapping[str, Submission], scene: Scene | None
+        self, submissions: Mapping[str, Submission], context: RoundContext | None
     ) -> tuple[OpenableCohort | None, dict[str, Drop]]:
         updates, drops = {}, {}
         for name, submission in submissions.items():
@@ -109,7 +109,7 @@ class PlainBackend(Backend):
         if not updates:
             return None, drops
         samples = [submissions[name].upload.samples for name in updates]
-        return PlainCohort(list(updates), samples, np.array(list(updates.values())), scene), drops
+        return PlainCohort(list(updates), samples, np.array(list(updates.values())), context), drops
 
 
 def check_norm(norm: float, cap: float) -> Drop | None:

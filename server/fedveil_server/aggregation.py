@@ -8,9 +8,9 @@ import numpy as np
 from fedveil_core.arrays import Floats
 from fedveil_core.errors import FedveilError
 from fedveil_core.statistics import Statistic
-from fedveil_server.bounds import ImpossibleResult, check_aggregate, statistic_bound, sum_bound
 from fedveil_server.cohort import OpenableCohort
-from fedveil_server.min_cohort import effective_size, levelled, reaches, shrink_factors
+from fedveil_server.guards.bounds import ImpossibleResult, check_aggregate, statistic_bound, sum_bound
+from fedveil_server.guards.min_cohort import effective_size, levelled, reaches, shrink_factors
 from fedveil_server.rules import Decision, Rule
 
 _MOST_GAIN = 3

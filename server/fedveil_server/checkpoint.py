@@ -16,7 +16,7 @@ import safetensors.numpy
 
 from fedveil_core.arrays import Floats
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.files import append_record, read_records, require_format, write_atomically
+from fedveil_core.storage.files import append_record, read_records, require_format, write_atomically
 
 FORMAT = 2
 """Format 1 had no `strikes`, and is read as a run in which nobody has any."""

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
-from fedveil_core.planes import Behaviour, Outputs, Readout
+from fedveil_core.planes.axes import Behaviour, Outputs, Readout
 from fedveil_core.statistics import Statistic
-from fedveil_server.bounds import check_distances
-from fedveil_server.min_cohort import levelled
+from fedveil_server.guards.bounds import check_distances
+from fedveil_server.guards.min_cohort import levelled
 
 if TYPE_CHECKING:
     from fedveil_server.validation import Validation
@@ -27,7 +27,7 @@ _NEGLIGIBLE = 0.1
 
 
 @dataclass(frozen=True)
-class Scene:
+class RoundContext:
     """The plaintext side of a round: the global model and the rows on which models are judged."""
 
     model: Floats
@@ -49,13 +49,13 @@ class Cohort(ABC):
     """A norm that reads less may be that of a zero update."""
 
     def __init__(
-        self, names: Sequence[str], samples: Sequence[int], norms: Floats, scene: Scene | None
+        self, names: Sequence[str], samples: Sequence[int], norms: Floats, context: RoundContext | None
     ) -> None:
         self.names = list(names)
         claimed = np.array(samples, dtype=float)
         self.samples: Floats = np.minimum(claimed, SAMPLE_CAP * np.sort(claimed)[(len(claimed) - 1) // 2])
         self.norms = norms
-        self._scene = scene
+        self._context = context
         self._meter = CostMeter()
         self._distances: Floats | None = None
         self.observed: Behaviour | None = None
@@ -64,10 +64,10 @@ class Cohort(ABC):
         return len(self.names)
 
     @property
-    def scene(self) -> Scene:
-        if self._scene is None:
+    def context(self) -> RoundContext:
+        if self._context is None:
             raise FedveilError("this rule needs a model and validation rows, and bare updates have neither.")
-        return self._scene
+        return self._context
 
     def median_norm(self) -> float:
         """Of two middle norms, the lower. A minority cannot move it out of the range of the others' norms."""
@@ -104,14 +104,14 @@ class Cohort(ABC):
         return self.observed
 
     def _behaviour(self, readouts: Sequence[Readout]) -> Behaviour:
-        axes = self.scene.validation.axes
+        axes = self.context.validation.axes
         # Rows of weights no longer than 1 keep encrypted values in range and small ones precise.
         gains, scored = _normalised(readouts)
         distances = None
-        if self.scene.disclosure == "sums":
-            sketch_gains, sketches = _normalised(axes.sketches(self.scene.outputs))
+        if self.context.disclosure == "sums":
+            sketch_gains, sketches = _normalised(axes.sketches(self.context.outputs))
             numbers = self._read_sums(sketches, scored)
-            points = axes.sketched_points(numbers[:, : len(sketches)] * sketch_gains, self.scene.outputs)
+            points = axes.sketched_points(numbers[:, : len(sketches)] * sketch_gains, self.context.outputs)
         else:
             numbers, distances = self._read_rows([*axes.row_readouts(), *scored])
             points = numbers[:, : len(axes.origin())] - axes.origin()

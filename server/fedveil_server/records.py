@@ -64,10 +64,10 @@ def note_costs(record: Record, party: str, costs: Costs) -> None:
 
 
 def _note_planes(record: Record, cohort: Cohort) -> None:
-    seen, scene = cohort.observed, cohort.scene
+    seen, context = cohort.observed, cohort.context
     if seen is None:
         return
-    start = scene.validation.points(scene.outputs)
+    start = context.validation.points(context.outputs)
     record["global"] = {"error_point": start[:2].tolist()}
     for name, point in zip(cohort.names, seen.error_points, strict=True):
         record["clients"][name]["error_point"] = point.tolist()

@@ -16,12 +16,12 @@ from fedveil_proto import fedveil_pb2 as pb
 from fedveil_server import records
 from fedveil_server.admission import OUT_OF_RANGE, Backend, Drop, Submission, check_samples
 from fedveil_server.aggregation import aggregate_cohort
-from fedveil_server.attendance import Attendance
+from fedveil_server.backends.ckks.keyholder_client import RoundLost
 from fedveil_server.checkpoint import Checkpoint, commit, restore
-from fedveil_server.cohort import OpenableCohort, Scene
+from fedveil_server.cohort import OpenableCohort, RoundContext
+from fedveil_server.coordinator.attendance import Attendance
+from fedveil_server.coordinator.service import Coordinator
 from fedveil_server.diagnosis import explain_round
-from fedveil_server.exchange import Exchange
-from fedveil_server.keyholder_line import RoundLost
 from fedveil_server.records import Record
 from fedveil_server.rules import make_rule
 from fedveil_server.strikes import Strikes
@@ -42,7 +42,7 @@ class Server:
     initial_model: Floats
     validation: Validation
     backend: Backend
-    exchange: Exchange
+    coordinator: Coordinator
     meter: CostMeter
     annotate: Annotate
 
@@ -59,10 +59,10 @@ class Server:
                 self.annotate(record, state.model)
                 commit(self.folder, state, record)
             self.backend.finish()
-            self.exchange.evict(state.evicted)
-            self.exchange.finish()
+            self.coordinator.evict(state.evicted)
+            self.coordinator.finish()
         finally:
-            self.exchange.close()
+            self.coordinator.close()
             self.backend.close()
 
     def _play_until_done(self, state: Checkpoint) -> tuple[Checkpoint, Record]:
@@ -87,7 +87,7 @@ class Server:
     def _invite(self, state: Checkpoint) -> tuple[list[str], set[str]]:
         """Wait for enough clients; return the round's sample, and the clients that are there."""
         attendance, network = self._attendance, self.config.network
-        self.exchange.evict(state.evicted)
+        self.coordinator.evict(state.evicted)
         queue = attendance.queue(state.round, state.turns, state.evicted)
         if len(queue) < network.quorum:
             raise FedveilError(
@@ -97,7 +97,7 @@ class Server:
         if len(queue) < attendance.needed:
             # No wait and no key can mend this, so the run goes on to its end and saves the model that it has.
             return [], set()
-        present = self.exchange.gather(queue, attendance.needed, queue[: self.config.clients_per_round])
+        present = self.coordinator.gather(queue, attendance.needed, queue[: self.config.clients_per_round])
         if len(present) < attendance.needed:
             raise FedveilError(
                 f"round {state.round} cannot start: fewer than {attendance.need} clients are connected and "
@@ -107,15 +107,15 @@ class Server:
 
     def _play(self, state: Checkpoint, asked: list[str], present: set[str], strikes: Strikes) -> Record:
         record = records.new_record(state.round, self.config.client_names)
-        scene = Scene(state.model, self.validation, self.config.disclosure)
+        context = RoundContext(state.model, self.validation, self.config.disclosure)
         with self.meter.phase("admission"):
-            self.backend.check_model(scene)
+            self.backend.check_model(context)
         with self.meter.phase("keys"):
             key = self.backend.begin(state.round)
         with self.meter.phase("waiting"):
             submissions = self._collect(state, key, asked, present, strikes, record)
         with self.meter.phase("admission"):
-            cohort = self._admit(state, scene, submissions, strikes, record)
+            cohort = self._admit(state, context, submissions, strikes, record)
         if cohort is not None:
             with self.meter.phase("aggregation"):
                 self._aggregate(state, cohort, record)
@@ -144,7 +144,7 @@ class Server:
         while unasked and len(present.intersection(unasked)) >= short:
             asked = attendance.ask_next(unasked, present, short, self._reported_epsilon(state))
             unasked = [name for name in unasked if name not in asked]
-            submissions |= self.exchange.collect(
+            submissions |= self.coordinator.collect(
                 state.round, state.model, key, asked, needed=short - len(unasked), strike=strikes.add
             )
             for name in asked:
@@ -159,20 +159,20 @@ class Server:
                     attendance.spent.discard(name)
             short = attendance.needed - sum(each.has_update for each in submissions.values())
             if 0 < short <= len(unasked):
-                present = self.exchange.gather(unasked, short, unasked)
+                present = self.coordinator.gather(unasked, short, unasked)
         if unasked or not present:
             cause = "could give an update" if present else "are left after evictions"
             record["kept"] = f"fewer than {attendance.need} clients {cause}"
         return dict(sorted(submissions.items()))
 
     def _reported_epsilon(self, state: Checkpoint) -> dict[str, float]:
-        reported = self.exchange.reported_epsilon().items()
+        reported = self.coordinator.reported_epsilon().items()
         return state.epsilon | {name: max(epsilon, state.epsilon.get(name, 0)) for name, epsilon in reported}
 
     def _admit(
         self,
         state: Checkpoint,
-        scene: Scene,
+        context: RoundContext,
         submissions: dict[str, Submission],
         strikes: Strikes,
         record: Record,
@@ -192,7 +192,7 @@ class Server:
                 drops[name] = drop
             else:
                 offered[name], state.samples[name] = submission, upload.samples
-        cohort, failed = self.backend.admit(offered, scene)
+        cohort, failed = self.backend.admit(offered, context)
         for name, drop in failed.items():
             if drop.evicts:
                 strikes.evict(name, drop)
@@ -215,7 +215,7 @@ class Server:
 
     def _note_costs(self, record: Record, submissions: dict[str, Submission]) -> None:
         outside = self.backend.end()
-        received, sent = self.exchange.service.take_traffic()
+        received, sent = self.coordinator.service.take_traffic()
         for name, entry in record["clients"].items():
             entry["bytes_up"] = received[name]
         record["bytes"] = {
@@ -223,7 +223,7 @@ class Server:
             "server->client": sent.total(),
             **outside.bytes,
         }
-        record["key_bytes"] = outside.key_bytes + self.exchange.take_key_bytes()
+        record["key_bytes"] = outside.key_bytes + self.coordinator.take_key_bytes()
         sizes = [
             each.upload.ByteSize()
             for each in submissions.values()

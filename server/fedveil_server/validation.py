@@ -5,7 +5,7 @@ import numpy as np
 from fedveil_core.arrays import Floats
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
-from fedveil_core.planes import Outputs, Part, PlaneAxes, reduce_rows
+from fedveil_core.planes.axes import Outputs, Part, PlaneAxes, reduce_rows
 
 
 class Validation:

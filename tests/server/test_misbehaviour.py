@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from fedveil_bench.admission.forgeries import add_garbage, fraction
-from fedveil_crypto import wire
-from fedveil_crypto.ckks import Ckks, PublicKeys
-from fedveil_crypto.keyholder.vault import Vault
-from fedveil_crypto.parameters import ONE_PRODUCT, KeyPlan
-from fedveil_crypto.uploads import answer_challenge, encrypt_update
+from fedveil_crypto.ckks import wire
+from fedveil_crypto.ckks.parameters import ONE_PRODUCT, KeyPlan
+from fedveil_crypto.ckks.scheme import Ckks, PublicKeys
+from fedveil_crypto.keyholder.decryptor import Decryptor
+from fedveil_crypto.protocol.uploads import answer_challenge, encrypt_update
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.arrays import pack_floats
-from fedveil_proto.errors import Refused
-from harness import Recorder, Trial, edit_residues
+from fedveil_proto.transport.arrays import pack_floats
+from fedveil_proto.transport.errors import Refused
+from support.harness import Recorder, Trial, edit_residues
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
@@ -60,7 +60,9 @@ def three_polynomials(it):
 
 
 def another_key(it):
-    return encrypt_update(Ckks(ONE_PRODUCT, Vault(KeyPlan(ONE_PRODUCT)).public_keys), it.layout, it.update)[0]
+    return encrypt_update(
+        Ckks(ONE_PRODUCT, Decryptor(KeyPlan(ONE_PRODUCT)).public_keys), it.layout, it.update
+    )[0]
 
 
 def flipped_bit(it):
@@ -102,7 +104,7 @@ def key_dependent(it):
 def copied(it):
     request = next(request for _, method, request, _ in it.recorder.messages if method == "Submit")
     theirs = it.ckks.load(pb.Upload.FromString(request).ciphertexts[0], 0, None)
-    return wire.to_bytes(it.ckks.refresh(theirs))
+    return wire.to_bytes(it.ckks.rerandomise(theirs))
 
 
 def too_large(it):
@@ -140,12 +142,12 @@ CASES = {
     "false samples": (claiming(10**12), "samples", "claims 1000000000000 rows"),
 }
 GUARDS = {
-    "form": ("fedveil_crypto.wire.checked_ciphertext", lambda content, form: content),
+    "form": ("fedveil_crypto.ckks.wire.checked_ciphertext", lambda content, form: content),
     "range": ("fedveil_crypto.keyholder.verdicts._all_in_range", lambda *_: True),
     "knowledge": ("fedveil_crypto.keyholder.verdicts._agrees", lambda *_: True),
     "imaginary": ("fedveil_crypto.keyholder.verdicts._vanishes", lambda *_: True),
     "padding": ("fedveil_crypto.keyholder.verdicts._vanishes", lambda *_: True),
-    "norm": ("fedveil_server.encrypted_backend.check_norm", lambda *_: None),
+    "norm": ("fedveil_server.backends.ckks.backend.check_norm", lambda *_: None),
     "samples": ("fedveil_server.rounds.check_samples", lambda *_: None),
 }
 SETTINGS = {"aggregation.max_norm": 1000}

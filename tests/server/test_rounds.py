@@ -4,12 +4,12 @@ import pytest
 from fedveil_core.config import build_config
 from fedveil_crypto.keyholder.service import KeyHolder
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.errors import Code, Refused
+from fedveil_proto.transport.errors import Code, Refused
 from fedveil_server.aggregation import aggregate_cohort
-from fedveil_server.plain_cohort import PlainCohort
+from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.rules import Decision
 from fedveil_server.rules.classic import FedAvg
-from harness import Recorder, Trial
+from support.harness import Recorder, Trial
 
 CLEAR = {"encryption.scheme": "none"}
 

@@ -9,11 +9,11 @@ import safetensors.numpy
 
 from fedveil_core.errors import InputError
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.errors import Refused
+from fedveil_proto.transport.errors import Refused
 from fedveil_server.admission import Drop, PlainBackend
+from fedveil_server.backends.ckks.keyholder_client import RoundLost
 from fedveil_server.checkpoint import CHECKPOINT, read_checkpoint
-from fedveil_server.keyholder_line import RoundLost
-from harness import Trial
+from support.harness import Trial
 
 BAD = "client-2"
 
@@ -161,10 +161,10 @@ def test_a_round_that_the_key_holder_loses_neither_adds_nor_wipes_a_strike(
 def test_a_verdict_that_evicts_outlasts_a_round_that_is_lost_after_it(tmp_path, monkeypatch):
     admit = PlainBackend.admit
 
-    def evicting(backend, submissions, scene):
+    def evicting(backend, submissions, context):
         if BAD not in submissions:
-            return admit(backend, submissions, scene)
-        cohort, _ = admit(backend, {"client-1": submissions["client-1"]}, scene)
+            return admit(backend, submissions, context)
+        cohort, _ = admit(backend, {"client-1": submissions["client-1"]}, context)
         cohort.open_sum = lose_round
         return cohort, {BAD: Drop("range", "forged", evicts=True)}
 

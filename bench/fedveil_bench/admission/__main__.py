@@ -11,7 +11,7 @@ import typer
 from fedveil_bench.admission.cost import MOST_REPEATS, compare
 from fedveil_bench.admission.forgeries import FAMILIES
 from fedveil_bench.admission.soundness import ACCURACY, Arena
-from fedveil_core.files import append_record, read_records, require_format
+from fedveil_core.storage.files import append_record, read_records, require_format
 
 FORMAT = 1
 _LAYOUT_BY_SEED = ("flat", "paired", "flat", "paired", "packed")

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tenseal import sealapi
 
 from fedveil_core.arrays import Ints
-from fedveil_crypto import wire
-from fedveil_crypto.ckks import Context, Plaintext
+from fedveil_crypto.ckks import wire
+from fedveil_crypto.ckks.scheme import Context, Plaintext
 
 Garbage: TypeAlias = NDArray[np.object_]
 """A polynomial in NTT form, (primes, degree), of Python integers, since their products pass 64 bits."""

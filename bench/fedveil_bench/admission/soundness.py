@@ -13,8 +13,8 @@ from fedveil_bench.bare_round import BareRound
 from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
 from fedveil_core.statistics import Statistic
-from fedveil_crypto.layout import Layout
-from fedveil_crypto.parameters import KeyPlan, plan_keys
+from fedveil_crypto.ckks.packing import Layout
+from fedveil_crypto.ckks.parameters import KeyPlan, plan_keys
 
 LAYOUTS: dict[str, Callable[[KeyPlan], Layout]] = {
     "flat": lambda plan: Layout.flat(plan.parameters.slots, 3000),

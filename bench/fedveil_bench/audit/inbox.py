@@ -9,9 +9,9 @@ import numpy as np
 from fedveil_bench.audit.views import Admission, Mixture, RuleInputs
 from fedveil_core.arrays import Floats
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.arrays import unpack_floats
-from fedveil_proto.service import Peer
-from fedveil_server.encrypted_cohort import DISTANCE_GROUP
+from fedveil_proto.transport.arrays import unpack_floats
+from fedveil_proto.transport.service import Peer
+from fedveil_server.backends.ckks.cohort import DISTANCE_GROUP
 
 
 class ServerInbox:

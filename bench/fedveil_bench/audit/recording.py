@@ -11,19 +11,19 @@ import numpy as np
 
 from fedveil_bench.audit.inbox import ServerInbox
 from fedveil_bench.audit.views import BlindedValues, Mixture, Reading, RuleInputs, View
-from fedveil_bench.experiment import Experiment, Watcher
-from fedveil_client.training import LocalTrainer
+from fedveil_bench.experiment import Experiment, Observer
+from fedveil_client.training.local import LocalTrainer
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.data.scenario import Scenario
-from fedveil_core.files import read_records
 from fedveil_core.models import build_network
-from fedveil_crypto.ckks import Values
+from fedveil_core.storage.files import read_records
+from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.scheme import Values
 from fedveil_crypto.keyholder.service import KeyHolder
-from fedveil_crypto.parameters import plan_keys
-from fedveil_crypto.sealing import unpair
+from fedveil_crypto.protocol.masking import unpair
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.service import Peer
+from fedveil_proto.transport.service import Peer
 from fedveil_server.checkpoint import ROUNDS, read_checkpoint
 
 
@@ -83,7 +83,7 @@ def record(experiment: Experiment, config: Config, scenario: Scenario) -> Record
     )
 
 
-class _Tap(Watcher):
+class _Tap(Observer):
     def __init__(self, config: Config) -> None:
         self.server = ServerInbox()
         self.readings: list[Reading] = []
@@ -132,7 +132,7 @@ class _Tap(Watcher):
 
     def _decrypt(self, content: bytes) -> Values:
         # The key holder offers no general decryption, but a curious one has the key in its own memory.
-        return self._keyholder._vault.decrypt(content).reshape(-1, self._width)
+        return self._keyholder._decryptor.decrypt(content).reshape(-1, self._width)
 
 
 def _global_steps(config: Config, models: list[Floats]) -> Iterator[Mixture]:

@@ -16,9 +16,9 @@ from fedveil_bench.audit.studies.statistic import STATISTICS, StatisticStudy
 from fedveil_bench.experiment import Experiment
 from fedveil_core.config import Config, flatten
 from fedveil_core.errors import InputError
-from fedveil_core.files import write_atomically
-from fedveil_core.folders import claim_folder
 from fedveil_core.privacy import plan_privacy
+from fedveil_core.storage.files import write_atomically
+from fedveil_core.storage.folders import claim_folder
 
 AUDIT = "audit.json"
 FORMAT = 1

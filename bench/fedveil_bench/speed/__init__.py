@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 from fedveil_bench.experiment import Experiment
 from fedveil_core.config.section import nearest
 from fedveil_core.errors import InputError
-from fedveil_core.workers import usable_cores
+from fedveil_core.parallel.local import usable_cores
 
 FORMAT = 2
 NAMES = ("encrypted-eval", "encrypted-sum", "encrypted-bulyan", "rules", "scale", "cost-model")

@@ -9,7 +9,7 @@ from fedveil_bench.speed.seal_profile import profiling_seal
 from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
 from fedveil_server.aggregation import aggregate_cohort
-from fedveil_server.plain_cohort import PlainCohort
+from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.rules import make_rule
 
 

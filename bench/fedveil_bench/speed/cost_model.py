@@ -14,8 +14,8 @@ from scipy.optimize import nnls
 
 from fedveil_bench.speed.bare import our_round
 from fedveil_bench.speed.measuring import fastest_of_each
-from fedveil_crypto.parameters import ONE_PRODUCT
-from fedveil_server.encrypted_cohort import DISTANCE_GROUP
+from fedveil_crypto.ckks.parameters import ONE_PRODUCT
+from fedveil_server.backends.ckks.cohort import DISTANCE_GROUP
 
 Steps = dict[str, dict[str, float]]
 """By step and then by unit of work."""

@@ -16,14 +16,14 @@ from fedveil_bench.speed.predictor import Problem
 from fedveil_bench.speed.seal_profile import profiling_seal
 from fedveil_bench.speed.tenseal_peer import Peer
 from fedveil_bench.speed.tenseal_predictor import SETTING, PackedPredictor
-from fedveil_core.planes import Readout
-from fedveil_crypto.ckks import Ckks
-from fedveil_crypto.keyholder.vault import Vault
-from fedveil_crypto.layout import Layout
-from fedveil_crypto.parameters import ROWS, KeyPlan
-from fedveil_crypto.sealing import unpair
-from fedveil_crypto.uploads import encrypt_update
-from fedveil_crypto.workshop import Equipment, Workshop
+from fedveil_core.planes.axes import Readout
+from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
+from fedveil_crypto.ckks.packing import Layout
+from fedveil_crypto.ckks.parameters import ROWS, KeyPlan
+from fedveil_crypto.ckks.scheme import Ckks
+from fedveil_crypto.keyholder.decryptor import Decryptor
+from fedveil_crypto.protocol.masking import unpair
+from fedveil_crypto.protocol.uploads import encrypt_update
 
 _PLAN = KeyPlan(ROWS, "rows", 32)
 _TOLERANCE = 1e-4
@@ -38,11 +38,11 @@ def measure(
 ) -> dict[str, Any]:
     """`ratio` is against the fastest packing, and `upload_ratio` against the smallest."""
     problem = Problem.random(rows, inputs, hidden, classes)
-    vault, peer = Vault(_PLAN), Peer(SETTING)
+    decryptor, peer = Decryptor(_PLAN), Peer(SETTING)
     peer.context.generate_galois_keys()
     ours, ten_classes, *peers = fastest_of_each(
-        _ours(problem, vault),
-        _ours(Problem.random(rows, inputs, hidden, 10), vault),
+        _ours(problem, decryptor),
+        _ours(Problem.random(rows, inputs, hidden, 10), decryptor),
         *(_peer(problem, PackedPredictor(peer, problem, *packing)) for packing in _PACKINGS.values()),
         turns=turns,
     )
@@ -57,11 +57,11 @@ def measure(
     }
 
 
-def _ours(problem: Problem, vault: Vault) -> Rival:
+def _ours(problem: Problem, decryptor: Decryptor) -> Rival:
     (rows, inputs), (classes, hidden) = problem.x.shape, problem.w2.shape
     plan, layout = _PLAN, Layout.quadratic(_PLAN, inputs, hidden, classes, generator=False)
-    client = Ckks(plan.parameters, vault.public_keys)
-    server = Workshop(Equipment(plan, vault.public_keys, layout, {"predictor": problem.x}))
+    client = Ckks(plan.parameters, decryptor.public_keys)
+    server = Evaluator(EvaluatorSetup(plan, decryptor.public_keys, layout, {"predictor": problem.x}))
     model = np.concatenate([part.ravel() for part in (problem.w1, problem.b1, problem.w2, problem.b2)])
     readouts = [Readout("predictor", np.tile(unit, (rows, 1)), np.zeros(rows)) for unit in np.eye(classes)]
 
@@ -74,8 +74,8 @@ def _ours(problem: Problem, vault: Vault) -> Rival:
 
     def turn() -> dict[str, Any]:
         with profiling_seal() as profile:
-            (upload, sealed), seconds = timed(evaluate)
-        slots = np.array([vault.decrypt(content) for content in sealed])
+            (upload, masked), seconds = timed(evaluate)
+        slots = np.array([decryptor.decrypt(content) for content in masked])
         sums = slots.reshape(math.ceil(classes / 2), -1, plan.width).sum(axis=2)
         return {
             "seconds": seconds,

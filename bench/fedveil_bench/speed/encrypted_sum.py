@@ -14,7 +14,7 @@ from fedveil_bench.speed.bare import our_round
 from fedveil_bench.speed.measuring import checked_error, fastest_of_each, timed
 from fedveil_bench.speed.tenseal_peer import Peer, Setting
 from fedveil_core.arrays import Floats
-from fedveil_crypto.parameters import Parameters
+from fedveil_crypto.ckks.parameters import Parameters
 
 _PEERS = {
     "tenseal": Setting(Parameters(4096, (60, 20), 28), mask=2.0**30),

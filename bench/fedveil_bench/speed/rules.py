@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from fedveil_bench.speed.measuring import checked_error, timed
 from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
-from fedveil_core.data.cache import cache_folder
 from fedveil_core.errors import FedveilError
 from fedveil_core.statistics import TIE
+from fedveil_core.storage.cache import cache_folder
 from fedveil_server.aggregation import Outcome, aggregate_cohort
-from fedveil_server.plain_cohort import PlainCohort
+from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.rules import make_rule
 
 FLOWER = "flwr==1.42.*"

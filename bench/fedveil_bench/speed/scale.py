@@ -14,12 +14,12 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.files import read_records
 from fedveil_core.models import build_network
-from fedveil_core.planes import DIRECTIONS
+from fedveil_core.planes.axes import DIRECTIONS
+from fedveil_core.storage.files import read_records
+from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.checkpoint import ROUNDS
-from fedveil_server.cohort import Scene
-from fedveil_server.plain_cohort import PlainCohort
+from fedveil_server.cohort import RoundContext
 from fedveil_server.records import Record
 from fedveil_server.validation import Validation
 
@@ -97,17 +97,17 @@ def _planes(clients: int) -> dict[str, float]:
     config = build_config(_BASE)
     scenario = load_scenario(config)
     network = build_network(config, scenario.task)
-    scene = Scene(network.vector(), Validation(network, scenario.validation))
+    context = RoundContext(network.vector(), Validation(network, scenario.validation))
     updates = np.random.default_rng(0).normal(0, 0.05, (clients, network.size))
-    positions = scene.validation.axes.row_readouts()[-2:]
+    positions = context.validation.axes.row_readouts()[-2:]
     names = [str(number) for number in range(clients)]
 
     def ours() -> dict[str, Any]:
-        seen, seconds = timed(PlainCohort(names, [1] * clients, updates, scene).behaviour)
+        seen, seconds = timed(PlainCohort(names, [1] * clients, updates, context).behaviour)
         return {"seconds": seconds, "distances": seen.counterfactual_distances}
 
     def cloud(update: Floats) -> Floats:
-        outputs = scene.validation.outputs(scene.model + update)
+        outputs = context.validation.outputs(context.model + update)
         return np.column_stack([readout.read(outputs) for readout in positions])
 
     def by_pot() -> Floats:

@@ -15,8 +15,8 @@ import tenseal
 from tenseal import CKKSVector
 
 from fedveil_core.arrays import Floats
-from fedveil_crypto.parameters import Parameters
-from fedveil_crypto.sealing import free_mask, zero_sum_mask
+from fedveil_crypto.ckks.parameters import Parameters
+from fedveil_crypto.protocol.masking import random_mask, zero_sum_mask
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Peer:
         totals, count = next(loaded), 1
         for vectors in loaded:
             totals, count = [a.add_(b) for a, b in zip(totals, vectors, strict=True)], count + 1
-        masks = np.array([free_mask(self.parameters.slots, self.mask) for _ in totals])
+        masks = np.array([random_mask(self.parameters.slots, self.mask) for _ in totals])
         opened = self.decrypt(self.masked(total, mask, 1) for total, mask in zip(totals, masks, strict=True))
         return (opened - masks).ravel() / count
 

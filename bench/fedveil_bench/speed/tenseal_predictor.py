@@ -12,8 +12,8 @@ from tenseal import CKKSVector
 from fedveil_bench.speed.predictor import Problem
 from fedveil_bench.speed.tenseal_peer import Peer, Setting, total
 from fedveil_core.arrays import Floats
-from fedveil_crypto.parameters import Parameters, next_power_of_two
-from fedveil_crypto.sealing import zero_sum_mask
+from fedveil_crypto.ckks.parameters import Parameters, next_power_of_two
+from fedveil_crypto.protocol.masking import zero_sum_mask
 
 SETTING = Setting(Parameters(8192, (60, 60, 60, 38), 34), mask=2.0**18)
 _SCALE = SETTING.parameters.scale

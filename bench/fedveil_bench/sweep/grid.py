@@ -14,9 +14,9 @@ from fedveil_core.config.loading import FORMAT, require_known_key, with_absolute
 from fedveil_core.config.section import nearest
 from fedveil_core.data.sources import source_files
 from fedveil_core.errors import InputError
-from fedveil_core.files import require_format
+from fedveil_core.storage.files import require_format
 
-PRESETS = Path(__file__).parent.parent / "sweeps"
+PRESETS = Path(__file__).parent / "presets"
 MOST_CELLS = 100_000
 
 _TABLES = ["base", "grid", "format"]

@@ -9,7 +9,7 @@ from typing import Any
 from fedveil_bench.sweep.grid import Cell
 from fedveil_bench.sweep.runner import FORMAT, finished_cells
 from fedveil_core.config import flatten
-from fedveil_core.files import write_atomically
+from fedveil_core.storage.files import write_atomically
 from fedveil_server.diagnosis import why_untrained
 
 RESULTS = "results.csv"

@@ -12,7 +12,7 @@ from fedveil_bench.sweep.grid import Cell
 from fedveil_core.config import Config
 from fedveil_core.config.data import DataConfig
 from fedveil_core.errors import FedveilError
-from fedveil_core.files import append_record, read_records, require_format
+from fedveil_core.storage.files import append_record, read_records, require_format
 from fedveil_server.diagnosis import why_untrained
 
 FORMAT = 1

@@ -15,7 +15,7 @@ from scipy.special import stdtrit
 from fedveil_bench.sweep.results import FINISHED, RESULTS, UNTRAINED
 from fedveil_bench.sweep.runner import FORMAT
 from fedveil_core.errors import InputError
-from fedveil_core.files import require_format, write_atomically
+from fedveil_core.storage.files import require_format, write_atomically
 
 SUMMARIES = "summary.csv"
 ACCURACY, GAP = "test_accuracy", "oracle_gap"

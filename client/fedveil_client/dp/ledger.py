@@ -11,8 +11,8 @@ import numpy as np
 
 from fedveil_core.arrays import Floats
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.files import read_json, require_format, write_atomically, writing
 from fedveil_core.privacy import PrivacyPlan
+from fedveil_core.storage.files import read_json, require_format, write_atomically, writing
 
 FORMAT = 1
 

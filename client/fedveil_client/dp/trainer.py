@@ -11,8 +11,8 @@ import torch
 from fedveil_client.dp.clipping import ClippedGradients, clip_update
 from fedveil_client.dp.ledger import Ledger
 from fedveil_client.dp.quadratic_gradients import QuadraticGradients
-from fedveil_client.quadratic_training import is_quadratic
-from fedveil_client.training import LocalTrainer
+from fedveil_client.training.local import LocalTrainer
+from fedveil_client.training.quadratic import is_quadratic
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.data.rows import Rows

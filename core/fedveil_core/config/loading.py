@@ -17,7 +17,7 @@ from pydantic_core import ErrorDetails
 from fedveil_core.config.schema import Config
 from fedveil_core.config.section import Section, nearest
 from fedveil_core.errors import InputError
-from fedveil_core.files import require_format
+from fedveil_core.storage.files import require_format
 
 FORMAT = 1
 

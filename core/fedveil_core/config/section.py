@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
-from fedveil_core.plugins import is_reference
+from fedveil_core.config.plugins import is_reference
 
 
 class Section(BaseModel):

@@ -21,7 +21,7 @@ from fedveil_core.data.tables.records import Dialect
 from fedveil_core.data.tables.table import read_table
 from fedveil_core.data.tables.text import quoted
 from fedveil_core.errors import InputError
-from fedveil_core.files import require_format
+from fedveil_core.storage.files import require_format
 
 FORMAT = 1
 
@@ -36,7 +36,7 @@ class Backbone:
     pixels: int
 
     def extract(self, images: NDArray[np.uint8]) -> Floats:
-        from fedveil_core.pretrained import extract_features
+        from fedveil_core.data.pretrained import extract_features
 
         return extract_features(images, model=self.model, pixels=self.pixels)
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from fedveil_core.config.data import DataConfig
-from fedveil_core.data.cache import Stamp, stamp
 from fedveil_core.data.dataset import Dataset
 from fedveil_core.data.sets import embedded
 from fedveil_core.data.sets.cifar import find_cifar, read_cifar
@@ -20,6 +19,7 @@ from fedveil_core.data.tables.records import Dialect
 from fedveil_core.data.tables.table import read_table
 from fedveil_core.data.tables.text import name_key, quoted
 from fedveil_core.errors import InputError
+from fedveil_core.storage.cache import Stamp, stamp
 
 _EMBEDDED = {
     "breast-cancer": embedded.breast_cancer,

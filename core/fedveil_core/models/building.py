@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from fedveil_core.config import Config
+from fedveil_core.config.plugins import load_plugin
 from fedveil_core.data.rows import Task
 from fedveil_core.errors import InputError
 from fedveil_core.models.cnn import groupnorm_cnn
 from fedveil_core.models.dense import Quadratic, mlp
 from fedveil_core.models.network import Network
-from fedveil_core.plugins import load_plugin
 
 
 def build_network(config: Config, task: Task) -> Network:

@@ -15,22 +15,22 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
-from fedveil_core.planes import RowKey, reduce_rows, sliced_wasserstein
+from fedveil_core.planes.axes import RowKey, reduce_rows, sliced_wasserstein
 from fedveil_core.statistics import Statistic
-from fedveil_crypto.keyholder.releases import VALUE_GRID, Releases, relative_grid, slot_noise
-from fedveil_crypto.keyholder.vault import Vault
+from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.wire import Malformed, seal_mismatch
+from fedveil_crypto.keyholder.decryptor import Decryptor
+from fedveil_crypto.keyholder.disclosure_log import VALUE_GRID, DisclosureLog, relative_grid, slot_noise
 from fedveil_crypto.keyholder.verdicts import judge
-from fedveil_crypto.parameters import plan_keys
-from fedveil_crypto.probes import RANGE_SCALE
-from fedveil_crypto.sealing import free_mask, unpair
-from fedveil_crypto.signed_keys import RUN_NAME_BYTES, sign_public_key
-from fedveil_crypto.wire import Malformed, seal_mismatch
+from fedveil_crypto.pki.signed_keys import RUN_NAME_BYTES, sign_public_key
+from fedveil_crypto.protocol.admission import RANGE_SCALE
+from fedveil_crypto.protocol.masking import random_mask, unpair
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.arrays import pack_floats, unpack_floats
-from fedveil_proto.channels import Credentials
-from fedveil_proto.chunks import TRANSFER_BYTES
-from fedveil_proto.errors import Code, Refused
-from fedveil_proto.service import REVISION, SMALL_BYTES, Endpoint, Peer, Service, require_protocol
+from fedveil_proto.transport.arrays import pack_floats, unpack_floats
+from fedveil_proto.transport.channels import Credentials
+from fedveil_proto.transport.chunks import TRANSFER_BYTES
+from fedveil_proto.transport.errors import Code, Refused
+from fedveil_proto.transport.service import REVISION, SMALL_BYTES, Endpoint, Peer, Service, require_protocol
 
 NUMBERS_PER_CLIENT = 32
 """Under `sums`, the most that the key holder opens about one client in a round, admission included."""
@@ -45,10 +45,10 @@ class KeyHolder:
     def __init__(self, config: Config, credentials: Credentials, ledger: Path | None) -> None:
         self._config, self._credentials = config, credentials
         self._plan = plan_keys(config)
-        self._releases = Releases(ledger)
+        self._log = DisclosureLog(ledger)
         self._meter = CostMeter()
         self._lock = threading.Lock()
-        self._keys: Vault | None = None
+        self._keys: Decryptor | None = None
         self._scope = pb.KeyScope()
         self._unnamed_run = os.urandom(RUN_NAME_BYTES)
         self._warned = False
@@ -102,7 +102,7 @@ class KeyHolder:
         return handle
 
     @property
-    def _vault(self) -> Vault:
+    def _decryptor(self) -> Decryptor:
         assert self._keys is not None
         return self._keys
 
@@ -117,7 +117,7 @@ class KeyHolder:
         _require(request.chunks > 0 and self._chunks in (0, request.chunks), "the model's size has changed")
         _require(request.round <= self._config.rounds, "the run has fewer rounds than that")
         _require(len(request.run) in (0, RUN_NAME_BYTES), "bad name of the run")
-        self._releases.begin(request.round)
+        self._log.begin(request.round)
         self._chunks = request.chunks
         self._admitted.clear()
         self._embeddings.clear()
@@ -131,41 +131,39 @@ class KeyHolder:
         if self._keys is None or scope != self._scope:
             # The old keys go first, or memory would have to hold both.
             self._keys = None
-            self._keys, self._scope = Vault(self._plan), scope
-        return pb.Epoch(epoch=self._vault.epoch, revision=REVISION)
+            self._keys, self._scope = Decryptor(self._plan), scope
+        return pb.Epoch(epoch=self._decryptor.epoch, revision=REVISION)
 
     def _fetch_keys(self, request: pb.Epoch) -> pb.Keys:
-        keys = self._vault.public_keys
+        keys = self._decryptor.public_keys
         signed = sign_public_key(request.epoch, keys.public, self._scope, self._credentials)
         return pb.Keys(public_key=signed, relinearisation=keys.relinearisation, galois=keys.galois)
 
     def _admit(self, request: pb.Probes) -> pb.Verdict:
         _require(len(request.claimed) == 2, "expected two claimed projections")
         _require(request.client in self._config.client_names, "no such client")
-        self._releases.spend("admission", 1, 1, request.client)
+        self._log.spend("admission", 1, 1, request.client)
         if request.client in self._failed:
             # A verdict tells one bit about a decryption, so a server that lost its state gets no second one.
             return pb.Verdict(failed=self._failed[request.client])
         if not request.range and not self._warned:
             self._warned = True
             _log.warning("warning: the server sends no range probe, so a forged upload can pass. Upgrade it.")
-        in_range = self._vault.decrypt(request.range, 1, RANGE_SCALE) if request.range else None
+        in_range = self._decryptor.decrypt(request.range, 1, RANGE_SCALE) if request.range else None
         projections, leftovers, square = (
-            self._vault.decrypt(probe, 1)
+            self._decryptor.decrypt(probe, 1)
             for probe in (request.projections, request.leftovers, request.square)
         )
         failed, squared_norm = judge(in_range, projections, leftovers, square, request.claimed, self._chunks)
         if failed:
             self._failed[request.client] = failed
             # The norm of a ciphertext that the client does not know could depend on the secret key.
-            self._releases.record("admission", released=0, seen=_ADMISSION_NUMBERS, client=request.client)
+            self._log.record("admission", released=0, seen=_ADMISSION_NUMBERS, client=request.client)
             return pb.Verdict(failed=failed)
         self._admitted.add(request.client)
         value = np.array([squared_norm])
         grid = np.maximum(relative_grid(value), VALUE_GRID)
-        released = self._releases.release(
-            "admission", value, grid, seen=_ADMISSION_NUMBERS, client=request.client
-        )
+        released = self._log.release("admission", value, grid, seen=_ADMISSION_NUMBERS, client=request.client)
         return pb.Verdict(norm=math.sqrt(max(released[0], 0)))
 
     def _read_rows(self, request: pb.RowValues) -> pb.Numbers:
@@ -177,7 +175,7 @@ class KeyHolder:
         pairs, tiles = math.ceil(request.readouts / 2), math.ceil(rows / self._plan.blocks)
         _require(0 <= request.readouts - key.plane_readouts <= NUMBERS_PER_CLIENT, "bad number of readouts")
         _require(len(request.ciphertexts) == pairs * tiles, "bad number of ciphertexts")
-        slots = np.array([self._vault.decrypt(content) for content in request.ciphertexts])
+        slots = np.array([self._decryptor.decrypt(content) for content in request.ciphertexts])
         values = unpair(slots.reshape(pairs, -1, self._plan.width).sum(axis=2)[:, :rows], request.readouts)
         numbers, embedding = reduce_rows(values, key)
         if embedding is not None:
@@ -193,7 +191,7 @@ class KeyHolder:
         _require(
             len({len(embedding) for embedding in embeddings}) == 1, "the clients were read on different rows"
         )
-        self._releases.spend("plane-distances", 1, 1)
+        self._log.spend("plane-distances", 1, 1)
         distances = sliced_wasserstein(np.array(embeddings))[np.triu_indices(len(names), 1)]
         return self._numbers("plane-distances", distances, VALUE_GRID, seen=distances.size)
 
@@ -201,18 +199,19 @@ class KeyHolder:
         self._require_evaluation("sums", request.client)
         _require(len(request.totals) == math.ceil(request.readouts / 2) > 0, "bad number of ciphertexts")
         count = request.readouts + len(request.block_totals)
-        self._releases.spend("plane-sums", count, NUMBERS_PER_CLIENT - _ADMISSION_NUMBERS, request.client)
-        totals = np.array([self._vault.decrypt(content).sum() for content in request.totals])
+        self._log.spend("plane-sums", count, NUMBERS_PER_CLIENT - _ADMISSION_NUMBERS, request.client)
+        totals = np.array([self._decryptor.decrypt(content).sum() for content in request.totals])
         sums = list(unpair(totals, request.readouts))
         sums += [
-            self._vault.decrypt(content).real[:: self._plan.width].sum() for content in request.block_totals
+            self._decryptor.decrypt(content).real[:: self._plan.width].sum()
+            for content in request.block_totals
         ]
         return self._numbers("plane-sums", np.array(sums), VALUE_GRID, seen=count, client=request.client)
 
     def _read_distances(self, request: pb.Distances) -> pb.Numbers:
         self._require_use("distances", self._config.aggregation.may_ask("distances"))
-        self._releases.spend("distances", len(request.totals), math.comb(len(self._admitted), 2))
-        distances = np.array([self._vault.decrypt(content).real.sum() for content in request.totals])
+        self._log.spend("distances", len(request.totals), math.comb(len(self._admitted), 2))
+        distances = np.array([self._decryptor.decrypt(content).real.sum() for content in request.totals])
         return self._numbers("distances", distances, relative_grid(distances), seen=distances.size)
 
     def _open_sum(self, request: pb.Blinded) -> pb.Numbers:
@@ -225,9 +224,9 @@ class KeyHolder:
         self._spend_opening(len(self._admitted))
         slots = self._plan.parameters.slots
         # Unused imaginary parts are masked for good. The noise is encoded apart, to keep its low bits.
-        unused = [] if request.paired else [1j * free_mask(slots)]
-        residues = self._vault.decrypt_residues(request.ciphertexts[0], slot_noise(slots), *unused)
-        self._releases.record("aggregate", released=slots * (1 + request.paired), seen=0)
+        unused = [] if request.paired else [1j * random_mask(slots)]
+        residues = self._decryptor.decrypt_residues(request.ciphertexts[0], slot_noise(slots), *unused)
+        self._log.record("aggregate", released=slots * (1 + request.paired), seen=0)
         return pb.Residues(values=residues)
 
     def _open_statistic(self, request: pb.Blinded) -> pb.Numbers:
@@ -242,7 +241,7 @@ class KeyHolder:
         return self._numbers("statistic", statistic(values), VALUE_GRID, seen=values.size)
 
     def _blinded(self, request: pb.Blinded) -> Floats:
-        slots = np.array([self._vault.decrypt(content) for content in request.ciphertexts])
+        slots = np.array([self._decryptor.decrypt(content) for content in request.ciphertexts])
         return slots.view(float) if request.paired else slots.real
 
     def _end_round(self, _: pb.Epoch) -> pb.Costs:
@@ -259,7 +258,7 @@ class KeyHolder:
     def _require_evaluation(self, disclosure: str, client: str) -> None:
         self._require_use(f"planes by {disclosure}", self._plan.disclosure == disclosure)
         _require(client in self._admitted, "that client was not admitted in this round")
-        self._releases.spend("planes", 1, 1, client)
+        self._log.spend("planes", 1, 1, client)
 
     def _require_use(self, what: str, used: bool) -> None:
         if not used:
@@ -268,14 +267,12 @@ class KeyHolder:
     def _spend_opening(self, members: int) -> None:
         if members < self._config.encryption.min_cohort:
             raise Refused(Code.PERMISSION_DENIED, "fewer updates than encryption.min_cohort")
-        self._releases.spend("aggregate", 1, self._chunks)
+        self._log.spend("aggregate", 1, self._chunks)
 
     def _numbers(
         self, kind: str, values: Floats, grid: Floats | float, *, seen: int, client: str | None = None
     ) -> pb.Numbers:
-        return pb.Numbers(
-            values=pack_floats(self._releases.release(kind, values, grid, seen=seen, client=client))
-        )
+        return pb.Numbers(values=pack_floats(self._log.release(kind, values, grid, seen=seen, client=client)))
 
 
 def _require(condition: bool, complaint: str) -> None:

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fedveil_crypto.sealing import MASK
-from fedveil_crypto.uploads import LARGEST_NORM
+from fedveil_crypto.protocol.masking import MASK
+from fedveil_crypto.protocol.uploads import LARGEST_NORM
 
 Opened: TypeAlias = NDArray[np.complexfloating[Any, Any]]
 

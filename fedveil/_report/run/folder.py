@@ -10,8 +10,8 @@ from pydantic import ConfigDict, Field, model_validator
 from fedveil._report.stored import Privacy, Stored, parse, parse_lines
 from fedveil_core.config import Config, build_config, read_toml
 from fedveil_core.errors import InputError
-from fedveil_core.files import read_json
-from fedveil_core.folders import CONFIG, DISCLOSURES, SUMMARY
+from fedveil_core.storage.files import read_json
+from fedveil_core.storage.folders import CONFIG, DISCLOSURES, SUMMARY
 from fedveil_server.checkpoint import ROUNDS
 
 Point = tuple[float, float]

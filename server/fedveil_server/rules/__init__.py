@@ -1,8 +1,8 @@
 """The aggregation rules, by name."""
 
 from fedveil_core.config import Config
+from fedveil_core.config.plugins import load_plugin
 from fedveil_core.errors import InputError
-from fedveil_core.plugins import load_plugin
 from fedveil_server.rules import classic
 from fedveil_server.rules.base import Decision, Rule
 from fedveil_server.rules.published import PublishedShields

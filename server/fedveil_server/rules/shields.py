@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.planes import softmax
+from fedveil_core.planes.axes import softmax
 from fedveil_server.cohort import Cohort
 from fedveil_server.rules.base import Decision, Rule
 from fedveil_server.rules.shields_evidence import gather_evidence
@@ -76,11 +76,11 @@ class Shields(Rule):
 
     def step(self, cohort: Cohort, aggregate: Floats) -> tuple[Floats, dict[str, float]]:
         """Take the whole aggregate, half or a quarter: whichever has the best Brier score."""
-        validation = cohort.scene.validation
+        validation = cohort.context.validation
         truth = np.eye(validation.classes)[validation.axes.labels]
 
         def brier(size: float) -> float:
-            logits = validation.logits(cohort.scene.model + size * aggregate, validation.axes.x)
+            logits = validation.logits(cohort.context.model + size * aggregate, validation.axes.x)
             return float(((softmax(logits) - truth) ** 2).sum()) if np.isfinite(logits).all() else np.inf
 
         size = min(_STEP_SIZES, key=brier)
@@ -116,7 +116,7 @@ def _relative_norms(norms: Floats) -> Floats:
 
 
 def _thin_classes(cohort: Cohort) -> list[str]:
-    validation = cohort.scene.validation
+    validation = cohort.context.validation
     thin = np.sum(np.bincount(validation.axes.labels, minlength=validation.classes) < _FEWEST_CLASS_ROWS)
     warning = (
         f"the validation rows cover {thin} of {validation.classes} classes with under {_FEWEST_CLASS_ROWS} "

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.planes import Readout, softmax
-from fedveil_server.cohort import Cohort, Scene
+from fedveil_core.planes.axes import Readout, softmax
+from fedveil_server.cohort import Cohort, RoundContext
 
 # A t-value is Σy / √Σy² over the validation rows: about ±1 by chance, whatever the scale of y.
 _OVERCONFIDENT = 2.0
@@ -33,9 +33,9 @@ class Evidence:
 
 
 def gather_evidence(cohort: Cohort) -> Evidence:
-    scene = cohort.scene
-    tests = _error_tests(scene)
-    progress = [_progress(scene)] if scene.validation.has_generator else []
+    context = cohort.context
+    tests = _error_tests(context)
+    progress = [_progress(context)] if context.validation.has_generator else []
     seen = cohort.behaviour([*tests, *progress])
 
     sums = seen.sums.T[: len(tests)]
@@ -45,9 +45,9 @@ def gather_evidence(cohort: Cohort) -> Evidence:
     return Evidence(sums / scale, doubt, _shortfall(seen.sums[:, -1]) if progress else None)
 
 
-def _error_tests(scene: Scene) -> list[Readout]:
+def _error_tests(context: RoundContext) -> list[Readout]:
     """Does a step correct the global model's errors? And if those mislead, does it widen the margins?"""
-    validation, logits = scene.validation, scene.outputs.logits
+    validation, logits = context.validation, context.outputs.logits
     truth = np.eye(validation.classes)[validation.axes.labels]
     errors = truth - softmax(logits)
     directions = [errors]
@@ -55,13 +55,13 @@ def _error_tests(scene: Scene) -> list[Readout]:
     sharpening = np.einsum("kc,kc->k", errors, logits)
     if sharpening.sum() < -_OVERCONFIDENT * np.linalg.norm(sharpening):
         directions.append(truth - 1 / validation.classes)
-    return [Readout.change("predictor", direction, scene.outputs) for direction in directions]
+    return [Readout.change("predictor", direction, context.outputs) for direction in directions]
 
 
-def _progress(scene: Scene) -> Readout:
+def _progress(context: RoundContext) -> Readout:
     """How far each counterfactual moves along the line from its class's centre to its target's."""
-    axes = scene.validation.axes
-    centres = np.tile(axes.x.mean(axis=0), (scene.validation.classes, 1))
+    axes = context.validation.axes
+    centres = np.tile(axes.x.mean(axis=0), (context.validation.classes, 1))
     for label in np.unique(axes.labels):
         centres[label] = axes.x[axes.labels == label].mean(axis=0)
     return Readout("generator", centres[axes.targets] - centres[axes.labels], np.zeros(len(axes.x)))

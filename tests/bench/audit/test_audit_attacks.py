@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy.spatial.distance import cdist
 
-from fedveil._run import experiment
+from fedveil._run.runner import experiment
 from fedveil_bench.audit import attacks
 from fedveil_bench.audit.attacks.gradients import row_gradients
 from fedveil_bench.audit.attacks.membership import membership_scores

@@ -7,8 +7,8 @@ import pytest
 from sklearn.datasets import load_digits
 from typer.testing import CliRunner
 
-from fedveil._audit_report import write_audit_report
 from fedveil._cli import app
+from fedveil._report.audit import write_audit_report
 from fedveil_bench.audit import runner
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_bench.audit.studies import key_holder, rule_inputs, single_record, statistic

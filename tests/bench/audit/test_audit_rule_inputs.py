@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from fedveil._run import experiment
+from fedveil._run.runner import experiment
 from fedveil_bench.audit.attacks.class_shares import class_shares, unlikeness
 from fedveil_bench.audit.attacks.geometry import products_with_aggregate
 from fedveil_bench.audit.attacks.shadows import Shadows
@@ -15,7 +15,7 @@ from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.scoring import compare_clients
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_core.data.scenario import load_scenario
-from fedveil_crypto.uploads import challenge_directions
+from fedveil_crypto.protocol.uploads import challenge_directions
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
@@ -51,7 +51,7 @@ def true_updates(run):
 
 def test_the_recorded_distances_are_those_between_the_true_updates(monkeypatch):
     # With several groups, the pairs do not come in the order of the matrix.
-    for module in ("fedveil_server.encrypted_cohort", "fedveil_bench.audit.inbox"):
+    for module in ("fedveil_server.backends.ckks.cohort", "fedveil_bench.audit.inbox"):
         monkeypatch.setattr(f"{module}.DISTANCE_GROUP", 4)
     run = run_of("distances")
     inputs, updates = run.server.rule_inputs[1], true_updates(run)

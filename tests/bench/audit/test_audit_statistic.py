@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fedveil._run import experiment
+from fedveil._run.runner import experiment
 from fedveil_bench.audit.recording import Truth, record
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_bench.audit.studies.statistic import score_statistics

@@ -4,10 +4,10 @@ from concurrent.futures import CancelledError, Executor, Future
 
 import pytest
 
-from fedveil import _sweep
-from fedveil._preflight import check_config
-from fedveil._run import experiment
-from fedveil._sweep import run_sweep
+from fedveil._cli import sweep
+from fedveil._cli.sweep import run_sweep
+from fedveil._run.preflight import check_config
+from fedveil._run.runner import experiment
 from fedveil_bench.sweep.grid import PRESETS, read_cells
 from fedveil_core.config import parse_settings
 from fedveil_core.data.sets.diabetes import COLUMNS, LABEL
@@ -53,8 +53,8 @@ class Bench:
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     made = Bench(tmp_path)
-    monkeypatch.setattr(_sweep, "WorkerPool", lambda jobs: Inline())
-    monkeypatch.setattr(_sweep, "experiment", made.experiment)
+    monkeypatch.setattr(sweep, "WorkerPool", lambda jobs: Inline())
+    monkeypatch.setattr(sweep, "experiment", made.experiment)
     return made
 
 
@@ -141,7 +141,7 @@ def test_cells_run_mixed_within_each_split_and_the_rows_keep_the_grids_order(ben
             started.append(((config.data.name, config.seed), config.model.hidden - 1))
             return super().submit(fn, experiment, config)
 
-    monkeypatch.setattr(_sweep, "WorkerPool", lambda jobs: Recording())
+    monkeypatch.setattr(sweep, "WorkerPool", lambda jobs: Recording())
     widths = list(range(1, 13))
     rows = bench.sweep(f'{BASE}[grid]\n"model.hidden" = {widths}\n{splits}')
     assert {place // 4 for _, place in started[:3]} == {0, 1, 2}

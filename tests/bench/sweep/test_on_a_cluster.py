@@ -10,12 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dask_cluster import dask_cluster, loopback_cluster  # noqa: F401
-from fedveil import _sweep
-from fedveil_core.clusters import cluster_pool, dask_client
 from fedveil_core.errors import InputError
-from fedveil_crypto.certificates import Authority
-from fedveil_proto.service import SERVER
+from fedveil_core.parallel.cluster import cluster_pool, dask_client
+from fedveil_crypto.pki.certificates import Authority
+from fedveil_proto.transport.service import SERVER
+from support.dask_cluster import dask_cluster, loopback_cluster  # noqa: F401
 
 dask = pytest.importorskip("dask", reason="dask is not installed")
 
@@ -53,7 +52,7 @@ def test_a_cluster_with_no_shared_disk_and_a_killed_worker_gives_the_local_resul
     lines = [f"{row},{row * row % 13},{'ab'[row % 40 > 15]}" for row in range(200)]
     (tmp_path / "site" / "rows.csv").write_text("\n".join(["u,v,y", *lines]))
     (sweep := tmp_path / "sweep.toml").write_text(SWEEP)
-    _sweep.run_sweep(str(sweep), tmp_path / "local", {}, 1)
+    sweep.run_sweep(str(sweep), tmp_path / "local", {}, 1)
     killed = []
 
     @contextmanager
@@ -67,8 +66,8 @@ def test_a_cluster_with_no_shared_disk_and_a_killed_worker_gives_the_local_resul
 
         yield advance
 
-    monkeypatch.setattr(_sweep, "progress_bar", progress_bar)
-    _sweep.run_sweep(str(sweep), tmp_path / "remote", {}, scheduler=dask_cluster.scheduler_address)
+    monkeypatch.setattr(sweep, "progress_bar", progress_bar)
+    sweep.run_sweep(str(sweep), tmp_path / "remote", {}, scheduler=dask_cluster.scheduler_address)
     assert killed
     assert [row["status"] for row in results(tmp_path / "remote")] == ["ok"] * 8
     assert results(tmp_path / "remote") == results(tmp_path / "local")

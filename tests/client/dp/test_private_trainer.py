@@ -13,7 +13,7 @@ from dp_accounting.pld import PLDAccountant
 from scipy import stats
 
 from fedveil_client.dp import BudgetExhausted, PrivateTrainer
-from fedveil_client.training import LocalTrainer
+from fedveil_client.training.local import LocalTrainer
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.errors import FedveilError, InputError

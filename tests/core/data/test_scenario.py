@@ -101,7 +101,7 @@ def test_pretrained_features_are_asked_only_for_the_rows_in_use(monkeypatch):
         asked.append((images.shape, model, pixels))
         return images.reshape(len(images), -1).astype(np.float32)
 
-    monkeypatch.setattr("fedveil_core.pretrained.extract_features", extract)
+    monkeypatch.setattr("fedveil_core.data.pretrained.extract_features", extract)
     found = scenario(
         name="digits", features="pretrained", pretrained="a/b", pixels=84, max_rows=100, components=7
     )

@@ -119,5 +119,5 @@ def test_no_release_costs_nothing():
 
 
 def test_accounting_needs_no_torch():
-    check = "import sys, fedveil_core.privacy, fedveil_core.pretrained; sys.exit('torch' in sys.modules)"
+    check = "import sys, fedveil_core.privacy, fedveil_core.data.pretrained; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

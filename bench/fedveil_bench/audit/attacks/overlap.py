@@ -7,7 +7,7 @@ import numpy as np
 
 from fedveil_bench.audit.views import Reading
 from fedveil_core.arrays import Floats
-from fedveil_core.planes import softmax
+from fedveil_core.planes.axes import softmax
 
 
 def overlap_scores(readings: Sequence[Reading], rows: int) -> dict[str, Floats]:

@@ -8,12 +8,12 @@ from scipy.optimize import linear_sum_assignment
 from fedveil_bench.audit.attacks.unmixing import unmix
 from fedveil_bench.audit.views import Admission, Mixture, View
 from fedveil_client.dp.quadratic_gradients import QuadraticGradients
-from fedveil_client.quadratic_training import train_quadratic
+from fedveil_client.training.quadratic import train_quadratic
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.models import build_network
-from fedveil_core.planes import counterfactual_targets, softmax
+from fedveil_core.planes.axes import counterfactual_targets, softmax
 from fedveil_core.privacy import plan_privacy
-from fedveil_crypto.uploads import challenge_directions
+from fedveil_crypto.protocol.uploads import challenge_directions
 
 _RIDGE = 0.1
 """Keeps a regression on a few hundred reference rows from fitting them too closely."""

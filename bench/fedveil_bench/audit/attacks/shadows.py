@@ -8,14 +8,14 @@ import numpy as np
 
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_client.dp import PrivateTrainer
-from fedveil_client.training import LocalTrainer, Trainer
+from fedveil_client.training.local import LocalTrainer, Trainer
 from fedveil_core.arrays import Floats
 from fedveil_core.models import build_network
-from fedveil_core.planes import Readout
+from fedveil_core.planes.axes import Readout
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.seeds import seeded
-from fedveil_server.cohort import Scene
-from fedveil_server.plain_cohort import PlainCohort
+from fedveil_server.backends.plain import PlainCohort
+from fedveil_server.cohort import RoundContext
 from fedveil_server.rules import make_rule
 from fedveil_server.validation import Validation
 
@@ -62,8 +62,10 @@ class Shadows:
     def plane_numbers(self, mixture: Mixture, updates: Floats) -> Floats:
         """What the key holder would have released about each of `updates` in that round."""
         config = self._view.config
-        scene = Scene(mixture.model, Validation(self._network, self._view.reference), config.disclosure)
-        cohort = _Overheard([str(row) for row in range(len(updates))], [1] * len(updates), updates, scene)
+        context = RoundContext(
+            mixture.model, Validation(self._network, self._view.reference), config.disclosure
+        )
+        cohort = _Overheard([str(row) for row in range(len(updates))], [1] * len(updates), updates, context)
         make_rule(config).decide(cohort)
         if cohort.observed is None:
             # The rule needs no planes, and the server reads them for its report.

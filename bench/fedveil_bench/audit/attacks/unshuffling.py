@@ -18,8 +18,8 @@ from fedveil_bench.audit.attacks.geometry import inner_products
 from fedveil_bench.audit.views import BlindedValues
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
-from fedveil_core.planes import softmax
-from fedveil_server.plain_cohort import PlainCohort
+from fedveil_core.planes.axes import softmax
+from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.rules import make_rule
 
 _COSINES = (0.0, 0.3, 0.6, 0.8, 0.9)

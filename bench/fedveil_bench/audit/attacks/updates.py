@@ -15,7 +15,7 @@ from fedveil_bench.audit.attacks.shadows import Shadows, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
 from fedveil_core.models import build_network
-from fedveil_crypto.uploads import challenge_directions
+from fedveil_crypto.protocol.uploads import challenge_directions
 
 _DRIFT_ROUNDS = (1.0, 4.0, 16.0, 64.0)
 _VARIANCES = (0.03, 0.3, 3.0, 30.0)

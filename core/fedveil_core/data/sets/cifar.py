@@ -19,10 +19,10 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedveil_core.data.cache import Stamp, cache_folder
 from fedveil_core.data.dataset import Dataset
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.files import write_atomically
+from fedveil_core.storage.cache import Stamp, cache_folder
+from fedveil_core.storage.files import write_atomically
 
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pooch
 
-from fedveil_core.data.cache import Stamp, cache_folder, stamp
 from fedveil_core.errors import InputError
+from fedveil_core.storage.cache import Stamp, cache_folder, stamp
 
 
 @dataclass(frozen=True)

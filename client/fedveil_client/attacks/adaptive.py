@@ -1,0 +1,78 @@
+"""An attacker who knows how `fbs` scores, the server's validation rows and every honest update."""
+
+import numpy as np
+from scipy.special import log_softmax, softmax
+
+from fedveil_client.training.local import LocalTrainer, inverse_cross_entropy
+from fedveil_core.arrays import Floats
+from fedveil_core.config import Config
+from fedveil_core.data.rows import Rows
+from fedveil_core.models import Network
+
+_JUDGED_ROWS = 512
+
+
+class AdaptiveAttack:
+    """Blends a harmful step with one that pleases the validation rows, and sends the worst that passes.
+
+    Its generator stays honest, so that its counterfactuals earn it the benefit of the doubt.
+    """
+
+    def __init__(
+        self, config: Config, network: Network, *, name: str, rows: Rows, mislabelled: Rows, validation: Rows
+    ) -> None:
+        self._network, self._validation = network, validation
+        self._own = rows.take(np.arange(min(len(rows), _JUDGED_ROWS)))
+        training, seed = config.training, config.seed
+        self._cover = LocalTrainer(network, validation, training, seed=seed, name=name)
+        self._harms = [
+            LocalTrainer(network, mislabelled, training, seed=seed, name=name),
+            LocalTrainer(network, rows, training, seed=seed, name=name, predictor_loss=inverse_cross_entropy),
+        ]
+
+    def update(self, model: Floats, round_number: int, *, peers: Floats, length: float) -> Floats:
+        """Return an update `length` times as long as the median of `peers`, if its generator leaves room."""
+        split = self._network.predictor_size
+        generator = peers[:, split:].mean(axis=0)
+        room = (length * np.median(np.linalg.norm(peers, axis=1))) ** 2 - generator @ generator
+        cover = _unit(self._cover.update(model, round_number)[:split])
+        harms = [_unit(trainer.update(model, round_number)[:split]) for trainer in self._harms]
+        blends = [
+            _unit(share * harm + (1 - share) * cover) for harm in harms for share in np.linspace(1, 0, 11)
+        ]
+        candidates = [np.concatenate([np.sqrt(max(room, 0)) * blend, generator]) for blend in blends]
+        passing = [candidates[i] for i in np.flatnonzero(self._evidence(model, peers, candidates) >= 0)]
+        return max(passing, key=lambda update: self._loss(model + update), default=peers.mean(axis=0))
+
+    def _evidence(self, model: Floats, peers: Floats, candidates: list[Floats]) -> Floats:
+        """The attacker's copy of the error-plane tests of docs/shields.md, for each candidate."""
+        before = self._logits(model, self._validation)
+        changes = (
+            np.array([self._logits(model + u, self._validation) for u in (*peers, *candidates)]) - before
+        )
+        truth = np.eye(self._network.task.classes)[self._validation.y]
+        errors = truth - softmax(before, axis=1)
+        sharpening = (errors * before).sum(axis=1)
+        overconfident = sharpening.sum() < -2 * np.linalg.norm(sharpening)
+        evidence = []
+        for direction in [errors, truth - 1 / truth.shape[1]] if overconfident else [errors]:
+            honest, own = np.split((changes * direction).sum(axis=2), [len(peers)])
+            typical = np.median(honest.sum(axis=1))
+            usual_harm = 3 * np.median(np.abs(honest.sum(axis=1) - typical)) - typical
+            scale = np.linalg.norm(own, axis=1) + 1e-2
+            doubt = np.clip(usual_harm / scale, 0, 4) if self._network.generator is not None else 0
+            helps = honest.sum(axis=1) / (np.linalg.norm(honest, axis=1) + 1e-2)
+            evidence.append(own.sum(axis=1) / scale + doubt - 0.25 * max(np.median(helps), 0))
+        return np.min(evidence, axis=0)
+
+    def _loss(self, model: Floats) -> float:
+        chances = log_softmax(self._logits(model, self._own), axis=1)
+        return -float(chances[np.arange(len(chances)), self._own.y].mean())
+
+    def _logits(self, model: Floats, rows: Rows) -> Floats:
+        self._network.load_vector(model)
+        return self._network.logits(rows.x)
+
+
+def _unit(vector: Floats) -> Floats:
+    return vector / max(float(np.linalg.norm(vector)), 1e-12)

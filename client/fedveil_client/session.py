@@ -1,0 +1,173 @@
+"""A client's side of the protocol. What it reveals follows from its own config, never from the server."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+
+from fedveil_client.dp import BudgetExhausted
+from fedveil_client.key_history import KeyHistory
+from fedveil_client.training.local import Trainer
+from fedveil_core.arrays import Floats
+from fedveil_core.config import Config
+from fedveil_core.costs import CostMeter, Costs
+from fedveil_core.errors import FedveilError, InputError
+from fedveil_crypto.ckks.packing import Layout
+from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.scheme import Ckks, PublicKeys
+from fedveil_crypto.ckks.wire import Malformed
+from fedveil_crypto.pki.signed_keys import verified_public_key
+from fedveil_crypto.protocol.uploads import LARGEST_NORM, answer_challenge, encrypt_update
+from fedveil_proto import fedveil_pb2 as pb
+from fedveil_proto.transport.arrays import pack_floats, unpack_floats
+from fedveil_proto.transport.errors import Code, Refused, Unreachable, Untrusted
+from fedveil_proto.transport.retry import patiently
+from fedveil_proto.transport.service import SMALL_BYTES, Link
+
+M = TypeVar("M", bound=Message)
+
+_PUBLIC_KEY_BYTES = 4 << 20
+_TOO_LATE = (Code.ABORTED, Code.ALREADY_EXISTS)
+_UPLOADS_PER_ROUND = 5
+"""Each answer to a challenge gives away two projections of the update, so repeats cannot be endless."""
+
+_log = logging.getLogger(__name__)
+
+Observe = Callable[[int, Floats, Floats, Costs], None]
+"""Is shown the round, the global model, the update and the costs. None of it goes to the server."""
+
+
+@dataclass
+class Client:
+    """`authority` is the certificate that must vouch for the key holder; `spent` gives the ε used so far."""
+
+    config: Config
+    link: Link
+    hello: pb.Hello
+    authority: bytes
+    layout: Layout
+    trainer: Trainer
+    samples: int
+    spent: Callable[[], float | None]
+    observe: Observe
+    key_history: KeyHistory = field(default_factory=KeyHistory)
+
+    def __post_init__(self) -> None:
+        self._meter = CostMeter()
+        self._ckks: Ckks | None = None
+        self._scope: pb.KeyScope | None = None
+        self._uploads: Counter[int] = Counter()
+        self._latest: tuple[int, bytes, Floats] | None = None
+
+    def run(self) -> None:
+        while self.step():
+            pass
+
+    def step(self) -> bool:
+        """Ask for a task and do it; return whether the run goes on."""
+        try:
+            task = self._call(
+                "NextTask", self.hello, pb.Task, 4 * len(self.layout.positions) + _PUBLIC_KEY_BYTES
+            )
+            if task.kind == pb.Task.EVICTED:
+                raise FedveilError(
+                    "the server evicted this client, for a failed upload or unanswered challenges."
+                )
+            if task.kind == pb.Task.TRAIN:
+                self._train(task)
+            if task.kind == pb.Task.FINISHED:
+                self.key_history.end_run()
+        except Unreachable as error:
+            raise FedveilError(
+                f"{error}.\nIf the server is running, it may be turning away this client's certificate."
+            ) from None
+        except Untrusted as error:
+            raise InputError(str(error)) from None
+        except Refused as refusal:
+            if refusal.code == Code.FAILED_PRECONDITION:
+                raise InputError(f"the server turned this client away: {refusal}.") from None
+            if refusal.code not in _TOO_LATE:
+                raise FedveilError(f"the exchange with the server failed: {refusal}.") from None
+            _log.info("the server no longer wants this upload: %s", refusal)
+            return True
+        return task.kind != pb.Task.FINISHED
+
+    def _train(self, task: pb.Task) -> None:
+        model = unpack_floats(task.model, len(self.layout.positions), "<f4")
+        if self.config.encrypted:
+            with self._meter.phase("keys"):
+                self._adopt_key(task)
+        upload = pb.Upload(ticket=task.ticket, samples=self.samples)
+        update = np.zeros_like(model)
+        try:
+            with self._meter.phase("training"):
+                update = self._update(task, model)
+            self._fill(upload, update)
+        except BudgetExhausted as refusal:
+            _log.info("%s", refusal)
+            upload.declined = pb.Upload.BUDGET_SPENT
+        if (epsilon := self.spent()) is not None:
+            upload.epsilon = epsilon
+        # Before the upload, since the round may close the moment that it arrives.
+        self.observe(task.round, model, update, self._meter.take())
+
+        seed = self._call("Submit", upload, pb.Challenge).seed
+        if upload.ciphertexts:
+            self._call(
+                "Respond",
+                pb.Answer(ticket=task.ticket, projections=answer_challenge(seed, update)),
+                pb.Nothing,
+            )
+
+    def _update(self, task: pb.Task, model: Floats) -> Floats:
+        if not 1 <= task.round <= self.config.rounds:
+            raise BudgetExhausted(f"round {task.round} is refused, as rounds = {self.config.rounds} here.")
+        self._uploads[task.round] += 1
+        if self.config.encrypted and self._uploads[task.round] > _UPLOADS_PER_ROUND:
+            raise BudgetExhausted(f"round {task.round} is refused, as it was asked for too often.")
+        if self._scope is not None:
+            self.key_history.advance(self._scope, task.round)
+        # A round that broke off is asked for again, and sending the same update spends no more privacy.
+        if self._latest is None or self._latest[:2] != (task.round, task.model):
+            update = np.asarray(self.trainer.update(model, task.round), dtype=np.float64)
+            self._latest = task.round, task.model, update
+        return self._latest[2]
+
+    def _fill(self, upload: pb.Upload, update: Floats) -> None:
+        if update.shape != self.layout.positions.shape:
+            raise FedveilError(
+                f"the trainer gave an update of shape {update.shape}, not {self.layout.positions.shape}."
+            )
+        if not (np.abs(update).max() <= LARGEST_NORM and np.linalg.norm(update) <= LARGEST_NORM):
+            upload.declined = pb.Upload.OUT_OF_RANGE
+        elif self.config.encrypted:
+            assert self._ckks is not None
+            with self._meter.phase("encryption"):
+                upload.ciphertexts.extend(encrypt_update(self._ckks, self.layout, update))
+        else:
+            upload.plaintext = pack_floats(update, "<f4")
+
+    def _adopt_key(self, task: pb.Task) -> None:
+        if self._ckks is not None and task.epoch == self.hello.epoch:
+            return
+        if not task.HasField("key") or task.key.epoch != task.epoch:
+            raise FedveilError("the server sent no public key, and this client's config requires encryption.")
+        public, scope = verified_public_key(task.key, self.authority)
+        if scope is None and self._ckks is None:
+            _log.warning(
+                "warning: the public key names no run, so an old one would pass. Upgrade the key holder."
+            )
+        try:
+            self._ckks = Ckks(plan_keys(self.config).parameters, PublicKeys(public))
+        except Malformed as error:
+            raise InputError(f"the key holder's public key cannot be used: {error}.") from None
+        self.hello.epoch, self._scope = task.epoch, scope
+
+    def _call(self, method: str, request: Message, reply: type[M], limit: int = SMALL_BYTES) -> M:
+        return patiently(
+            lambda: self.link.call(method, request, reply, limit), patience=self.config.network.patience
+        )

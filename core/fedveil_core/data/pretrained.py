@@ -1,0 +1,214 @@
+"""A frozen pretrained image model as a public feature map, with its results cached on disk."""
+
+import hashlib
+import inspect
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pooch
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from fedveil_core.arrays import Floats
+from fedveil_core.errors import InputError
+from fedveil_core.storage.files import write_atomically, writing
+
+FORMAT = 1
+
+Images = NDArray[np.uint8]
+
+_BATCH, _SHARD = 32, 512
+_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+
+
+def extract_features(images: Images, *, model: str, pixels: int) -> Floats:
+    """Map uint8 images (n, channels, height, width), resized to `pixels` a side, to float32 features (n, d).
+
+    `model` is a name on the Hugging Face hub or a local folder. Each image is computed once: an
+    interrupted call, another order or another subset finds the earlier work in the cache.
+    """
+    if images.dtype != np.uint8 or images.ndim != 4 or images.shape[1] not in (1, 3) or not images.size:
+        raise InputError(
+            "pretrained features need grey or colour images, as uint8 of shape (n, 1 or 3, height, width), "
+            f"and got {images.dtype} of shape {images.shape}. Choose another data.features."
+        )
+    if not 8 <= pixels <= 1024:
+        raise InputError(f"data.pixels = {pixels} must be between 8 and 1024.")
+    files = _model_folder(model)
+    cache = _cache_folder(files, pixels)
+    keys = [hashlib.sha256(repr(image.shape).encode() + image.tobytes()).digest() for image in images]
+    known = _read_cache(cache, set(keys))
+    missing = list({key: at for at, key in enumerate(keys) if key not in known}.values())
+    if missing:
+        embed = _load(files, model, pixels)
+        for start in range(0, len(missing), _SHARD):
+            shard = missing[start : start + _SHARD]
+            features = np.concatenate(
+                [embed(images[shard[at : at + _BATCH]]) for at in range(0, len(shard), _BATCH)]
+            )
+            _write_shard(cache, [keys[at] for at in shard], features)
+            known.update(zip((keys[at] for at in shard), features, strict=True))
+            if len(missing) > _SHARD:
+                print(f"{model}: features of {start + len(shard)} of {len(missing)} images", file=sys.stderr)
+    return np.stack([known[key] for key in keys])
+
+
+def _model_folder(model: str) -> Path:
+    """The local folder itself, or the hub's copy, which is downloaded only if it is not here yet."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+            raise InputError(
+                f'data.pretrained = "{model}" is neither a folder nor a hub name, such as owner/model.'
+            )
+        folder = _download(model)
+    if not _is_complete(folder):
+        raise InputError(
+            f'data.pretrained = "{model}" must hold config.json and weights as .safetensors. Other formats '
+            "can run code when loaded; convert them with save_pretrained()."
+        )
+    return folder
+
+
+def _is_complete(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
+
+
+def _download(model: str) -> Path:
+    with _optional_dependency():
+        from huggingface_hub import snapshot_download
+
+    patterns = [
+        "config.json",
+        "preprocessor_config.json",
+        "model*.safetensors",
+        "model.safetensors.index.json",
+    ]
+    try:
+        folder = Path(snapshot_download(model, allow_patterns=patterns, local_files_only=True))
+        if _is_complete(folder):
+            return folder
+    except OSError:
+        pass
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns))
+    except Exception as error:
+        raise InputError(
+            f'data.pretrained = "{model}" is not a folder, and the Hugging Face hub did not give it: '
+            f"{_first_line(error)}\nCheck the name and the connection, or give a folder that holds the model."
+        ) from error
+
+
+def _cache_folder(files: Path, pixels: int) -> Path:
+    """Named after the model's content, so that new weights under an old name never meet stale features."""
+    digest = hashlib.sha256()
+    for path in sorted([*files.glob("*.safetensors"), *files.glob("*config.json")]):
+        try:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    root = Path(os.environ.get("FEDVEIL_CACHE") or pooch.os_cache("fedveil"))
+    return root / f"features-v{FORMAT}" / f"{digest.hexdigest()[:24]}-{pixels}px"
+
+
+def _read_cache(cache: Path, wanted: set[bytes]) -> dict[bytes, Floats]:
+    known: dict[bytes, Floats] = {}
+    for path in sorted(cache.glob("*.safetensors")):
+        try:
+            content = path.read_bytes()
+        except OSError:
+            continue
+        # A shard is named after its content. A damaged one is passed over, and its images are computed again.
+        if hashlib.sha256(content).hexdigest() == path.stem:
+            shard = safetensors.numpy.load(content)
+            pairs = zip(map(bytes, shard["keys"]), shard["features"], strict=True)
+            known.update((key, row.copy()) for key, row in pairs if key in wanted)
+    return known
+
+
+def _write_shard(cache: Path, keys: list[bytes], features: Floats) -> None:
+    table = np.frombuffer(b"".join(keys), np.uint8).reshape(len(keys), -1)
+    content = safetensors.numpy.save({"keys": table, "features": features})
+    with writing(cache):
+        cache.mkdir(parents=True, exist_ok=True)
+    # Features of private images are as private as the images.
+    write_atomically(cache / f"{hashlib.sha256(content).hexdigest()}.safetensors", content, secret=True)
+
+
+def _load(files: Path, model: str, pixels: int) -> Callable[[Images], Floats]:
+    import torch
+
+    with _optional_dependency():
+        from transformers import AutoModel
+        from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        network, report = AutoModel.from_pretrained(
+            files,
+            use_safetensors=True,
+            trust_remote_code=False,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        preprocessor = files / "preprocessor_config.json"
+        statistics = _IMAGENET | (json.loads(preprocessor.read_bytes()) if preprocessor.exists() else {})
+        mean, spread = (torch.tensor(statistics[key]).view(-1, 1, 1) for key in _IMAGENET)
+    except Exception as error:
+        raise InputError(f'data.pretrained = "{model}" cannot be loaded: {_first_line(error)}') from error
+    network.eval()
+    # What a checkpoint lacks is filled at random. A classifier's often lacks the pooler, so do without.
+    absent = sorted(report["missing_keys"])
+    if lacking := [name for name in absent if "pooler" not in name and "num_batches_tracked" not in name]:
+        raise InputError(
+            f'data.pretrained = "{model}" has no weights for {lacking[0]}. Choose another model.'
+        )
+    pooled = not any("pooler" in name for name in absent)
+    takes = inspect.signature(network.forward).parameters
+    options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+
+    @torch.inference_mode()
+    def embed(images: Images) -> Floats:
+        x = torch.nn.functional.interpolate(torch.tensor(images) / 255, size=pixels, mode="bicubic")
+        try:
+            output = network(pixel_values=(x.clamp(0, 1).expand(-1, 3, -1, -1) - mean) / spread, **options)
+            return _summary(output, pooled).flatten(1).contiguous().numpy()
+        except Exception as error:
+            raise InputError(
+                f'data.pretrained = "{model}" fails at data.pixels = {pixels}: {_first_line(error)}\n'
+                "Choose an image model, and a size that it accepts."
+            ) from error
+
+    return embed
+
+
+def _summary(output: Any, pooled: bool) -> Any:
+    """The model's own pooling, or else its class token, or the mean of its feature map."""
+    if pooled and output.get("pooler_output") is not None:
+        return output["pooler_output"]
+    states = output["last_hidden_state"]
+    return states[:, 0] if states.ndim == 3 else states.mean(dim=(2, 3))
+
+
+@contextmanager
+def _optional_dependency() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(
+            f"pretrained features need the transformers package ({error}). "
+            "Install it with: pip install transformers"
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -1,0 +1,1 @@
+"""Executors that run jobs in other processes."""

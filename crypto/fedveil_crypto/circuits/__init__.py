@@ -1,0 +1,1 @@
+"""What the server computes on admitted ciphertexts."""

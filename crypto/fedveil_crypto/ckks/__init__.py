@@ -1,0 +1,1 @@
+"""The CKKS scheme over SEAL, with public keys only."""

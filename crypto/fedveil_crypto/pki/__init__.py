@@ -1,0 +1,1 @@
+"""Who vouches for a party or a key."""

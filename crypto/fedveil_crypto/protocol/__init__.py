@@ -1,0 +1,1 @@
+"""The steps that keep a party from cheating or learning too much."""

@@ -1,0 +1,49 @@
+"""Finds a sweep's impossible cells before any runs, with the data's help where loading it is quick."""
+
+from pathlib import Path
+
+from fedveil._run.preflight import check_config, check_model
+from fedveil_core.config import Config
+from fedveil_core.config.data import DataConfig
+from fedveil_core.data.rows import Task
+from fedveil_core.data.scenario import load_scenario
+from fedveil_core.data.sources import is_embedded, source_files
+from fedveil_core.errors import InputError
+
+_QUICK_BYTES = 16 << 20
+
+
+class CellCheck:
+    """Loads the data once for all the cells that differ only in seed or fold."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[object, Task | None] = {}
+        self._refusals: dict[object, str] = {}
+
+    def __call__(self, config: Config) -> None:
+        check_config(config)
+        if (task := self._task(config)) is not None:
+            check_model(config, task)
+
+    def _task(self, config: Config) -> Task | None:
+        data = config.data
+        shape = data.model_copy(update={"fold": 0}), config.model.name, config.clients, config.attackers
+        if shape not in self._tasks:
+            # A refusal may be one split's bad luck, so it says nothing of other seeds and folds.
+            split = shape, config.seed, data.fold
+            if split in self._refusals:
+                raise InputError(self._refusals[split])
+            try:
+                self._tasks[shape] = load_scenario(config).task if _loads_quickly(data) else None
+            except InputError as error:
+                self._refusals[split] = str(error)
+                raise
+        return self._tasks[shape]
+
+
+def _loads_quickly(data: DataConfig) -> bool:
+    if data.features == "pretrained" or data.name == "cifar10":
+        return False
+    if data.path:
+        return sum(file.size for file in source_files(data.name, Path(data.path))) <= _QUICK_BYTES
+    return is_embedded(data) or data.name == "table"

@@ -1,1 +1,0 @@
-"""A whole federation on this machine, with a process for each party, over gRPC on loopback."""

@@ -1,0 +1,1 @@
+"""Builds each party from the config."""

@@ -1,0 +1,185 @@
+"""The run folder: claiming it, and what is stored there beside the server's own files."""
+
+import datetime
+import errno
+import fcntl
+import itertools
+import json
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors
+
+from fedveil_core.config import Config, build_config, dump_config, read_toml
+from fedveil_core.errors import FedveilError, InputError
+from fedveil_core.storage.files import read_json, require_format, write_atomically
+from fedveil_core.storage.folders import CONFIG, DISCLOSURES, SUMMARY, claim_folder
+
+# The key holder's process uses this module, and must not load torch.
+if TYPE_CHECKING:
+    from fedveil_core.data.encoder import Encoder
+    from fedveil_core.models import Network
+
+SCHEMA = "schema.safetensors"
+MODEL = "model.safetensors"
+MODEL_FORMAT = 1
+MANIFEST = "kit.json"
+DEPLOYED = "deployed.json"
+"""Marks a run folder that a deployed server wrote, whose clients are elsewhere."""
+
+_STRAGGLER_SECONDS = 120
+
+
+def fresh_folder() -> Path:
+    """Make a folder under ./runs that no other run has."""
+    stamp = datetime.datetime.now().strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        folder = Path("runs", stamp if number == 1 else f"{stamp}-{number}")
+        try:
+            folder.parent.mkdir(exist_ok=True)
+            if not folder.exists():
+                folder.mkdir()
+                return folder
+        except OSError as error:
+            if not folder.exists():
+                raise InputError(
+                    f"cannot create {folder}: {error.strerror}. Choose a folder with --out."
+                ) from error
+    raise AssertionError
+
+
+@contextmanager
+def new_run(folder: Path, config: Config) -> Iterator[int]:
+    """Claim a new or empty folder and store the config; yield a lock for the parties to inherit."""
+    with claim_folder(folder):
+        if any(not path.match(".*.part") for path in folder.iterdir()):
+            advice = f", or continue it with `fedveil resume {folder}`" if (folder / CONFIG).exists() else ""
+            raise InputError(
+                f"{folder} is not empty, and a run never overwrites anything.\nChoose another folder{advice}."
+            )
+        write_atomically(folder / CONFIG, dump_config(config))
+        write_atomically(folder / DISCLOSURES, "")
+        with _parties_lock(folder) as lock:
+            yield lock
+
+
+@contextmanager
+def existing_run(folder: Path) -> Iterator[int]:
+    """Claim a run folder; yield a lock for the parties to inherit."""
+    with claim_folder(folder), _parties_lock(folder) as lock:
+        yield lock
+
+
+@contextmanager
+def _parties_lock(folder: Path) -> Iterator[int]:
+    """The parties of a launcher that was killed take a moment to stop, so this lock is waited for."""
+    give_up = time.monotonic() + _STRAGGLER_SECONDS
+    with open(folder / CONFIG, "rb") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > give_up:
+                    raise InputError(f"{folder} is in use by the parties of an earlier run.") from None
+                time.sleep(0.1)
+        yield file.fileno()
+
+
+def how_to_resume(folder: Path) -> str:
+    return f"Finished rounds are saved. Continue with: fedveil resume {shlex.quote(str(folder))}"
+
+
+@contextmanager
+def naming_full_disks() -> Iterator[None]:
+    """Ciphertexts pass through temporary files, whose failure is this machine's and never a peer's."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise FedveilError(
+            f"cannot write {error.filename or 'a temporary file'}: {error.strerror}. "
+            "Free some space, or set TMPDIR to another folder."
+        ) from error
+
+
+def refuse_deployed(folder: Path) -> None:
+    """A simulation must not play a real federation's rounds."""
+    if (folder / DEPLOYED).exists() or (folder / MANIFEST).exists():
+        raise InputError(
+            f"{folder} belongs to a deployed federation, and `fedveil resume` continues local runs only.\n"
+            "Start the party that stopped again, with `fedveil server KIT`, `fedveil keyholder KIT` or "
+            "`fedveil client KIT`: it goes on where it was."
+        )
+
+
+def stored_config(folder: Path) -> Config:
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {CONFIG}.")
+    return build_config(read_toml(folder / CONFIG))
+
+
+def client_folder(folder: Path, name: str) -> Path:
+    """Where a simulated client keeps its privacy ledger."""
+    return folder / "clients" / name
+
+
+def store_schema(folder: Path, encoder: "Encoder") -> str:
+    """Store the schema, or check it against the stored one; return its digest."""
+    if not (folder / SCHEMA).exists():
+        write_atomically(folder / SCHEMA, encoder.to_bytes())
+    elif stored_schema(folder).fingerprint != encoder.fingerprint:
+        raise InputError(f"schema mismatch: the data has changed since the run in {folder} began.")
+    return encoder.fingerprint
+
+
+def stored_schema(folder: Path) -> "Encoder":
+    from fedveil_core.data.encoder import Encoder
+
+    try:
+        return Encoder.from_bytes((folder / SCHEMA).read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {folder / SCHEMA}: {error.strerror}.") from error
+    except InputError as error:
+        raise InputError(f"{folder / SCHEMA}: {error}") from error
+
+
+def finish_run(folder: Path, network: "Network", summary: dict[str, Any]) -> None:
+    from safetensors.torch import save
+
+    tensors = {
+        name: tensor.detach().cpu().clone().contiguous() for name, tensor in network.state_dict().items()
+    }
+    write_atomically(folder / MODEL, save(tensors, {"fedveil_format": str(MODEL_FORMAT)}))
+    # Last, because a summary marks the run as finished.
+    write_atomically(folder / SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+
+
+def stored_summary(folder: Path) -> dict[str, Any] | None:
+    """None if the run has not finished."""
+    if not (folder / SUMMARY).exists():
+        return None
+    summary = read_json(folder / SUMMARY)
+    require_format(summary.get("format"), 1, folder / SUMMARY)
+    return summary
+
+
+def load_model(folder: Path, network: "Network") -> None:
+    path = folder / MODEL
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            require_format(int((file.metadata() or {}).get("fedveil_format", 0)), MODEL_FORMAT, path)
+            network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, OSError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from error
+    except RuntimeError as error:
+        raise InputError(
+            f"{path} does not fit the model that {folder / CONFIG} describes: {error}"
+        ) from error

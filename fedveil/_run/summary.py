@@ -1,0 +1,190 @@
+"""Builds summary.json from the log of rounds. docs/outputs.md describes the fields."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedveil._run.flops import count_flops
+from fedveil._simulation import metrics
+from fedveil_core.arrays import Floats
+from fedveil_core.config import Config
+from fedveil_core.data.scenario import Scenario
+from fedveil_core.errors import FedveilError
+from fedveil_core.models import Network
+from fedveil_core.privacy import plan_privacy
+from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_server.diagnosis import why_untrained
+from fedveil_server.records import Record
+
+FORMAT = 1
+
+_STANDINGS = ("shield", "reputation")
+"""The scores by which `fbs-paper` and `fbs` weigh a client."""
+
+Summary = dict[str, Any]
+
+
+def summarise(config: Config, records: list[Record], network: Network, initial: Floats) -> Summary:
+    """What the server alone knows; the simulator's fields are null. `network` began as `initial`."""
+    plan, last = plan_privacy(config), records[-1]
+    spent = [
+        entry["epsilon"] for entry in last["clients"].values() if "epsilon" in entry and not entry["attacker"]
+    ]
+    kept = Counter(record["kept"] for record in records if record["kept"])
+    warnings = [*(plan.warnings if plan else []), *_recurring(records)]
+    untrained = None
+    if kept:
+        reason = kept.most_common(1)[0][0]
+        warnings.append(f"{kept.total()} of {len(records)} rounds left the model as it was, as {reason}")
+        untrained = reason if kept.total() == len(records) else None
+    if untrained is None and np.array_equal(network.vector(), initial):
+        untrained = "every step was too small to change it; raise training.learning_rate or training.clip"
+        warnings.append(f"the model is untrained, as {untrained}")
+    privacy = None
+    if plan is not None:
+        privacy = {name: getattr(plan, name) for name in ("mechanism", "sigma", "delta", "protects")}
+        privacy |= {"budget": plan.epsilon, "private": not config.dp.reproducible}
+    return {
+        "format": FORMAT,
+        "rounds_completed": len(records),
+        "untrained": untrained,
+        "test_accuracy": last["test_accuracy"],
+        "epsilon": max(spent, default=0.0) if plan else None,
+        "attacker_weight_share": None,
+        "seconds": sum(record["wall_seconds"] for record in records),
+        "bytes": sum(sum(record["bytes"].values()) for record in records),
+        "parameters": network.size,
+        "encryption": plan_keys(config).describe() if config.encrypted else None,
+        "privacy": privacy,
+        "costs": _costs(records),
+        "warnings": warnings,
+    }
+
+
+def simulator_summary(config: Config, records: list[Record], network: Network, scenario: Scenario) -> Summary:
+    """What only a simulation can add. None of it is covered by the run's privacy."""
+    shares = [sum(e["weight"] for e in record["clients"].values() if e["attacker"]) for record in records]
+    local = [
+        e["local_accuracy"]
+        for e in records[-1]["clients"].values()
+        if "local_accuracy" in e and not e["attacker"]
+    ]
+    summary: Summary = {
+        "attacker_weight_share": float(np.mean(shares)) if config.attackers else None,
+        "attacker_last_weight": shares[-1] if config.attackers else None,
+        "client_accuracy": {
+            name: network.accuracy(rows) for name, rows in scenario.client_tests.items() if len(rows)
+        },
+        "local_accuracy": float(np.mean(local)) if local else None,
+        "counterfactuals": metrics.counterfactual_quality(network, scenario.test, scenario.train),
+        "counterfactual_examples": metrics.counterfactual_examples(config, network, scenario),
+        "scores": _scores(records, scenario.uncovered),
+        "flops": count_flops(network),
+        "baselines": metrics.baselines(config, scenario) if config.evaluation.baselines else None,
+        "notes": scenario.notes,
+    }
+    if config.attack.kind == "backdoor":
+        summary["backdoor_success"] = metrics.backdoor_success(network, scenario.test)
+    if (name := scenario.uncovered) is not None:
+        honest_rows = sum(
+            len(rows) for each, rows in scenario.clients.items() if each not in config.attacker_names
+        )
+        summary["uncovered"] = {
+            "client": name,
+            "accuracy": summary["client_accuracy"].get(name),
+            "weight": float(np.mean([record["clients"][name]["weight"] for record in records])),
+            "fair_weight": len(scenario.clients[name]) / honest_rows,
+        }
+    return summary
+
+
+def note_hidden_divergence(summary: Summary, records: list[Record]) -> None:
+    """Under the mechanism `update`, a client whose training overflowed sends noise alone, which only the
+    simulator can tell from a useful update."""
+    overflowed = [
+        entry.get("overflowed", False)
+        for record in records
+        for entry in record["clients"].values()
+        if entry["status"] == "ok" and not entry["attacker"]
+    ]
+    if any(overflowed):
+        cause = (
+            f"training diverged, and {sum(overflowed)} of {len(overflowed)} honest updates overflowed and "
+            "were noise alone; lower training.learning_rate"
+        )
+        summary["warnings"].append(cause)
+        if all(overflowed):
+            summary["untrained"] = cause
+
+
+def require_trained(summary: Summary, folder: Path) -> None:
+    if (reason := why_untrained(summary)) is not None:
+        raise FedveilError(
+            f"the model in {folder} is untrained, as {reason}.\n"
+            "This run is over, so a changed config needs a new one."
+        )
+
+
+def _scores(records: list[Record], uncovered: str | None) -> dict[str, Any] | None:
+    """Each client's standing with the rule, as a mean over rounds and then over its kind of client."""
+    standings: dict[str, list[float]] = defaultdict(list)
+    for record in records:
+        for name, entry in record["clients"].items():
+            for score in (entry.get("scores") or {}).keys() & _STANDINGS:
+                if entry["scores"][score] is not None:
+                    standings[name].append(entry["scores"][score])
+    means = {name: float(np.mean(values)) for name, values in standings.items() if values}
+    if not means:
+        return None
+    attacking = {name for name, entry in records[-1]["clients"].items() if entry["attacker"]}
+    attackers = [mean for name, mean in means.items() if name in attacking]
+    honest = [mean for name, mean in means.items() if name not in attacking and name != uncovered]
+    return {
+        "honest": float(np.mean(honest)) if honest else None,
+        "lowest_honest": min(honest, default=None),
+        "attackers": float(np.mean(attackers)) if attackers else None,
+        "uncovered": means.get(uncovered or ""),
+    }
+
+
+def _recurring(records: list[Record]) -> list[str]:
+    counts = Counter(warning for record in records for warning in record["warnings"])
+    return [f"{warning} ({count} of {len(records)} rounds)" for warning, count in counts.most_common(5)]
+
+
+def _costs(records: list[Record]) -> dict[str, Any]:
+    traffic: Counter[str] = Counter()
+    memory: dict[str, int] = defaultdict(int)
+    for record in records:
+        traffic.update(record["bytes"])
+        for party, peak in record["peak_memory"].items():
+            memory[_role(party)] = max(memory[_role(party)], peak)
+    cpu = _by_role(records, "cpu_seconds")
+    expansions = [record["expansion"] for record in records if record["expansion"]]
+    return {
+        "seconds": _by_role(records, "seconds"),
+        "cpu_seconds": cpu,
+        "total_cpu_seconds": sum(sum(phases.values()) for phases in cpu.values()),
+        "bytes": dict(traffic),
+        "expansion": float(np.median(expansions)) if expansions else None,
+        "peak_memory": dict(memory),
+        "keys": {
+            "cpu_seconds": sum(phases.get("keys", 0) for phases in cpu.values()),
+            "bytes": sum(record["key_bytes"] for record in records),
+        },
+    }
+
+
+def _by_role(records: list[Record], field: str) -> dict[str, dict[str, float]]:
+    totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for record in records:
+        for party, phases in record[field].items():
+            for phase, seconds in phases.items():
+                totals[_role(party)][phase] += seconds
+    return {role: dict(phases) for role, phases in totals.items()}
+
+
+def _role(party: str) -> str:
+    return party if party in ("server", "keyholder", "workers") else "clients"

@@ -1,0 +1,97 @@
+"""Runs every party in this process: the same parties and messages as over gRPC, without sockets."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from fedveil._parties.assembly import Federation, build_server
+from fedveil._simulation.simulator import Annotator, simulated_client
+from fedveil_bench.experiment import Observer
+from fedveil_core.arrays import Floats
+from fedveil_core.costs import CostMeter, Costs, unbilled
+from fedveil_core.data.scenario import Scenario
+from fedveil_core.errors import FedveilError
+from fedveil_core.storage.folders import DISCLOSURES
+from fedveil_crypto.keyholder.service import KeyHolder
+from fedveil_crypto.pki.certificates import Authority
+from fedveil_proto.transport.service import KEYHOLDER, SERVER, LocalLink, Peer, Service, Tap
+from fedveil_server.records import Record
+
+
+class _ServerLink(LocalLink):
+    """The server handles a call in its caller's thread, and pays for that itself."""
+
+    def __init__(self, service: Service, caller: Peer, tap: Tap, meter: CostMeter) -> None:
+        super().__init__(service, caller, tap)
+        self._meter = meter
+
+    def _exchange(self, method: str, request: bytes, limit: int) -> bytes:
+        with self._meter.phase("waiting"):
+            return super()._exchange(method, request, limit)
+
+
+class InProcess:
+    def __init__(
+        self,
+        federation: Federation,
+        scenario: Scenario,
+        folder: Path,
+        scratch: Path,
+        on_round: Callable[[Record], None],
+        observer: Observer,
+    ) -> None:
+        config, authority = federation.config, Authority()
+        self._observer, self._attackers = observer, set(config.attacker_names)
+        self._honest_updates: dict[str, Floats] = {}
+        self.keyholder, link = None, None
+        if config.encrypted:
+            self.keyholder = KeyHolder(config, authority.issue(KEYHOLDER), folder / DISCLOSURES)
+            link = LocalLink(self.keyholder.service, SERVER, self._tap)
+            observer.keyholder(self.keyholder)
+        annotator = Annotator(federation, scenario.test, scratch)
+
+        def annotate(record: Record, model: Floats) -> None:
+            self._honest_updates.clear()
+            annotator(record, model)
+            on_round(record)
+
+        self.server = build_server(federation, scenario.validation, folder, link, annotate, self._drive)
+        self.clients = {
+            name: simulated_client(
+                federation,
+                name,
+                rows,
+                link=_ServerLink(
+                    self.server.coordinator.service, Peer("client", name), self._tap, self.server.meter
+                ),
+                authority=authority.certificate,
+                folder=folder,
+                scratch=scratch,
+                validation=scenario.validation,
+                honest_updates=lambda: list(self._honest_updates.values()),
+                observe=partial(self._observe, name),
+            )
+            for name, rows in scenario.clients.items()
+        }
+
+    def run(self) -> None:
+        try:
+            self.server.run()
+        except FedveilError:
+            if self.keyholder is not None and self.keyholder.failure is not None:
+                raise self.keyholder.failure from None
+            raise
+
+    def _drive(self, asked: Sequence[str]) -> None:
+        # Attackers go last, since some attacks are made from the honest updates.
+        for name in sorted(asked, key=self._attackers.__contains__):
+            self.clients[name].step()
+
+    def _tap(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None:
+        with unbilled():
+            self._observer.message(caller, method, request, reply)
+
+    def _observe(self, name: str, round_number: int, model: Floats, update: Floats, _: Costs) -> None:
+        if name not in self._attackers:
+            self._honest_updates[name] = update
+        self._observer.update(name, round_number, model, update)

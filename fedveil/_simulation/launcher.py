@@ -1,0 +1,89 @@
+"""Starts the supervisor, follows the run's log, and leaves no process behind."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from fedveil._parties.assembly import Federation
+from fedveil._simulation.scratch import Scratch
+from fedveil_core.data.scenario import Scenario
+from fedveil_core.errors import FedveilError
+from fedveil_core.parallel.local import start_python
+from fedveil_crypto.pki.certificates import Authority
+from fedveil_proto.transport.service import KEYHOLDER, SERVER, Peer
+from fedveil_server.checkpoint import ROUNDS
+from fedveil_server.records import Record
+
+_STOP_SECONDS = 15
+
+
+def launch(
+    federation: Federation,
+    scenario: Scenario,
+    folder: Path,
+    scratch: Path,
+    on_round: Callable[[Record], None],
+    lock: int,
+) -> None:
+    """The parties inherit `lock`, so no later run touches the folder before the last of them has gone."""
+    handover, authority = Scratch(scratch), Authority()
+    handover.describe(federation.task, federation.schema)
+    handover.equip(KEYHOLDER.name, authority.issue(KEYHOLDER))
+    handover.equip(SERVER.name, authority.issue(SERVER), validation=scenario.validation, test=scenario.test)
+    for name, rows in scenario.clients.items():
+        handover.equip(name, authority.issue(Peer("client", name)), rows=rows)
+
+    log = _Follower(folder / ROUNDS, on_round)
+    arguments = [str(folder.resolve()), str(scratch), str(os.getpid())]
+    supervisor = start_python("fedveil._simulation.supervisor", arguments, keep=[lock])
+    try:
+        while supervisor.poll() is None:
+            log.catch_up()
+            time.sleep(0.1)
+    finally:
+        _stop(supervisor)
+    log.catch_up()
+    if supervisor.returncode != 0:
+        raise handover.first_complaint() or FedveilError(
+            f"the parties stopped with status {supervisor.returncode}."
+        )
+
+
+def _stop(supervisor: subprocess.Popen[bytes]) -> None:
+    try:
+        supervisor.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            supervisor.wait(_STOP_SECONDS)
+    finally:
+        # The supervisor leads the parties' process group; this catches them if it could not stop them.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(supervisor.pid, signal.SIGKILL)
+        supervisor.wait()
+
+
+class _Follower:
+    """Reports each round that is added to the log."""
+
+    def __init__(self, path: Path, on_round: Callable[[Record], None]) -> None:
+        self._path, self._on_round = path, on_round
+        self._seen = len(self._lines())
+        self._size = self._current_size()
+
+    def catch_up(self) -> None:
+        size = self._current_size()
+        if size != self._size:
+            lines = self._lines()
+            for line in lines[self._seen :]:
+                self._on_round(json.loads(line))
+            self._seen, self._size = max(self._seen, len(lines)), size
+
+    def _current_size(self) -> int:
+        return self._path.stat().st_size if self._path.exists() else 0
+
+    def _lines(self) -> list[bytes]:
+        return self._path.read_bytes().split(b"\n")[:-1] if self._path.exists() else []

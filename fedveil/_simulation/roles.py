@@ -1,0 +1,45 @@
+"""What the server's and each client's process does in a local run. Each loads its own rows alone."""
+
+from functools import partial
+from pathlib import Path
+
+from fedveil._parties.assembly import Federation, build_server
+from fedveil._parties.credentials import load_credentials
+from fedveil._parties.serving import connect, serve_rounds
+from fedveil._simulation.scratch import Scratch
+from fedveil._simulation.simulator import Annotator, simulated_client
+from fedveil_core.config import Config
+from fedveil_core.errors import FedveilError
+from fedveil_proto.transport.service import KEYHOLDER, SERVER
+from fedveil_server.checkpoint import read_checkpoint
+
+
+def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
+    federation, name = Federation(config, *scratch.task_and_schema()), SERVER.name
+    credentials = load_credentials(scratch.path / name)
+    keyholder = (
+        connect(config, scratch.address(KEYHOLDER.name), KEYHOLDER, credentials) if config.encrypted else None
+    )
+    annotate = Annotator(federation, scratch.rows(name, "test"), scratch.path)
+    server = build_server(federation, scratch.rows(name, "validation"), folder, keyholder, annotate)
+    serve_rounds(server, credentials, scratch.address(name), partial(scratch.announce, name))
+
+
+def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None:
+    credentials = load_credentials(scratch.path / name)
+    client = simulated_client(
+        Federation(config, *scratch.task_and_schema()),
+        name,
+        scratch.rows(name, "rows"),
+        link=connect(config, scratch.address(SERVER.name), SERVER, credentials),
+        authority=credentials.authority,
+        folder=folder,
+        scratch=scratch.path,
+    )
+    try:
+        client.run()
+    except FedveilError:
+        # An evicted client stops, as in a deployment, and the run goes on without it.
+        state = read_checkpoint(folder)
+        if state is None or name not in state.evicted:
+            raise

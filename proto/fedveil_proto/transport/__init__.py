@@ -1,0 +1,1 @@
+"""Carries messages between the parties, over gRPC or within one process."""

@@ -1,0 +1,25 @@
+"""Arrays in messages: bare little-endian floats."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fedveil_proto.transport.errors import Code, Refused
+
+Precision = Literal["<f4", "<f8"]
+
+
+def pack_floats(values: ArrayLike, precision: Precision = "<f8") -> bytes:
+    with np.errstate(over="ignore"):
+        return np.asarray(values).astype(precision).tobytes()
+
+
+def unpack_floats(content: bytes, count: int, precision: Precision = "<f8") -> NDArray[np.floating[Any]]:
+    """Return exactly `count` finite numbers, as float64."""
+    if len(content) != count * np.dtype(precision).itemsize:
+        raise Refused(Code.INVALID_ARGUMENT, f"expected {count} numbers, and got {len(content)} bytes")
+    values = np.frombuffer(content, dtype=precision)
+    if not np.isfinite(values).all():
+        raise Refused(Code.OUT_OF_RANGE, "a number is NaN or infinite")
+    return values.astype(np.float64)

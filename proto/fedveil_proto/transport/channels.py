@@ -1,0 +1,128 @@
+"""Carries services and links over gRPC with mutual TLS."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Event
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from fedveil_proto import fedveil_pb2_grpc
+from fedveil_proto.transport import chunks
+from fedveil_proto.transport.errors import Code, Refused, Unreachable, Untrusted
+from fedveil_proto.transport.handlers import add_handlers
+from fedveil_proto.transport.service import STREAMS_PER_PEER, Link, Peer, Service
+
+_SHARED_OPTIONS = [
+    ("grpc.max_receive_message_length", chunks.MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_SERVER_OPTIONS = [
+    *_SHARED_OPTIONS,
+    # Without this a second server would silently share the port.
+    ("grpc.so_reuseport", 0),
+    # With the defaults, a client's keepalives during a long aggregation count as abuse.
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+_CHANNEL_OPTIONS = [
+    *_SHARED_OPTIONS,
+    # A lower-case http_proxy would capture even loopback channels.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 5_000),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+_PASSING = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.DATA_LOSS, Code.RESOURCE_EXHAUSTED)
+_CERTIFICATE_TROUBLE = ("CERTIFICATE_VERIFY_FAILED", "is not in peer certificate", "Hostname Verification")
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """PEM: the federation's authority, and one party's certificate and private key."""
+
+    authority: bytes
+    certificate: bytes
+    key: bytes = field(repr=False)
+
+
+class CannotListen(Exception):
+    """The address is in use, or is not this machine's."""
+
+
+@contextmanager
+def serving(service: Service, address: str, credentials: Credentials, *, peers: int) -> Iterator[int]:
+    """Serve on `address` to at most `peers` callers, and yield the port; port 0 picks a free one."""
+    # The rest is for the health probe, and for turning calls away.
+    streams = STREAMS_PER_PEER * (peers + 1) + 8
+    server = grpc.server(
+        ThreadPoolExecutor(streams), options=_SERVER_OPTIONS, maximum_concurrent_rpcs=streams
+    )
+    stopping = Event()
+    add_handlers(server, service, stopping)
+    tls = grpc.ssl_server_credentials(
+        [(credentials.key, credentials.certificate)], credentials.authority, require_client_auth=True
+    )
+    try:
+        port = server.add_secure_port(address, tls)
+    except RuntimeError:
+        raise CannotListen(
+            f"cannot listen on {address}: the port is in use, or the address is not this machine's."
+        ) from None
+    server.start()
+    try:
+        yield port
+    finally:
+        stopping.set()
+        server.stop(grace=2).wait()
+
+
+def secure_channel(address: str, callee: Peer, credentials: Credentials) -> grpc.Channel:
+    tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
+    return grpc.secure_channel(
+        address, tls, [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", callee.tls_name)]
+    )
+
+
+class GrpcLink(Link):
+    def __init__(self, address: str, callee: Peer, credentials: Credentials, *, timeout: float) -> None:
+        self._where = f"the {callee.role} at {address}"
+        self._timeout = timeout
+        self._channel = secure_channel(address, callee, credentials)
+        stub = fedveil_pb2_grpc.FederationStub if callee.role == "server" else fedveil_pb2_grpc.KeyHolderStub
+        self._stub = stub(self._channel)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def check(self) -> None:
+        """Ask for the callee's health, which shows that it is up and that the certificates agree."""
+        try:
+            health_pb2_grpc.HealthStub(self._channel).Check(
+                health_pb2.HealthCheckRequest(), timeout=self._timeout
+            )
+        except grpc.RpcError as error:
+            raise self._explain(error.code(), error.details() or "") from None
+
+    def _exchange(self, method: str, request: bytes, limit: int) -> bytes:
+        replies = getattr(self._stub, method)(chunks.split(request), timeout=self._timeout)
+        try:
+            return chunks.join(replies, limit)
+        except grpc.RpcError as error:
+            raise self._explain(error.code(), error.details() or "") from None
+        finally:
+            replies.cancel()
+
+    def _explain(self, code: Code, details: str) -> Exception:
+        if code == Code.UNAVAILABLE and any(sign in details for sign in _CERTIFICATE_TROUBLE):
+            return Untrusted(
+                f"certificate mismatch: {self._where} does not show a valid certificate for that role from "
+                "this kit's authority. Check the address, and use kits from one `fedveil provision`."
+            )
+        if code in _PASSING:
+            return Unreachable(f"cannot reach {self._where}: {details}")
+        return Refused(code, details)

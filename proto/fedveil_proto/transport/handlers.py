@@ -1,0 +1,74 @@
+"""gRPC handlers for a service and its health checks. Each knows its caller before it reads a byte."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from threading import Event
+from types import SimpleNamespace
+from typing import cast
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from fedveil_proto import fedveil_pb2_grpc
+from fedveil_proto.fedveil_pb2 import Chunk
+from fedveil_proto.transport import chunks
+from fedveil_proto.transport.errors import Code, Refused
+from fedveil_proto.transport.service import PROBE, Peer, Service
+
+
+def add_handlers(server: grpc.Server, service: Service, stopping: Event) -> None:
+    register: Callable[..., None] = getattr(fedveil_pb2_grpc, f"add_{service.name}Servicer_to_server")
+    register(SimpleNamespace(**{name: partial(_call, service, name) for name in service.endpoints}), server)
+    # The stock health servicer is unary: gRPC gives it a thread before any check of ours could run, so one
+    # client could take them all by never sending its request. On the wire, a stream of one is the same.
+    health: dict[str, grpc.RpcMethodHandler[bytes, HealthCheckResponse]] = {
+        method: grpc.stream_stream_rpc_method_handler(
+            partial(_health, service, until), response_serializer=HealthCheckResponse.SerializeToString
+        )
+        for method, until in (("Check", None), ("Watch", stopping))
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("grpc.health.v1.Health", health)])
+
+
+def _call(
+    service: Service, method: str, request: Iterator[Chunk], context: grpc.ServicerContext
+) -> Iterator[Chunk]:
+    with _admitted(service, context) as peer:
+        yield from chunks.split(service.dispatch(peer, method, request))
+
+
+def _health(
+    service: Service, until: Event | None, request: Iterator[bytes], context: grpc.ServicerContext
+) -> Iterator[HealthCheckResponse]:
+    with _admitted(service, context, probes=True):
+        known = chunks.parse(next(request, b""), HealthCheckRequest).service in (
+            "",
+            f"fedveil.v1.{service.name}",
+        )
+        if not known and until is None:
+            raise Refused(Code.NOT_FOUND, "no such service")
+        yield HealthCheckResponse(status="SERVING" if known else "SERVICE_UNKNOWN")
+        while until is not None and context.is_active():
+            if until.wait(0.5):
+                yield HealthCheckResponse(status="NOT_SERVING")
+                return
+
+
+@contextmanager
+def _admitted(service: Service, context: grpc.ServicerContext, *, probes: bool = False) -> Iterator[Peer]:
+    """Count the call against its peer until the reply is sent, and let no exception's text out."""
+    # grpc's type stubs give each value as bytes, and it is a list of them.
+    names = cast("list[bytes]", context.auth_context().get("x509_common_name", []))
+    peer = Peer.from_common_name(names[0].decode(errors="replace") if names else "")
+    try:
+        if not (probes and peer == PROBE):
+            service.require_role(peer)
+        with service.open_call(peer):
+            yield peer
+    except Refused as refusal:
+        context.abort(refusal.code, refusal.text)
+    except grpc.RpcError:
+        return
+    except Exception:
+        context.abort(Code.INTERNAL, "internal error")

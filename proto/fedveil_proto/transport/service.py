@@ -1,0 +1,174 @@
+"""Services and links, whatever carries them: who may call what, with how many bytes."""
+
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from google.protobuf.message import Message
+
+from fedveil_proto.fedveil_pb2 import Chunk
+from fedveil_proto.transport import chunks
+from fedveil_proto.transport.errors import Code, Refused
+
+PROTOCOL = 1
+REVISION = 1
+"""Counts the additions to the protocol that a server must know its key holder to have."""
+STREAMS_PER_PEER = 3
+SMALL_BYTES = 4096
+
+Role = Literal["server", "keyholder", "client"]
+M = TypeVar("M", bound=Message)
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Peer:
+    role: str
+    name: str
+
+    @classmethod
+    def from_common_name(cls, common_name: str) -> "Peer":
+        role, _, name = common_name.partition("/")
+        return cls(role, name)
+
+    @property
+    def common_name(self) -> str:
+        return f"{self.role}/{self.name}"
+
+    @property
+    def tls_name(self) -> str:
+        """The name that a caller demands of this role's certificate, at whatever host it runs."""
+        return f"{self.role}.fedveil.invalid"
+
+
+SERVER = Peer("server", "server")
+KEYHOLDER = Peer("keyholder", "keyholder")
+PROBE = Peer("probe", "health-check")
+"""May ask for a party's health, and nothing else."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`gate` may refuse a peer before any of its request is read. `unusable` hears of a request that is
+    too large or does not parse, which sending again cannot mend."""
+
+    request: type[Message]
+    handle: Callable[[Peer, Any], Message]
+    limit: int = SMALL_BYTES
+    gate: Callable[[Peer], object] | None = None
+    unusable: Callable[[Peer, str], None] | None = None
+
+
+class Service:
+    """Dispatches the calls of one role, and counts the bytes that each peer sends and is sent."""
+
+    def __init__(self, name: str, caller: Role, endpoints: Mapping[str, Endpoint]) -> None:
+        self.name, self.endpoints = name, endpoints
+        self._caller = caller
+        self._lock = threading.Lock()
+        self._streams: Counter[Peer] = Counter()
+        self._received: Counter[str] = Counter()
+        self._sent: Counter[str] = Counter()
+
+    def require_role(self, peer: Peer) -> None:
+        if peer.role != self._caller:
+            raise Refused(Code.PERMISSION_DENIED, f"only a {self._caller} may call {self.name}")
+
+    def dispatch(self, peer: Peer, method: str, request: Iterable[Chunk]) -> bytes:
+        self.require_role(peer)
+        endpoint = self.endpoints[method]
+        if endpoint.gate is not None:
+            endpoint.gate(peer)
+        message = self._receive(peer, endpoint, request)
+        try:
+            reply = endpoint.handle(peer, message).SerializeToString()
+        except Refused:
+            raise
+        except Exception:
+            # An exception's text may hold anything that this party knows.
+            _log.exception("%s.%s failed", self.name, method)
+            raise Refused(Code.INTERNAL, "internal error; see the callee's log") from None
+        with self._lock:
+            self._sent[peer.name] += len(reply)
+        return reply
+
+    def take_traffic(self) -> tuple[Counter[str], Counter[str]]:
+        """The bytes received from and sent to each peer since the last call."""
+        with self._lock:
+            traffic = self._received, self._sent
+            self._received, self._sent = Counter(), Counter()
+        return traffic
+
+    def _receive(self, peer: Peer, endpoint: Endpoint, request: Iterable[Chunk]) -> Message:
+        try:
+            payload = chunks.join(request, endpoint.limit)
+            with self._lock:
+                self._received[peer.name] += len(payload)
+            return chunks.parse(payload, endpoint.request)
+        except Refused as refusal:
+            if endpoint.unusable is not None and refusal.code != Code.DATA_LOSS:
+                endpoint.unusable(peer, refusal.text)
+            raise
+
+    @contextmanager
+    def open_call(self, peer: Peer) -> Iterator[None]:
+        with self._lock:
+            if self._streams[peer] >= STREAMS_PER_PEER:
+                raise Refused(
+                    Code.RESOURCE_EXHAUSTED, f"a peer may have {STREAMS_PER_PEER} calls open at once"
+                )
+            self._streams[peer] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._streams[peer] -= 1
+
+
+class Link(ABC):
+    """A caller's way to one service. `sent` and `received` count serialised bytes."""
+
+    sent = 0
+    received = 0
+
+    def call(self, method: str, request: Message, reply: type[M], limit: int = chunks.TRANSFER_BYTES) -> M:
+        payload = chunks.serialise(request)
+        answer = self._exchange(method, payload, limit)
+        self.sent += len(payload)
+        self.received += len(answer)
+        return chunks.parse(answer, reply)
+
+    @abstractmethod
+    def _exchange(self, method: str, request: bytes, limit: int) -> bytes: ...
+
+
+Tap = Callable[[Peer, str, bytes, bytes], None]
+"""Is shown the caller, method, request and reply of each call that succeeds."""
+
+
+class LocalLink(Link):
+    """The same messages and checks as over gRPC, without a socket."""
+
+    def __init__(self, service: Service, caller: Peer, tap: Tap | None = None) -> None:
+        self._service, self._caller, self._tap = service, caller, tap
+
+    def _exchange(self, method: str, request: bytes, limit: int) -> bytes:
+        reply = self._service.dispatch(self._caller, method, chunks.split(request))
+        if self._tap is not None:
+            self._tap(self._caller, method, request, reply)
+        return chunks.join(chunks.split(reply), limit)
+
+
+def require_protocol(theirs: int) -> None:
+    if theirs != PROTOCOL:
+        raise Refused(
+            Code.FAILED_PRECONDITION,
+            f"version mismatch: the caller speaks protocol {theirs}, and the callee {PROTOCOL}; "
+            "install the same fedveil on both",
+        )

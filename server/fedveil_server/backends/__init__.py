@@ -1,0 +1,1 @@
+"""Implementations of `Cohort`, one for each encryption scheme."""

@@ -1,0 +1,189 @@
+"""Keys, workers and admission for encrypted rounds."""
+
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from fedveil_core.arrays import Floats
+from fedveil_core.config import Config
+from fedveil_core.costs import CostMeter, Costs
+from fedveil_core.errors import FedveilError
+from fedveil_core.parallel.local import usable_cores
+from fedveil_core.planes.axes import Part
+from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
+from fedveil_crypto.circuits.quadratic import largest_safe_norm
+from fedveil_crypto.ckks.packing import Layout
+from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.scheme import Context, PublicKeys
+from fedveil_crypto.ckks.wire import SEAL_VERSION, Malformed
+from fedveil_crypto.pki.signed_keys import RUN_NAME_BYTES
+from fedveil_crypto.protocol.admission import Probes
+from fedveil_proto import fedveil_pb2 as pb
+from fedveil_proto.transport.service import PROTOCOL, REVISION, Link
+from fedveil_server.admission import ENVELOPE_BYTES, Backend, BackendCosts, Drop, Submission, check_norm
+from fedveil_server.backends.ckks.cohort import EncryptedCohort, Session
+from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient, RoundLost
+from fedveil_server.backends.ckks.pool import EvaluatorPool
+from fedveil_server.cohort import OpenableCohort, RoundContext
+
+_FAILURES = {
+    "range": (
+        "it decrypts to huge values: a forgery, another key, a damaged bit, or a norm that wraps the modulus"
+    ),
+    "knowledge": "the client does not know what its ciphertext holds",
+    "imaginary": "it has imaginary parts",
+    "padding": "its padding is not zero",
+}
+_MOST_WORKERS = 8
+_LEAST_ROOM = 10
+_NORM_ALLOWANCE = 2e-5
+"""A squared norm is released with noise, which must not push an honest update over the cap."""
+
+_log = logging.getLogger(__name__)
+
+
+def upload_limit(config: Config, layout: Layout) -> int:
+    ciphertext = Context(plan_keys(config).parameters).form(0, None).most_bytes
+    return layout.chunks * ciphertext + ENVELOPE_BYTES
+
+
+class EncryptedBackend(Backend):
+    """`inputs` are the validation rows as each network takes them; empty if no model is evaluated.
+
+    `run` is the name that the key holder signs into its keys; by default a fresh one.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        inputs: dict[Part, Floats],
+        keyholder: Link,
+        meter: CostMeter,
+        run: bytes | None = None,
+    ) -> None:
+        self._run = run or os.urandom(RUN_NAME_BYTES)
+        self._config, self._layout, self._inputs, self._meter = config, layout, inputs, meter
+        self._plan = plan_keys(config)
+        self._line = KeyHolderClient(keyholder, meter)
+        self._pool: EvaluatorPool | None = None
+        self._round = self._key_bytes = 0
+        self.upload_limit = upload_limit(config, layout)
+
+    def begin(self, round_number: int) -> pb.SignedKey:
+        self._round = round_number
+        beginning = pb.Beginning(
+            protocol=PROTOCOL,
+            round=round_number,
+            chunks=self._layout.chunks,
+            parameters=self._plan.describe(),
+            run=self._run,
+            seal=SEAL_VERSION,
+        )
+        epoch = self._line.call("BeginRound", beginning, pb.Epoch, patience=self._config.network.patience)
+        if epoch.revision < REVISION <= self._line.revision:
+            _log.warning(
+                "warning: the key holder skips the range probe, so a forged upload can pass. Upgrade it."
+            )
+        self._line.revision = epoch.revision
+        if epoch.epoch != self._line.epoch:
+            self.close()
+            keys = self._line.call("FetchKeys", epoch, pb.Keys)
+            self._key_bytes += keys.ByteSize()
+            # A copy, so that the large message around it can be freed.
+            self._signed_key = pb.SignedKey.FromString(keys.public_key.SerializeToString())
+            public = PublicKeys(
+                keys.public_key.public_key, keys.relinearisation, keys.galois, self._plan.rotations
+            )
+            setup = EvaluatorSetup(self._plan, public, self._layout, self._inputs)
+            self._pool = EvaluatorPool(setup, self._workers(), self._meter, self._config.encryption.scheduler)
+            self._line.epoch = epoch.epoch
+        return self._signed_key
+
+    def check_model(self, context: RoundContext) -> None:
+        self._norm_cap(context)
+
+    def admit(
+        self, submissions: Mapping[str, Submission], context: RoundContext | None
+    ) -> tuple[OpenableCohort | None, dict[str, Drop]]:
+        assert self._pool is not None
+        cap = self._norm_cap(context)
+        # The ciphertexts stay in their messages, and are copied only for a job, or memory would double.
+        uploads = {name: submission.upload.ciphertexts for name, submission in submissions.items()}
+        jobs = ((list(uploads[name]), submission.seed) for name, submission in submissions.items())
+        norms, drops = {}, {}
+        for name, probes in zip(
+            submissions, self._pool.map("admission", Evaluator.probes, jobs), strict=True
+        ):
+            verdict = self._verdict(name, submissions[name], probes)
+            if isinstance(verdict, Drop):
+                drops[name] = verdict
+            elif drop := check_norm(verdict, np.sqrt(cap**2 * (1 + 1e-6) + _NORM_ALLOWANCE)):
+                drops[name] = drop
+            else:
+                norms[name] = verdict
+        if not norms:
+            return None, drops
+        session = Session(self._round, Context(self._plan.parameters), self._layout, self._pool, self._line)
+        samples = [submissions[name].upload.samples for name in norms]
+        cohort = EncryptedCohort(
+            session, {name: uploads[name] for name in norms}, samples, np.array([*norms.values()]), context
+        )
+        cohort.require_cohort(self._config.encryption.min_cohort)
+        return cohort, drops
+
+    def end(self) -> BackendCosts:
+        assert self._pool is not None
+        keyholder = None
+        # The aggregate is open by now. Playing the round again for want of its costs would open a second.
+        with suppress(RoundLost):
+            costs = self._line.call("EndRound", pb.Epoch(epoch=self._line.epoch), pb.Costs)
+            keyholder = Costs(dict(costs.wall), dict(costs.cpu), costs.peak_memory)
+        key_bytes, self._key_bytes = self._key_bytes, 0
+        return BackendCosts(keyholder, self._line.take_traffic(), key_bytes, self._pool.peak_memory)
+
+    def finish(self) -> None:
+        # The run is complete whether or not the key holder hears of it.
+        with suppress(FedveilError):
+            self._line.call("Finish", pb.Nothing(), pb.Nothing)
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
+
+    def _verdict(self, name: str, submission: Submission, probes: Probes | Malformed) -> Drop | float:
+        if isinstance(probes, Malformed):
+            return Drop("form", str(probes))
+        request = pb.Probes(
+            epoch=self._line.epoch, client=name, claimed=submission.projections, **vars(probes)
+        )
+        verdict = self._line.call("Admit", request, pb.Verdict)
+        # Each of these verdicts tells one bit about a decryption, so a client gets to fail only once.
+        return (
+            Drop(verdict.failed, _FAILURES[verdict.failed], evicts=True) if verdict.failed else verdict.norm
+        )
+
+    def _norm_cap(self, context: RoundContext | None) -> float:
+        cap = self._config.aggregation.max_norm
+        if context is None or not self._inputs:
+            return cap
+        safe = largest_safe_norm(self._plan, self._inputs, context.model)
+        if safe < _LEAST_ROOM:
+            raise FedveilError(
+                f"the global model's norm has grown to {np.linalg.norm(context.model):.4g}, and evaluating "
+                "it under encryption could overflow.\nStart a new run with a lower training.learning_rate, "
+                "less noise, or a robust aggregation.rule."
+            )
+        return min(cap, safe)
+
+    def _workers(self) -> int:
+        if self._config.encryption.workers is not None:
+            return self._config.encryption.workers
+        if self._config.encryption.scheduler is not None:
+            return _MOST_WORKERS
+        workers = min(usable_cores(), self._config.clients_per_round, _MOST_WORKERS)
+        return workers if workers > 1 else 0

@@ -1,0 +1,52 @@
+"""The server's calls to the key holder."""
+
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from fedveil_core.arrays import Floats
+from fedveil_core.costs import CostMeter
+from fedveil_core.errors import FedveilError, InputError
+from fedveil_proto import fedveil_pb2 as pb
+from fedveil_proto.transport.arrays import unpack_floats
+from fedveil_proto.transport.errors import Code, Refused, Unreachable, Untrusted
+from fedveil_proto.transport.retry import patiently
+from fedveil_proto.transport.service import REVISION, Link
+
+M = TypeVar("M", bound=Message)
+
+
+class RoundLost(FedveilError):
+    """The key holder went away or changed its keys, so the round must start again."""
+
+
+class KeyHolderClient:
+    """Time spent in a call is the key holder's work, and is charged to the server as waiting."""
+
+    def __init__(self, link: Link, meter: CostMeter) -> None:
+        self._link, self._meter = link, meter
+        self.epoch = b""
+        self.revision = REVISION
+
+    def call(self, method: str, request: Message, reply: type[M], *, patience: float = 0) -> M:
+        """Only a call that uses no quota may be given `patience`, which sends it again."""
+        try:
+            with self._meter.phase("waiting"):
+                return patiently(lambda: self._link.call(method, request, reply), patience=patience)
+        except Unreachable as error:
+            raise (FedveilError if patience else RoundLost)(f"{error}.") from None
+        except Untrusted as error:
+            raise InputError(str(error)) from None
+        except Refused as refusal:
+            lost = refusal.code in (Code.ABORTED, Code.DATA_LOSS, Code.UNAVAILABLE)
+            raise (RoundLost if lost else FedveilError)(
+                f"the key holder refused {method}: {refusal}."
+            ) from None
+
+    def numbers(self, method: str, request: Message, count: int) -> Floats:
+        return unpack_floats(self.call(method, request, pb.Numbers).values, count)
+
+    def take_traffic(self) -> dict[str, int]:
+        traffic = {"server->keyholder": self._link.sent, "keyholder->server": self._link.received}
+        self._link.sent = self._link.received = 0
+        return traffic

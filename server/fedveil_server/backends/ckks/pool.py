@@ -1,0 +1,103 @@
+"""Spreads workshop jobs over worker processes, since SEAL's calls hold the interpreter lock."""
+
+import os
+import platform
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from fedveil_core.costs import CostMeter, peak_memory
+from fedveil_core.parallel.cluster import cluster_pool
+from fedveil_core.parallel.local import WorkerPool
+from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Usage:
+    """A worker's CPU seconds since it started: until its keys were loaded, and until now."""
+
+    worker: str
+    setup_cpu: float
+    cpu: float
+    peak_memory: int
+
+
+class EvaluatorPool:
+    """With no workers, jobs run in this process. With a Dask `scheduler`, they run on its cluster, about
+    `workers` at a time. The workers' CPU time is charged to `meter`."""
+
+    def __init__(
+        self, setup: EvaluatorSetup, workers: int, meter: CostMeter, scheduler: str | None = None
+    ) -> None:
+        self._meter, self._ahead = meter, 2 * workers
+        self._peaks: dict[str, int] = {}
+        self._billed: dict[str, float] = {}
+        self._open = ExitStack()
+        self._executor: Executor | None = None
+        if scheduler is not None:
+            self._executor = self._open.enter_context(cluster_pool(scheduler, partial(_equip, setup)))
+        elif workers:
+            self._executor = self._open.enter_context(WorkerPool(workers, partial(_equip, setup)))
+        self._evaluator = None if self._executor else Evaluator(setup)
+        # Keys load while the clients train.
+        self._warming = [
+            self._executor.submit(_work, Evaluator.ready) for _ in range(workers) if self._executor
+        ]
+
+    @property
+    def peak_memory(self) -> int:
+        """Summed over the workers."""
+        return sum(self._peaks.values())
+
+    def map(self, phase: str, job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+        """Yield the results of a `Evaluator` method in order, keeping only a few in memory."""
+        if self._executor is None:
+            yield from (job(self._evaluator, *each) for each in arguments)
+            return
+        with self._meter.phase("keys"):
+            while self._warming:
+                self._collect("keys", self._warming.pop())
+        pending: deque[Future[tuple[T, _Usage]]] = deque()
+        for each in arguments:
+            pending.append(self._executor.submit(_work, job, *each))
+            if len(pending) > self._ahead:
+                yield self._collect(phase, pending.popleft())
+        while pending:
+            yield self._collect(phase, pending.popleft())
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _collect(self, phase: str, future: Future[tuple[T, _Usage]]) -> T:
+        result, usage = future.result()
+        if usage.worker not in self._billed:
+            self._meter.add_cpu("keys", usage.setup_cpu)
+            self._billed[usage.worker] = usage.setup_cpu
+        # By the running total, so that receiving jobs and sending results count too.
+        unpaid = max(usage.cpu - self._billed[usage.worker], 0.0)
+        self._meter.add_cpu(phase, unpaid)
+        self._billed[usage.worker] += unpaid
+        self._peaks[usage.worker] = usage.peak_memory
+        return result
+
+
+_equipped: tuple[Evaluator, float] | None = None
+
+
+def _equip(setup: EvaluatorSetup) -> None:
+    global _equipped
+    _equipped = Evaluator(setup), time.process_time()
+
+
+def _work(job: Callable[..., T], *arguments: Any) -> tuple[T, _Usage]:
+    assert _equipped is not None
+    evaluator, setup_cpu = _equipped
+    result = job(evaluator, *arguments)
+    return result, _Usage(f"{platform.node()}/{os.getpid()}", setup_cpu, time.process_time(), peak_memory())

@@ -1,0 +1,1 @@
+"""Gets each round's uploads from the clients."""

@@ -1,0 +1,332 @@
+"""Where clients fetch tasks and hand in updates: whose turn it is, and what each may still do."""
+
+import hmac
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from fedveil_core.arrays import Floats
+from fedveil_core.config import Config
+from fedveil_crypto.ckks.wire import seal_mismatch
+from fedveil_proto import fedveil_pb2 as pb
+from fedveil_proto.transport.arrays import pack_floats
+from fedveil_proto.transport.errors import Code, Refused
+from fedveil_proto.transport.service import Endpoint, Peer, Service, require_protocol
+from fedveil_server.admission import Submission
+from fedveil_server.coordinator.pauses import wait_awake
+
+POLL_SECONDS = 10.0
+_FAREWELL_SECONDS = 15.0
+_GRACE_SECONDS = 60.0
+"""Ample for a running client to reconnect and make a small call, unless the deadline itself is shorter."""
+_ROLL_CALLS = 3
+"""For one round. A client that calls now and then, but misses each, must not hold the server for ever."""
+
+Strike = Callable[[str, str], None]
+"""Is told which client was sent a challenge and escaped the verdict, and how."""
+
+_log = logging.getLogger(__name__)
+
+
+class _Stage(Enum):
+    ASKED = auto()
+    CHALLENGED = auto()
+    DONE = auto()
+
+
+@dataclass
+class _Turn:
+    ticket: bytes = field(default_factory=lambda: os.urandom(16))
+    stage: _Stage = _Stage.ASKED
+    submission: Submission | None = None
+    challenged_at: float = 0.0
+
+
+class Coordinator:
+    """`expected` holds the digests that a client must share.
+
+    With `drive`, the clients live in this process: it is called to run those asked, and nobody waits.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        expected: pb.Hello,
+        upload_limit: int,
+        drive: Callable[[Sequence[str]], None] | None = None,
+    ) -> None:
+        self._config, self._expected, self._drive = config, expected, drive
+        self._roster = frozenset(config.client_names)
+        self._changed = threading.Condition()
+        self._turns: dict[str, _Turn] = {}
+        self._task = pb.Task()
+        self._key: pb.SignedKey | None = None
+        self._evicted: frozenset[str] = frozenset()
+        self._grace = min(config.network.deadline, _GRACE_SECONDS)
+        self._strike: Strike = lambda name, how: None
+        self._joined: set[str] = set()
+        self._heard: set[str] = set()  # Since the last roll call.
+        self._missing: set[str] = set()
+        self._dismissed: set[str] = set()
+        self._finished = self._closed = False
+        self._key_bytes = 0
+        self._epsilon: dict[str, float] = {}
+        self.service = Service(
+            "Federation",
+            "client",
+            {
+                "NextTask": Endpoint(pb.Hello, self._next_task, gate=self._require_member),
+                "Submit": Endpoint(pb.Upload, self._submit, upload_limit, self._open_turn, self._forfeit),
+                "Respond": Endpoint(pb.Answer, self._respond, gate=self._open_turn),
+            },
+        )
+
+    def evict(self, names: Collection[str]) -> None:
+        with self._changed:
+            self._evicted = frozenset(names)
+            self._changed.notify_all()
+
+    def gather(self, names: Collection[str], needed: int, preferred: Collection[str]) -> set[str]:
+        """Wait until `needed` of `names` are there, or patience runs out; return those who are.
+
+        The `preferred` get a moment more, so that who takes part does not depend on who connects first.
+        """
+        if self._drive is not None:
+            return set(names)
+
+        def present(among: Collection[str]) -> set[str]:
+            return self._heard.intersection(among) - self._missing
+
+        def enough() -> bool:
+            return len(present(names)) >= needed
+
+        def settled() -> bool:
+            unknown = set(preferred) - self._heard - self._missing
+            return len(present(preferred)) >= needed or (enough() and not unknown)
+
+        with self._changed:
+            for _ in range(_ROLL_CALLS):
+                if not enough():
+                    _log.info("waiting for clients: %d connected, and %d needed", len(present(names)), needed)
+                if not self._wait(enough, self._config.network.patience):
+                    break
+                if needed > 1 and (self._config.dp.mechanism != "none" or self._epsilon):
+                    # A roll call: the others would pay in privacy for one that has died since it called.
+                    # Every open call is answered with WAIT, on which a live client calls again.
+                    self._heard.clear()
+                    self._changed.notify_all()
+                self._wait(settled, self._grace)
+                if enough():
+                    break
+            return present(names)
+
+    def collect(
+        self,
+        round_number: int,
+        model: Floats,
+        key: pb.SignedKey | None,
+        asked: Sequence[str],
+        *,
+        needed: int = 1,
+        strike: Strike = lambda name, how: None,
+    ) -> dict[str, Submission]:
+        """Hand out the model, and return what is in by the deadline, in the order of `asked`.
+
+        Until `needed` updates are in, even a client that went missing earlier is waited for. Every
+        challenge ends in a returned submission that holds its answer, or else in one call of `strike`.
+        """
+        with self._changed:
+            self._task = pb.Task(
+                kind=pb.Task.TRAIN,
+                round=round_number,
+                model=pack_floats(model, "<f4"),
+                epoch=key.epoch if key else b"",
+            )
+            self._key, self._strike, self._turns = key, strike, {name: _Turn() for name in asked}
+            self._changed.notify_all()
+        if self._drive is not None:
+            self._drive(asked)
+        with self._changed:
+            self._wait(lambda: self._complete(needed), self._config.network.deadline)
+            turns = self._turns
+            self._missing.update(self._at(_Stage.ASKED))
+            # No more uploads are taken, but one that came just before the deadline has time for its answer.
+            self._turns = self._at(_Stage.CHALLENGED)
+            latest = max((turn.challenged_at for turn in self._turns.values()), default=-math.inf)
+            self._wait(lambda: not self._at(_Stage.CHALLENGED), latest + self._grace - time.monotonic())
+            for name in self._at(_Stage.CHALLENGED):
+                self._missing.add(name)
+                self._escaped(name, "it did not answer its challenge in time")
+            self._turns = {}
+        return {name: turn.submission for name, turn in turns.items() if turn.submission}
+
+    def reported_epsilon(self) -> dict[str, float]:
+        """The most that each client has reported, also with uploads that no round could use."""
+        with self._changed:
+            return dict(self._epsilon)
+
+    def take_key_bytes(self) -> int:
+        """Bytes of public keys sent since the last call."""
+        with self._changed:
+            sent, self._key_bytes = self._key_bytes, 0
+        return sent
+
+    def finish(self) -> None:
+        """Tell the clients that the run is over, and give them a moment to hear it."""
+        with self._changed:
+            self._finished = True
+            self._changed.notify_all()
+            self._wait(lambda: self._roster <= self._dismissed | self._missing, _FAREWELL_SECONDS)
+
+    def close(self) -> None:
+        """Release the calls that are waiting for a task."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _wait(self, predicate: Callable[[], bool], seconds: float) -> bool:
+        if self._drive is not None:
+            return predicate()
+        return wait_awake(self._changed, predicate, max(seconds, 0), grace=self._grace)
+
+    def _at(self, stage: _Stage) -> dict[str, _Turn]:
+        return {name: turn for name, turn in self._turns.items() if turn.stage == stage}
+
+    def _complete(self, needed: int) -> bool:
+        # A client that missed its last turn and has not called since is waited for only if the round needs
+        # it, and others have trained.
+        done = self._at(_Stage.DONE)
+        waiting = self._turns.keys() - done.keys()
+        updates = sum(turn.submission.has_update for turn in done.values() if turn.submission)
+        needless = updates >= needed or (bool(done) and not updates)
+        return not waiting or (needless and waiting <= self._missing)
+
+    def _escaped(self, name: str, how: str) -> None:
+        """End a turn whose challenge went out and will get no answer."""
+        turn = self._turns[name]
+        turn.stage, turn.submission = _Stage.DONE, None
+        self._strike(name, how)
+
+    def _next_task(self, peer: Peer, hello: pb.Hello) -> pb.Task:
+        name = peer.name
+        try:
+            self._require_agreement(hello)
+        except Refused as refusal:
+            _log.warning("%s was turned away: %s", name, refusal)
+            raise
+        with self._changed:
+            if name not in self._joined or name in self._missing:
+                _log.info("%s has connected", name)
+            self._joined.add(name)
+            self._heard.add(name)
+            self._missing.discard(name)
+            turn = self._turns.get(name)
+            if turn is not None and turn.stage == _Stage.CHALLENGED:
+                # If it is honest, it restarted, and no longer knows the update that it was asked about.
+                self._escaped(name, "it asked for new work instead of answering its challenge")
+            self._changed.notify_all()
+
+            def asked() -> bool:
+                return name in self._turns and self._turns[name].stage == _Stage.ASKED
+
+            def over() -> bool:
+                return self._finished or name in self._evicted
+
+            self._changed.wait_for(
+                lambda: asked() or over() or self._closed or name not in self._heard,
+                0 if self._drive else POLL_SECONDS,
+            )
+            if over():
+                self._dismissed.add(name)
+                self._changed.notify_all()
+                return pb.Task(kind=pb.Task.EVICTED if name in self._evicted else pb.Task.FINISHED)
+            if self._closed:
+                raise Refused(Code.UNAVAILABLE, "the server is stopping")
+            if not asked():
+                return pb.Task(kind=pb.Task.WAIT)
+            task = pb.Task(ticket=self._turns[name].ticket)
+            task.MergeFrom(self._task)
+            if self._key is not None and hello.epoch != self._key.epoch:
+                task.key.CopyFrom(self._key)
+                self._key_bytes += len(self._key.public_key)
+            return task
+
+    def _submit(self, peer: Peer, upload: pb.Upload) -> pb.Challenge:
+        if upload.HasField("epsilon") and not 0 <= upload.epsilon < math.inf:
+            raise Refused(Code.INVALID_ARGUMENT, "epsilon must be finite and not negative")
+        with self._changed:
+            if upload.HasField("epsilon"):
+                self._epsilon[peer.name] = max(upload.epsilon, self._epsilon.get(peer.name, 0))
+            turn = self._ticketed_turn(peer, upload.ticket)
+            if turn.submission is None:
+                # The seed is drawn only now that the upload is fixed.
+                challenged = self._key is not None and not upload.declined
+                turn.submission = Submission(upload, os.urandom(32) if challenged else b"")
+                turn.stage = _Stage.CHALLENGED if challenged else _Stage.DONE
+                turn.challenged_at = time.monotonic()
+                self._changed.notify_all()
+            elif turn.submission.upload != upload:
+                raise Refused(Code.ALREADY_EXISTS, "this client has already uploaded in this round")
+            return pb.Challenge(seed=turn.submission.seed)
+
+    def _forfeit(self, peer: Peer, why: str) -> None:
+        with self._changed:
+            turn = self._open_turn(peer)
+            if turn.stage == _Stage.CHALLENGED:
+                self._escaped(peer.name, "it sent another upload instead of answering its challenge")
+            else:
+                turn.stage, turn.submission = _Stage.DONE, Submission(pb.Upload(), unusable=why)
+            self._changed.notify_all()
+
+    def _respond(self, peer: Peer, answer: pb.Answer) -> pb.Nothing:
+        if len(answer.projections) != 2:
+            raise Refused(Code.INVALID_ARGUMENT, "an answer has two projections")
+        with self._changed:
+            turn = self._ticketed_turn(peer, answer.ticket)
+            if turn.submission is None:
+                raise Refused(Code.ABORTED, "there is no upload to answer for")
+            turn.submission = Submission(
+                turn.submission.upload, turn.submission.seed, list(answer.projections)
+            )
+            turn.stage = _Stage.DONE
+            self._changed.notify_all()
+        return pb.Nothing()
+
+    def _require_member(self, peer: Peer) -> None:
+        if peer.name not in self._roster:
+            raise Refused(Code.PERMISSION_DENIED, "this client is not in the federation")
+
+    def _require_agreement(self, hello: pb.Hello) -> None:
+        require_protocol(hello.protocol)
+        if self._expected.seal and (mismatch := seal_mismatch(hello.seal)):
+            raise Refused(Code.FAILED_PRECONDITION, mismatch)
+        if hello.schema != self._expected.schema:
+            raise Refused(
+                Code.FAILED_PRECONDITION,
+                "schema mismatch: columns, classes or scaling differ from the server's",
+            )
+        if hello.model != self._expected.model:
+            raise Refused(
+                Code.FAILED_PRECONDITION,
+                "config mismatch: the model or the encryption differs from the server's",
+            )
+
+    def _open_turn(self, peer: Peer) -> _Turn:
+        with self._changed:
+            turn = self._turns.get(peer.name)
+            if turn is None:
+                raise Refused(Code.ABORTED, "this client has no turn now")
+            if turn.stage == _Stage.DONE:
+                raise Refused(Code.ALREADY_EXISTS, "this client has already uploaded in this round")
+            return turn
+
+    def _ticketed_turn(self, peer: Peer, ticket: bytes) -> _Turn:
+        turn = self._open_turn(peer)
+        if not hmac.compare_digest(ticket, turn.ticket):
+            raise Refused(Code.ABORTED, "the ticket is for another client or an earlier round")
+        return turn

@@ -1,0 +1,1 @@
+"""What an aggregate must satisfy, whatever the rule."""

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from fedveil._run.runner import experiment
+from fedveil_bench.speed import (
+    cost_model,
+    encrypted_bulyan,
+    encrypted_eval,
+    encrypted_sum,
+    run_benchmark,
+    scale,
+)
+from fedveil_bench.speed.measuring import checked_error
+from fedveil_core.errors import FedveilError, InputError
+
+
+def test_every_packing_gives_the_plaintext_logits_and_the_ratios_take_the_best():
+    # The rows spill into a second tile, and no size is a multiple of a group.
+    result = encrypted_eval.measure(rows=130, inputs=5, hidden=20, classes=3, turns=1)
+    ours, peers = result["fedveil"], [result[f"tenseal_by_{group}"] for group in (2, 4, 8, 16)]
+    assert max(way["error"] for way in (ours, *peers)) < 3e-5
+    assert result["ratio"] == min(peer["seconds"] for peer in peers) / ours["seconds"]
+    assert result["upload_ratio"] == min(peer["upload_bytes"] for peer in peers) / ours["upload_bytes"]
+
+
+@pytest.mark.parametrize("found", [0.1, np.nan])
+def test_a_wrong_answer_fails_the_benchmark(found):
+    with pytest.raises(FedveilError, match="the peer is off by"):
+        checked_error("the peer", np.array([found]), np.zeros(1), 1e-3)
+
+
+def test_an_unknown_benchmark_suggests_the_nearest():
+    with pytest.raises(InputError, match='Did you mean "encrypted-eval"'):
+        run_benchmark("encrypted_eval", experiment)
+
+
+def test_the_sum_is_right_on_every_side():
+    result = encrypted_sum.measure(clients=2, parameters=9000, turns=1)
+    assert max(result[side]["error"] for side in ("fedveil", "tenseal", "tenseal_narrow_masks")) < 1e-4
+    smallest = result["tenseal_narrow_masks"]["upload_bytes"]
+    assert result["upload_ratio"] == smallest / result["fedveil"]["upload_bytes"]
+
+
+def test_bulyan_is_right_and_needs_no_rotation():
+    result = encrypted_bulyan.measure(clients=3, parameters=5000, turns=1)
+    ours, peers = result["fedveil"], [result["tenseal"], result["tenseal_narrow_masks"]]
+    assert max(ours["error"], *(side["distance_error"] for side in (ours, *peers))) < 1e-4
+    assert result["ratio"] == min(peer["seconds"] for peer in peers) / ours["distance_seconds"]
+    assert "rotate_vector" not in ours["operations"]
+    assert ours["operations"]["relinearize"]["count"] == 3
+
+
+def test_our_sliced_wasserstein_distances_are_those_of_pot():
+    assert scale._planes(5)["error"] < 1e-6
+
+
+def test_the_scale_benchmark_refuses_a_run_with_a_missing_client():
+    def lossy(config, folder):
+        experiment(config, folder)
+        log = folder / "rounds.jsonl"
+        log.write_text(log.read_text().replace('"ok"', '"absent"', 1))
+
+    with pytest.raises(FedveilError, match="a client was missing"):
+        scale._run(lossy, clients=3, encryption={"scheme": "none"})
+
+
+def test_the_cost_model_counts_the_operations_that_a_round_makes():
+    planned = cost_model.Round("bulyan", 7, 9000)
+    work, made = planned.work(), planned.run()["operations"]
+    distances, statistic = work["distances"], work["statistic"]
+    assert made["multiply"]["count"] == distances["product"] + distances["load"]
+    assert made["encrypt"]["count"] == distances["pair"] + statistic["output"]
+    # Each pick multiplies a real and an imaginary part, and so do the base and the remainder of each chunk.
+    assert made["multiply_plain"]["count"] == 2 * (statistic["pick"] + 2 * planned.ciphertexts)
+
+
+def test_the_cost_model_recovers_known_unit_costs():
+    def seconds(planned):
+        work = planned.work()
+        apart = work.get("distances", {"load": 0, "product": 0, "pair": 0})
+        return {
+            "upload_seconds": 8 * work["upload"]["ciphertext"],
+            "admission_seconds": 7 * work["admission"]["ciphertext"] + 30 * planned.clients,
+            "distance_seconds": 3 * apart["load"] + apart["product"] / 2 + 9 * apart["pair"],
+            "opening_seconds": sum(work.get("sum", work.get("statistic")).values()),
+        }
+
+    costs = cost_model.fit({planned: seconds(planned) for planned in cost_model._FITTED})
+    assert costs["distances"] == pytest.approx({"load": 3, "product": 0.5, "pair": 9})
+    large = cost_model.Round("bulyan", 1000, 10**7)
+    assert cost_model.predict(large, costs) == pytest.approx(sum(seconds(large).values()))

@@ -1,0 +1,181 @@
+"""Pretrained features, on tiny models that the tests make."""
+
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from fedveil_core.data import pretrained
+from fedveil_core.data.pretrained import extract_features
+from fedveil_core.errors import InputError
+
+transformers = pytest.importorskip("transformers")
+
+IMAGES = np.random.default_rng(0).integers(256, size=(10, 3, 16, 16), dtype=np.uint8)
+
+
+def save_resnet(folder, seed=0):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1])
+        network = transformers.ResNetModel(config).eval()
+    network.save_pretrained(folder)
+    return network
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDVEIL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_resnet(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The number of images in each pass through a ResNet."""
+    sizes, forward = [], transformers.ResNetModel.forward
+
+    def counting(self, pixel_values):
+        sizes.append(len(pixel_values))
+        return forward(self, pixel_values)
+
+    monkeypatch.setattr(transformers.ResNetModel, "forward", counting)
+    return sizes
+
+
+def features(images, folder, pixels=16):
+    return extract_features(images, model=str(folder), pixels=pixels)
+
+
+def test_features_are_the_models_pooled_output_under_its_own_normalisation(tmp_path):
+    network = save_resnet(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"image_mean": [0.5, 0.5, 0.5], "image_std": 0.25}')
+    expected = network((torch.tensor(IMAGES) / 255 - 0.5) / 0.25).pooler_output.detach().flatten(1)
+    found = features(IMAGES, tmp_path)
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_grey_image_is_treated_as_three_equal_channels(folder):
+    grey = IMAGES[:, :1]
+    np.testing.assert_allclose(features(grey, folder, 24), features(grey.repeat(3, 1), folder, 24), atol=1e-5)
+
+
+def test_a_transformer_without_pooler_weights_gives_its_class_token_at_any_size(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = transformers.ViTConfig(**sizes, image_size=32, patch_size=8)
+        network = transformers.ViTForImageClassification(config).eval()
+    network.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"image_mean": 0, "image_std": 1}')
+    states = network.vit(torch.tensor(IMAGES) / 255, interpolate_pos_encoding=True).last_hidden_state
+    np.testing.assert_allclose(features(IMAGES, tmp_path), states[:, 0].detach(), atol=1e-4)
+
+
+def test_another_order_or_subset_computes_only_the_new_images(folder, computed):
+    first = features(IMAGES[:6], folder)
+    second = features(IMAGES[[9, 5, 0, 9]], folder)
+    assert computed == [6, 1]
+    np.testing.assert_array_equal(second[1:], [first[5], first[0], second[0]])
+
+
+def test_other_weights_or_another_size_do_not_reuse_the_cache(folder, computed):
+    features(IMAGES, folder)
+    features(IMAGES, folder, pixels=20)
+    save_resnet(folder, seed=1)
+    features(IMAGES, folder)
+    assert computed == [10, 10, 10]
+
+
+def test_an_interrupted_extraction_goes_on_where_it_stopped(folder, computed, monkeypatch):
+    monkeypatch.setattr(pretrained, "_SHARD", 4)
+    counting = transformers.ResNetModel.forward
+
+    def interrupted(self, pixel_values):
+        if computed == [4]:
+            computed.append(0)
+            raise KeyboardInterrupt
+        return counting(self, pixel_values)
+
+    monkeypatch.setattr(transformers.ResNetModel, "forward", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        features(IMAGES, folder)
+    assert features(IMAGES, folder).shape == (10, 8)
+    assert computed == [4, 0, 4, 2]
+
+
+def test_a_damaged_cache_is_computed_again(folder, cache):
+    expected = features(IMAGES, folder)
+    (shard,) = cache.rglob("*.safetensors")
+    content = bytearray(shard.read_bytes())
+    content[300] ^= 0xFF
+    shard.write_bytes(content)
+    np.testing.assert_array_equal(features(IMAGES, folder), expected)
+
+
+def test_a_hub_model_is_downloaded_once_and_without_code_or_pickles(folder, tmp_path, monkeypatch):
+    copy, downloads = tmp_path / "hub", []
+
+    def hub(name, *, allow_patterns, local_files_only=False):
+        if not local_files_only:
+            downloads.append(allow_patterns)
+            shutil.copytree(folder, copy)
+        if not copy.exists():
+            raise FileNotFoundError(name)
+        return str(copy)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", hub)
+    np.testing.assert_array_equal(features(IMAGES, "owner/model"), features(IMAGES, "owner/model"))
+    (patterns,) = downloads
+    assert all(pattern.endswith((".json", ".safetensors")) for pattern in patterns)
+
+
+def test_a_model_that_the_hub_does_not_give_is_named(monkeypatch):
+    def hub(name, **options):
+        raise OSError("no connection")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", hub)
+    with pytest.raises(InputError, match=r"owner/model.*no connection"):
+        features(IMAGES, "owner/model")
+
+
+def test_pickled_weights_are_refused(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="safetensors"):
+        features(IMAGES, folder)
+
+
+def test_a_models_own_code_is_not_run(folder):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    classes = '{"AutoConfig": "own.Config", "AutoModel": "own.Model"}'
+    (folder / "config.json").write_text(f'{{"model_type": "own", "auto_map": {classes}}}')
+    with pytest.raises(InputError, match="cannot be loaded"):
+        features(IMAGES, folder)
+    assert not (folder / "ran").exists()
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(folder):
+    transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 2]).save_pretrained(folder)
+    with pytest.raises(InputError, match="has no weights for"):
+        features(IMAGES, folder)
+
+
+def test_missing_transformers_names_the_extra(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match="pip install transformers"):
+        features(IMAGES, folder)
+
+
+def test_a_missing_folder_and_rows_that_are_not_images_are_refused(folder):
+    with pytest.raises(InputError, match="neither a folder nor a hub name"):
+        features(IMAGES, folder / "absent")
+    with pytest.raises(InputError, match="grey or colour images"):
+        features(np.zeros((4, 30), np.float32), folder)

@@ -1,0 +1,101 @@
+import pytest
+
+from fedveil._report import write_report
+from fedveil._report.sweep.folder import Summary
+from fedveil._report.sweep.projection import round_needs
+from fedveil_core.errors import InputError
+from support.report_folders import Parsed, cell, write_sweep
+
+
+def report(folder, cells):
+    return Parsed(write_report(write_sweep(folder, cells)))
+
+
+def test_rules_are_crossed_with_attacks_and_compared_with_one_oracle(tmp_path):
+    results = {
+        ("fbs", "scale"): (0.90, 0.92),
+        ("fbs", "alie"): (0.80, 0.82),
+        ("oracle", "scale"): (0.93, 0.95),
+    }
+    cells = [cell(*key, seed, value) for key, values in results.items() for seed, value in enumerate(values)]
+    page = report(tmp_path, cells)
+    assert ["Rule", "scale", "alie", "Worst mean"] in page.rows
+    # With two runs, the interval is 12.706 times half their difference.
+    assert ["fbs", "91.0 ± 12.7", "81.0 ± 12.7", "81.0"] in page.rows
+    assert ["oracle", "94.0 ± 12.7", "–", "94.0"] in page.rows
+    assert ["fbs", "-3.0 ± 0.0", "-13.0 ± 0.0", "-13.0"] in page.rows
+    assert (tmp_path / "summary.csv").read_text().count("\n") == 4
+
+
+def test_rules_with_and_without_a_generator_share_a_table_and_an_oracle(tmp_path):
+    rules = {"fbs": (None, 0.9), "median": (False, 0.7), "oracle": (False, 0.95)}
+    cells = [
+        {"model.generator": generator} | cell(rule, attack, 0, accuracy)
+        for rule, (generator, accuracy) in rules.items()
+        for attack in ("scale", "alie")
+    ]
+    rows = report(tmp_path, cells).rows
+    at = rows.index(["fbs", "-5.0", "-5.0", "-5.0"])
+    assert rows[at + 1] == ["median, no generator", "-25.0", "-25.0", "-25.0"]
+
+
+def test_the_pareto_front_leaves_out_what_is_beaten_and_the_oracle(tmp_path):
+    points = {"a": (1, 0.7), "b": (2, 0.6), "c": (3, 0.9), "d": (3, 0.8), "e": (4, 0.9), "oracle": (1, 1.0)}
+    page = report(tmp_path, [cell(rule, "none", 0, share, cpu=cpu) for rule, (cpu, share) in points.items()])
+    front = page.trace("Accuracy against CPU time", "Pareto")
+    assert (front["x"], front["y"]) == ([1, 3], [0.7, 0.9])
+
+
+def test_setups_under_different_attacks_are_not_on_one_front(tmp_path):
+    page = report(tmp_path, [cell("fbs", "none", 0, 0.9), cell("fbs", "scale", 0, 0.5)])
+    assert page.trace("Accuracy against bytes (scale)", "Pareto")["y"] == [0.5]
+
+
+def test_epsilon_comes_with_its_terms_and_a_mark_if_it_does_not_hold(tmp_path):
+    cells = [cell("fbs", "none", 0, 0.9), cell("fbs", "none", 0, 0.8, epsilon=3, private=False)]
+    page = report(tmp_path, cells)
+    figure = page.figures["Accuracy against ε under dp-sgd"]
+    assert figure["layout"]["xaxis"]["title"]["text"] == "ε at δ = 1e-05, for one row of a client's data"
+    assert figure["layout"]["shapes"][0]["y0"] == 0.9
+    assert page.trace("Accuracy against ε under dp-sgd", "NOT PRIVATE")["x"] == [3]
+
+
+def test_scores_come_with_intervals_and_only_for_rules_that_have_them(tmp_path):
+    scored = [cell("fbs", "scale", seed, 0.9) | {"attacker_score": seed / 50} for seed in (0, 1)]
+    page = report(tmp_path, [*scored, cell("median", "scale", 0, 0.9) | {"attacker_score": None}])
+    at = page.rows.index(["Setup", "Attackers"])
+    assert page.rows[at + 1] == ["fbs", "0.010 ± 0.127"]
+    assert page.rows[at + 2] != ["median", "–"]
+
+
+def test_cells_without_a_result_are_listed_even_when_none_finished(tmp_path):
+    refused = {"status": "impossible", "error": "needs 11 clients"}
+    page = report(tmp_path, [cell("bulyan", "none", seed, None) | refused for seed in (0, 1)])
+    assert ["impossible", "2", "bulyan, no attack, seed=0", "needs 11 clients"] in page.rows
+
+
+def test_an_encrypted_round_is_projected_without_its_keys_and_with_the_key_holders_calls():
+    costs = {
+        "cpu_seconds": {"keyholder": {"keys": 9, "planes": 2}, "clients": {"keys": 9, "encryption": 6}},
+        "bytes": {"client->server": 2 * 3 * 400_000},
+        "expansion": 100,
+        "keys": {"bytes": 7_000_000},
+    }
+    stored = {"rounds_completed": 2, "parameters": 1000, "bytes": 15_000_000, "costs": costs}
+    # Three clients: three calls to the server, three to the key holder, and two more about each client.
+    assert round_needs(Summary(**stored, encryption="N=16384")) == (1 + 1, 4_000_000, 3 + 3 + 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("cells.jsonl", '"format": 1', '"format": 2', r"cells.jsonl.*format 2"),
+        ("cells.jsonl", '"costs"', '"casts"', r"damaged: summary.costs"),
+        ("cells.jsonl", '"c0"', '"c7"', r"a result that cells.jsonl lacks"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_named(tmp_path, name, old, new, cause):
+    path = write_sweep(tmp_path, [cell("fbs", "none", 0, 0.9)]) / name
+    path.write_text(path.read_text().replace(old, new, 1))
+    with pytest.raises(InputError, match=cause):
+        write_report(tmp_path)

@@ -1,0 +1,65 @@
+"""However a local run ends, nothing is left behind and the user is told how to go on."""
+
+import os
+import signal
+
+import pytest
+
+import fedveil
+from support.parties import LIMIT, command, until
+from support.sabotage import SMALL, fault, logged_rounds, model_bytes, statuses
+
+
+def start_run(folder):
+    settings = [f"--set={key}={value}" for key, value in SMALL.items()]
+    # A test runner in the background would pass on that it ignores Ctrl-C.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return command("run", "--out", folder, *settings, start_new_session=True)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_stops_every_party_and_a_second_run_meanwhile_is_refused(tmp_path, sabotage):
+    faults, folder = sabotage(fault("hang", "os:replace", 2, "checkpoint.safetensors")), tmp_path / "run"
+    launcher = start_run(folder)
+    until(lambda: not faults.pending() or launcher.poll() is not None)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(fedveil.InputError, match="in use by another fedveil process"):
+        fedveil.run(SMALL, out=folder)
+    with pytest.raises(fedveil.InputError, match="in use by another fedveil process"):
+        fedveil.resume(folder)
+    assert before == {path: path.read_bytes() for path in folder.iterdir()}
+
+    os.killpg(launcher.pid, signal.SIGINT)
+    said = launcher.communicate(timeout=LIMIT)[1]
+    assert launcher.returncode == 130
+    assert f"fedveil resume {folder}" in said and "Traceback" not in said
+    assert not faults.leftovers()
+
+
+def test_a_killed_launcher_leaves_nothing_and_its_run_resumes_at_once(tmp_path, sabotage):
+    calm = fedveil.run(SMALL | {"transport": "inprocess"}, out=tmp_path / "calm").folder
+    faults, folder = sabotage(fault("hang", "os:replace", 2, "checkpoint.safetensors")), tmp_path / "run"
+    launcher = start_run(folder)
+    until(lambda: not faults.pending() or launcher.poll() is not None)
+    assert len(faults.processes()) == 6, "the launcher, the supervisor, the server and three clients"
+    launcher.kill()
+    launcher.wait()
+
+    fedveil.resume(folder)
+    assert f"fedveil resume {folder}" in launcher.communicate(timeout=LIMIT)[1]
+    assert logged_rounds(folder) == [1, 2, 3]
+    assert model_bytes(folder) == model_bytes(calm)
+    assert not faults.leftovers()
+
+
+def test_a_server_whose_temporary_folder_fills_up_stops_and_blames_no_client(tmp_path, sabotage):
+    faults, folder = (
+        sabotage(fault("fill_disk", "fedveil_crypto.circuits.evaluator:Evaluator.probes", 4)),
+        tmp_path / "run",
+    )
+    with pytest.raises(fedveil.FedveilError, match=r"(?s)server: cannot write .*fedveil resume"):
+        fedveil.run(SMALL | {"encryption.scheme": "ckks"}, out=folder)
+    assert statuses(folder) == [["ok"] * 3]
+    assert not faults.leftovers()

@@ -1,0 +1,57 @@
+"""The rule, model and attack of docs/python.md, from a user's own module."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import fedveil
+from fedveil_core.storage.files import read_records
+
+PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
+MINE = {
+    "aggregation.rule": "mine:NearestHalf",
+    "model.name": "mine:wide",
+    "attack.kind": "mine:Backwards",
+    "rounds": 2,
+    "clients": 4,
+}
+
+
+@pytest.fixture(autouse=True)
+def _users_folder(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(re.search(r"```python\n(# mine\.py.*?)```", PAGE, re.DOTALL)[1])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    sys.modules.pop("mine", None)
+
+
+@pytest.mark.parametrize(("scheme", "transport"), [("none", "inprocess"), ("ckks", "grpc")])
+def test_a_users_rule_model_and_attack_run(scheme, transport):
+    result = fedveil.run(
+        {**MINE, "encryption.scheme": scheme, "transport": transport, "encryption.workers": 0}
+    )
+    assert result.summary["parameters"] == 30 * 64 + 64 + 64 * 2 + 2
+    for record in read_records(result.folder / "rounds.jsonl"):
+        assert sorted(entry["weight"] for entry in record["clients"].values()) == [0, 0, 0.5, 0.5]
+        assert record["clients"]["client-4"]["reason"] == "far from the others"
+
+
+def test_a_rule_that_gives_nonsense_stops_the_run_with_the_cause(tmp_path):
+    with open(tmp_path / "mine.py", "a") as module:
+        module.write(
+            "\nclass Broken(fedveil.Rule):\n    def decide(self, c): return fedveil.Decision(-c.norms)\n"
+        )
+    with pytest.raises(fedveil.FedveilError, match="4 finite weights that are not negative"):
+        fedveil.run(
+            {**MINE, "aggregation.rule": "mine:Broken", "encryption.scheme": "none", "transport": "inprocess"}
+        )
+
+
+def test_every_public_name_loads_and_is_documented():
+    docs = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    for name in fedveil.__all__:
+        assert getattr(fedveil, name).__name__ == name
+        assert f"fedveil.{name}" in docs

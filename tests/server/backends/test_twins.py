@@ -1,0 +1,49 @@
+"""Whole encrypted rounds against the same rounds in the clear."""
+
+import numpy as np
+import pytest
+
+from support.harness import Recorder, Trial
+
+pytestmark = pytest.mark.usefixtures("shared_keys")
+
+ATTACKED = {"attack.kind": "label-flip", "data.name": "synthetic", "model.hidden": 20}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"aggregation.rule": "fbs", "planes.disclosure": "rows", "rounds": 2},
+        {"aggregation.rule": "fbs", "planes.disclosure": "sums", "rounds": 2},
+        {"aggregation.rule": "fbs-paper", "encryption.workers": 2},
+        {"aggregation.rule": "median", "planes.record": True},
+        {"aggregation.rule": "oracle"},
+        {"aggregation.rule": "bulyan", "clients": 7, "data.name": "digits", "model.name": "groupnorm-cnn"},
+        {
+            "aggregation.rule": "rfa",
+            "model.name": "mlp",
+            "dp": {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True},
+        },
+    ],
+    ids=lambda settings: "-".join(str(value) for value in settings.values() if isinstance(value, str)),
+)
+def test_weights_planes_and_model_agree(tmp_path, settings):
+    recorder = Recorder()
+    encrypted = Trial(tmp_path, ATTACKED | settings, recorder).run()
+    plain = Trial(tmp_path, ATTACKED | settings | {"encryption.scheme": "none"}).replay(recorder).run()
+    assert np.abs(encrypted.model - plain.model).max() < 1e-4
+    assert np.abs(plain.model - plain.parties.server.initial_model).max() > 1e-2
+    for ours, twin in zip(encrypted.records, plain.records, strict=True):
+        for name, expected in twin["clients"].items():
+            assert ours["clients"][name].keys() == expected.keys()
+            for field in expected.keys() & {
+                "weight",
+                "generator_weight",
+                "norm",
+                "error_point",
+                "counterfactual_point",
+            }:
+                assert ours["clients"][name][field] == pytest.approx(expected[field], abs=1e-3), field
+        if "counterfactual_distances" in twin:
+            matrices = [np.array(record["counterfactual_distances"]["matrix"]) for record in (ours, twin)]
+            assert matrices[0] == pytest.approx(matrices[1], abs=1e-3)

@@ -1,0 +1,100 @@
+"""What the server waits for: a quorum that is alive, an answer, and what was sent while it was paused."""
+
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from fedveil_core.config import build_config
+from fedveil_proto import fedveil_pb2 as pb
+from fedveil_proto.transport.errors import Refused
+from fedveil_proto.transport.service import PROTOCOL, LocalLink, Peer
+from fedveil_server.coordinator import pauses
+from fedveil_server.coordinator import service as coordinator_module
+from fedveil_server.coordinator.service import Coordinator
+from support.parties import LIMIT, in_background, until
+
+HELLO = pb.Hello(protocol=PROTOCOL)
+NAMES = ["client-1", "client-2"]
+
+
+def call(coordinator, name, method="NextTask", request=HELLO, reply=pb.Task):
+    return LocalLink(coordinator.service, Peer("client", name)).call(method, request, reply)
+
+
+def test_an_upload_just_before_the_deadline_has_time_for_its_answer_and_a_later_one_sees_no_challenge(
+    monkeypatch,
+):
+    deadline, passed, wait_awake = 10.0 * LIMIT, threading.Event(), coordinator_module.wait_awake
+
+    def waiting(condition, predicate, seconds, *, grace):
+        over = passed.is_set if seconds == deadline else predicate
+        return wait_awake(condition, over, seconds, grace=grace)
+
+    monkeypatch.setattr(coordinator_module, "wait_awake", waiting)
+    coordinator, strikes = (
+        Coordinator(build_config({"clients": 2, "network.deadline": deadline}), HELLO, 999),
+        [],
+    )
+    key = pb.SignedKey(epoch=b"e")
+    round_ = in_background(
+        coordinator.collect, 1, np.zeros(2), key, NAMES, strike=lambda name, how: strikes.append(name)
+    )
+    early, late = (call(coordinator, name).ticket for name in NAMES)
+    passed.set()
+    # This wakes the round, which finds that its deadline has passed.
+    assert call(coordinator, NAMES[0], "Submit", pb.Upload(ticket=early), pb.Challenge).seed
+    until(lambda: NAMES[1] not in coordinator._turns)
+    with pytest.raises(Refused, match="no turn"):
+        call(coordinator, NAMES[1], "Submit", pb.Upload(ticket=late), pb.Challenge)
+    call(coordinator, NAMES[0], "Respond", pb.Answer(ticket=early, projections=[1, 2]), pb.Nothing)
+    assert (list(round_.result(LIMIT)), strikes) == ([NAMES[0]], [])
+
+
+def test_under_dp_a_client_that_died_since_it_connected_does_not_count_towards_the_quorum():
+    private = {"dp.mechanism": "update", "dp.epsilon": 1.0}
+    network = {"network.deadline": 0.2, "network.patience": 0.2}
+    coordinator = Coordinator(build_config({"clients": 2} | private | network), HELLO, 999)
+
+    def keep_calling():
+        while True:
+            call(coordinator, NAMES[0])
+
+    in_background(keep_calling)
+    last_call = in_background(call, coordinator, NAMES[1])
+    until(lambda: coordinator._joined == set(NAMES))
+    assert NAMES[1] not in coordinator.gather(NAMES, 2, NAMES)
+    assert last_call.result(LIMIT).kind == pb.Task.WAIT
+    coordinator.close()
+
+
+def test_a_client_that_keeps_missing_the_roll_call_cannot_hold_the_server_for_ever(monkeypatch):
+    settings = {"clients": 2, "dp.mechanism": "update", "dp.epsilon": 1.0, "network.patience": 123}
+    coordinator, calls = Coordinator(build_config(settings), HELLO, 999), iter(range(20))
+
+    def waiting(condition, predicate, seconds, *, grace):
+        # The second client calls within the server's patience, and never within the grace.
+        next(calls)
+        coordinator._heard.update(NAMES if seconds == 123 else NAMES[:1])
+        return predicate()
+
+    monkeypatch.setattr(coordinator_module, "wait_awake", waiting)
+    assert coordinator.gather(NAMES, 2, NAMES) == {NAMES[0]}
+
+
+@pytest.mark.parametrize(
+    ("sleeps", "timeouts"),
+    [([0], [100]), ([30, 0], [100, 30]), ([8 * 3600, 0], [100, 100]), ([1, 0], [100, 10]), ([1] * 99, None)],
+)
+def test_time_asleep_is_given_back_with_a_grace_but_not_for_ever(monkeypatch, sleeps, timeouts):
+    now, waited, sleeps = [0.0], [], iter(sleeps)
+    monkeypatch.setattr(pauses, "time", SimpleNamespace(time=lambda: now[0]))
+
+    def wait_for(predicate, timeout):
+        waited.append(timeout)
+        now[0] += next(sleeps)
+        return False
+
+    assert not pauses.wait_awake(SimpleNamespace(wait_for=wait_for), lambda: False, 100, grace=10)
+    assert waited == (timeouts or [100] + [10] * 10)

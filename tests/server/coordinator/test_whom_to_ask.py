@@ -1,0 +1,98 @@
+"""No client spends privacy on a round that cannot change the model."""
+
+import pytest
+
+from fedveil_core.config import build_config
+from fedveil_core.errors import FedveilError
+from fedveil_server.checkpoint import Checkpoint, amend
+from fedveil_server.coordinator.attendance import Attendance
+from support.harness import Trial
+from support.sabotage import ledger_sigmas
+
+PRIVATE = {"encryption.scheme": "none", "dp.mechanism": "update", "dp.epsilon": 8.0, "dp.clip": 0.05}
+
+
+def releases(trial):
+    folders = [trial.folder / "clients" / name for name in trial.clients]
+    return [len(ledger_sigmas(each)) if (each / "privacy.json").exists() else 0 for each in folders]
+
+
+def after_evicting(trial, *names):
+    model = trial.parties.server.initial_model
+    evicted = {name: {"check": "range", "reason": "forged"} for name in names}
+    amend(trial.folder, Checkpoint(model, 0 * model, evicted=evicted))
+    return trial
+
+
+def waste_a_release(trial, name):
+    """As a client does that is killed after training in round 1."""
+    trial.clients[name].trainer.update(trial.parties.server.initial_model, 1)
+
+
+@pytest.mark.parametrize("decay", [0, 0.3])
+def test_nobody_pays_for_a_round_that_a_spent_budget_leaves_under_the_quorum(tmp_path, decay):
+    trial = Trial(tmp_path, PRIVATE | {"clients": 3, "rounds": 4, "network.quorum": 3, "dp.decay": decay})
+    for _ in range(2):
+        waste_a_release(trial, "client-2")
+    trial.run()
+    assert releases(trial) == [2, 4, 2]
+    assert [record["kept"] is None for record in trial.records] == [True, True, False, False]
+    assert "network.quorum = 3" in trial.records[2]["kept"] and "budget" in trial.records[2]["kept"]
+
+
+def test_a_spent_budget_holds_up_nobody_while_the_others_suffice(tmp_path):
+    trial = Trial(tmp_path, PRIVATE | {"clients": 3, "rounds": 2, "network.quorum": 2})
+    waste_a_release(trial, "client-2")
+    assert [record["kept"] for record in trial.run().records] == [None, None]
+    assert releases(trial) == [2, 2, 2]
+
+
+def test_the_others_train_once_a_client_that_seemed_spent_has_uploaded(tmp_path):
+    trial = Trial(tmp_path, PRIVATE | {"clients": 3, "rounds": 2, "network.quorum": 3})
+    trial.clients["client-2"].spent = lambda: 100.0
+    assert [record["kept"] for record in trial.run().records] == [None, None]
+    assert releases(trial) == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "need"),
+    [
+        ({"clients": 5, "aggregation.rule": "trimmed-mean", "aggregation.tolerate": 2}, "trimmed-mean"),
+        ({"clients": 2, "encryption.scheme": "ckks"}, "encryption.min_cohort = 2"),
+    ],
+)
+def test_nobody_trains_once_evictions_leave_too_few_and_the_run_ends(tmp_path, shared_keys, settings, need):
+    trial = after_evicting(Trial(tmp_path, PRIVATE | settings | {"rounds": 2}), "client-1").run()
+    assert not any(releases(trial))
+    assert all(need in record["kept"] and "evictions" in record["kept"] for record in trial.records)
+
+
+def test_evictions_under_the_quorum_stop_the_run_and_name_the_key(tmp_path):
+    trial = after_evicting(Trial(tmp_path, PRIVATE | {"network.quorum": 4}), "client-1")
+    with pytest.raises(FedveilError, match=r"network.quorum = 4 clients are left, as 1 of 4 were evicted"):
+        trial.run()
+    assert not any(releases(trial))
+
+
+def test_nobody_trains_on_a_model_that_has_outgrown_encrypted_evaluation(tmp_path, shared_keys):
+    trial = Trial(tmp_path, PRIVATE | {"encryption.scheme": "ckks", "aggregation.rule": "fbs"})
+    trial.parties.server.initial_model *= 1e6
+    with pytest.raises(FedveilError, match=r"lower training\.learning_rate"):
+        trial.run()
+    assert not any(releases(trial))
+
+
+@pytest.mark.parametrize(
+    ("present", "spent", "asked"),
+    [
+        ("abcdef", "", "abc"),
+        ("acf", "", "abc"),
+        ("cef", "", "cef"),
+        ("abcdef", "ab", "acd"),
+        ("af", "", "abf"),
+    ],
+)
+def test_the_next_in_line_stand_in_only_if_too_few_of_the_sample_can_take_part(present, spent, asked):
+    attendance = Attendance(build_config({"clients": 6, "participation": 0.5, "network.quorum": 2}), 1)
+    attendance.spent.update(spent)
+    assert attendance.sample(list("abcdef"), set(present)) == list(asked)
