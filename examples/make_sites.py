@@ -1,4 +1,4 @@
-"""Splits scikit-learn's copy of the Wisconsin Breast Cancer data into the files of docs/deploy.md."""
+"""Splits scikit-learn's copy of the Wisconsin Breast Cancer data into the files of docs/how-to/deploy.md."""
 
 from sklearn.datasets import load_breast_cancer
 

@@ -1,6 +1,6 @@
 """Federated learning that resists poisoned clients while their models stay private.
 
-The names in `__all__` are the whole stable interface; docs/python.md describes them. They load on first
+The names in `__all__` are the whole stable interface; see docs/reference/python.md. They load on first
 use, so that importing this package does not import torch.
 """
 

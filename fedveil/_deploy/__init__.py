@@ -1,1 +1,1 @@
-"""A federation on separate machines: kits, and the parties that start from them. See docs/deploy.md."""
+"""A federation on separate machines: kits, and the parties that use them. See docs/how-to/deploy.md."""

@@ -1,4 +1,4 @@
-"""Builds summary.json from the log of rounds. docs/outputs.md describes the fields."""
+"""Builds summary.json from the log of rounds. docs/reference/outputs.md describes the fields."""
 
 from collections import Counter, defaultdict
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Builds a round's line of rounds.jsonl. docs/outputs.md describes the fields."""
+"""Builds a round's line of rounds.jsonl. docs/reference/outputs.md describes the fields."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""What each party is given in a real encrypted run, held against docs/security.md."""
+"""What each party is given in a real encrypted run, held against docs/security/what-each-party-learns.md."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ from support.key_search import KeySearch
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
 ROOT = Path(__file__).parents[2]
-SECURITY = (ROOT / "docs" / "security.md").read_text()
+SECURITY = (ROOT / "docs/security/what-each-party-learns.md").read_text()
 RUNS = {
     "rows": {"aggregation.rule": "fbs", "planes.disclosure": "rows", "clients": 3},
     "sums": {"aggregation.rule": "fbs", "planes.disclosure": "sums", "clients": 3},

@@ -1,4 +1,4 @@
-"""The rule, model and attack of docs/python.md, from a user's own module."""
+"""The rule, model and attack of docs/reference/python.md, from a user's own module."""
 
 import re
 import sys
@@ -9,7 +9,7 @@ import pytest
 import fedveil
 from fedveil_core.storage.files import read_records
 
-PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/python.md").read_text()
 MINE = {
     "aggregation.rule": "mine:NearestHalf",
     "model.name": "mine:wide",
@@ -51,7 +51,7 @@ def test_a_rule_that_gives_nonsense_stops_the_run_with_the_cause(tmp_path):
 
 
 def test_every_public_name_loads_and_is_documented():
-    docs = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    docs = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").rglob("*.md"))
     for name in fedveil.__all__:
         assert getattr(fedveil, name).__name__ == name
         assert f"fedveil.{name}" in docs

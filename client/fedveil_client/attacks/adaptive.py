@@ -45,7 +45,7 @@ class AdaptiveAttack:
         return max(passing, key=lambda update: self._loss(model + update), default=peers.mean(axis=0))
 
     def _evidence(self, model: Floats, peers: Floats, candidates: list[Floats]) -> Floats:
-        """The attacker's copy of the error-plane tests of docs/shields.md, for each candidate."""
+        """The attacker's copy of the error-plane tests of docs/reference/shields.md, for each candidate."""
         before = self._logits(model, self._validation)
         changes = (
             np.array([self._logits(model + u, self._validation) for u in (*peers, *candidates)]) - before

@@ -1,4 +1,4 @@
-"""The `[dp]` table. docs/privacy.md describes each key."""
+"""The `[dp]` table. docs/security/differential-privacy.md describes each key."""
 
 from typing import Annotated, Self
 

@@ -1,4 +1,4 @@
-"""The config of a run. docs/configuration.md describes each key."""
+"""The config of a run. docs/reference/configuration.md describes each key."""
 
 import math
 import re

@@ -2,7 +2,8 @@
 
 A forged ciphertext decrypts to a polynomial x that is huge modulo Q, though some of its multiples are small.
 So three of the probes contain x times a secret random factor, and must all come out small. Half of a small
-polynomial can still pass, and therefore everything else works on 2x. docs/security.md has the proof, and
+polynomial can still pass, and therefore everything else works on 2x.
+docs/security/admission.md has the proof, and
 the constants here are its terms.
 """
 

@@ -1,4 +1,4 @@
-"""Reads a run folder. docs/outputs.md describes the files."""
+"""Reads a run folder. docs/reference/outputs.md describes the files."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""`fbs`: hardened Federated Behavioural Shields, after Fenoglio et al. (2024). See docs/shields.md."""
+"""`fbs`: hardened Federated Behavioural Shields (Fenoglio et al., 2024). See docs/reference/shields.md."""
 
 from collections.abc import Sequence
 

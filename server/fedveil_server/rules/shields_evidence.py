@@ -1,4 +1,4 @@
-"""What `fbs` reads from the two behavioural planes in one round. docs/shields.md explains each part."""
+"""What `fbs` reads from the two behavioural planes in one round. See docs/reference/shields.md."""
 
 from dataclasses import dataclass
 

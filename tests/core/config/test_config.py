@@ -87,7 +87,7 @@ def test_broken_toml_is_located(tmp_path):
 
 
 def test_every_key_is_documented():
-    docs = "".join(page.read_text() for page in (Path(__file__).parents[3] / "docs").glob("*.md"))
+    docs = "".join(page.read_text() for page in (Path(__file__).parents[3] / "docs").rglob("*.md"))
     assert [key for key in known_keys() if not re.search(f"`{re.escape(key)}[` ]", docs)] == []
 
 

@@ -92,7 +92,10 @@ def test_a_peers_version_is_repeated_only_if_it_is_one():
 
 
 def test_the_security_page_names_the_seal_that_is_bundled():
-    assert f"bundles SEAL {wire.SEAL_VERSION}" in (Path(__file__).parents[3] / "docs/security.md").read_text()
+    assert (
+        f"bundles SEAL {wire.SEAL_VERSION}"
+        in (Path(__file__).parents[3] / "docs/security/parameters.md").read_text()
+    )
 
 
 def test_parameters_keep_to_the_limits_for_128_bits_and_others_are_refused():

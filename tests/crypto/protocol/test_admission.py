@@ -1,4 +1,4 @@
-"""Forged uploads against admission, and the terms of the proof in docs/security.md."""
+"""Forged uploads against admission, and the terms of the proof in docs/security/admission.md."""
 
 import functools
 import math

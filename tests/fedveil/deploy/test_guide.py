@@ -1,4 +1,4 @@
-"""Follows docs/deploy.md, with its own commands, on loopback."""
+"""Follows docs/how-to/deploy.md, with its own commands, on loopback."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ from support.parties import LIMIT, free_address, until
 from support.sabotage import statuses
 
 ROOT = Path(__file__).parents[3]
-GUIDE = (ROOT / "docs/deploy.md").read_text()
+GUIDE = (ROOT / "docs/how-to/deploy.md").read_text()
 PROGRAMS = {"python": [sys.executable], "fedveil": [sys.executable, "-m", "fedveil"]}
 
 
