@@ -59,7 +59,7 @@ def keyholder(kit: KitArgument, listen: Listen = None, settings: Settings = None
 
 @app.command()
 def server(kit: KitArgument, listen: Listen = None, settings: Settings = None) -> None:
-    """Play the rounds, or those that are left, and write the results to KIT/run."""
+    """Run the rounds, or those that are left, and write the results to KIT/run."""
     with _party(kit, "server", settings) as opened:
         from fedveil._deploy.kit import RUN
         from fedveil._deploy.server import run_server

@@ -48,7 +48,7 @@ def resume(folder: Folder) -> None:
 
 @app.command()
 def report(folder: Folder) -> None:
-    """Write DIR/report.html for a run or a sweep."""
+    """Write DIR/report.html for a run, a sweep or an audit."""
     from fedveil._report import write_report
 
     print(write_report(folder))

@@ -47,3 +47,9 @@ def axis(title: str, **options: Any) -> dict[str, Any]:
 def round_axis(rounds: int) -> dict[str, Any]:
     """Ticks fall on whole rounds."""
     return axis("round", **({"dtick": 1} if rounds <= 12 else {}))
+
+
+def horizontal_line(y: float, **style: Any) -> dict[str, Any]:
+    """A dotted line across the whole plot, for a layout's `shapes`."""
+    ends = {"xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y}
+    return {"type": "line", **ends, "line": {**style, "dash": "dot", "width": 1.5}}

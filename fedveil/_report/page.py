@@ -1,11 +1,12 @@
-"""The shell of every report: sections of plain blocks become one HTML file that works offline.
+"""Turns a report's sections of text, tables and figures into one HTML file that works offline.
 
 Strings in blocks are text and never markup. Plotly reads markup in its labels, so inside a `Figure`'s `data`
 and `layout`, pass users' text through `charts.label`.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -43,13 +44,13 @@ class Facts:
 
 @dataclass(frozen=True)
 class Table:
-    """Cells are formatted already. The columns whose index is in `numeric` are set flush right."""
+    """Cells are formatted already. The columns in `numeric`, by default all but the first, align right."""
 
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
-    numeric: Sequence[int] = ()
     caption: str = ""
+    numeric: Container[int] = range(1, sys.maxsize)
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Widget:
-    """An interactive part: assets/NAME.html is its markup, and assets/NAME.js brings `data` to life."""
+    """An interactive part: assets/NAME.html is its markup, and assets/NAME.js draws `data` in it."""
 
     name: str
     data: Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""Checks stored records, so that a damaged file is named and not drawn."""
+"""Checks stored records, so that a damaged file gives an error that names it."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ class Privacy(Stored):
 
     @property
     def terms(self) -> str:
-        """What must stand beside every ε."""
+        """The δ and the unit of privacy, which must stand beside every ε."""
         return f"at δ = {self.delta:g}, for {self.protects}"
 
 

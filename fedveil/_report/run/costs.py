@@ -65,7 +65,7 @@ def _memory_table(run: Run) -> Table:
     rows = [
         ["the largest client" if r == "clients" else r, units.size(peak)] for r, peak in peaks.items() if peak
     ]
-    return Table("Peak memory", ["Party", "Resident"], rows, numeric=(1,))
+    return Table("Peak memory", ["Party", "Resident"], rows)
 
 
 def _time_figure(cpu: Seconds) -> Figure:
@@ -121,4 +121,4 @@ def _time_table(wall: Seconds, cpu: Seconds) -> Table:
 
 def _traffic_table(traffic: Counter[str], rounds: int) -> Table:
     rows = [[link, units.size(amount), units.size(amount / rounds)] for link, amount in traffic.items()]
-    return Table("Traffic over the whole run", ["Link", "Total", "A round, on average"], rows, numeric=(1, 2))
+    return Table("Traffic over the whole run", ["Link", "Total", "A round, on average"], rows)

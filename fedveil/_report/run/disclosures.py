@@ -1,4 +1,4 @@
-"""What was disclosed to whom: by design, and as the key holder's ledger counted it."""
+"""What was disclosed to whom: by design, and as the key holder's disclosure log counted it."""
 
 from collections import defaultdict
 
@@ -18,11 +18,12 @@ _KINDS = {
 
 
 def blocks(run: Run) -> list[Block]:
-    found: list[Block] = [Table("Who received what", ["Party", "Received"], _parties(run))]
+    found: list[Block] = [Table("Who received what", ["Party", "Received"], _parties(run), numeric=())]
     if run.releases:
-        found.append(_ledger(run.releases))
+        found.append(_log_totals(run.releases))
     elif run.config.encrypted and run.rounds:
-        found.append(Text("This folder holds no entries of the key holder's ledger to count.", "aside"))
+        missing = "This folder holds no entries of the key holder's disclosure log to count."
+        found.append(Text(missing, "aside"))
     if run.config.encrypted:
         found.append(
             Text(
@@ -62,7 +63,7 @@ def _parties(run: Run) -> list[list[str]]:
         )
     if any(each.counterfactual_distances for each in run.rounds):
         server.append("Distances between clients' counterfactuals.")
-    # Without the ledger, which a deployed key holder keeps to itself, nothing may be ruled out.
+    # Without the disclosure log, which a deployed key holder keeps to itself, nothing may be ruled out.
     kinds = {release.kind for release in run.releases}
     maybe = "" if kinds else ", if the rule uses them"
     if maybe or "distances" in kinds:
@@ -73,7 +74,7 @@ def _parties(run: Run) -> list[list[str]]:
     return [clients, ["Server", " ".join(server)], ["Key\N{NO-BREAK SPACE}holder", " ".join(keyholder)]]
 
 
-def _ledger(releases: list[Release]) -> Table:
+def _log_totals(releases: list[Release]) -> Table:
     by_kind = defaultdict(list)
     for release in releases:
         by_kind[release.kind].append(release.numbers)
@@ -83,7 +84,7 @@ def _ledger(releases: list[Release]) -> Table:
         seen, released = sum(n.keyholder for n in numbers), sum(n.server for n in numbers)
         rows.append([kind, f"{len(numbers):,}", saw, f"{seen:,}", got, f"{released:,}"])
     return Table(
-        "The key holder's ledger",
+        "The key holder's disclosure log",
         ["Kind", "Releases", "The key holder saw", "Numbers", "The server got", "Numbers"],
         rows,
         numeric=(1, 3, 5),

@@ -10,7 +10,7 @@ from fedveil._report.run.folder import Example, Run
 
 
 def blocks(run: Run) -> list[Block]:
-    return [*_alarms(run), Facts([*_results(run), *_protection(run), *_costs(run)]), *_remarks(run)]
+    return [*_cautions(run), Facts([*_results(run), *_protection(run), *_costs(run)]), *_remarks(run)]
 
 
 def counterfactuals(run: Run) -> list[Block]:
@@ -43,14 +43,13 @@ def _example(example: Example) -> Table:
         f"From {example.source} to {example.target}",
         ["Column", "Before", "After"],
         [[change.column, shown(change.before), shown(change.after)] for change in example.changes],
-        numeric=(1, 2),
         caption="Valid: the predictor gives the target class."
         if example.valid
         else "Not valid: the predictor does not give the target class.",
     )
 
 
-def _alarms(run: Run) -> Iterator[Text]:
+def _cautions(run: Run) -> Iterator[Text]:
     if run.summary is None:
         yield Text(
             f"This run is not finished: {len(run.rounds)} of {run.config.rounds} rounds are logged.",

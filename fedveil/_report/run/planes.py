@@ -100,14 +100,14 @@ def _client(run: Run, index: int, name: str) -> dict[str, Any]:
 
 
 def _plane(run: Run, field: str) -> dict[str, Any] | None:
-    points = [[_short(getattr(each.clients[name], field)) for each in run.rounds] for name in run.names]
+    points = [[_rounded(getattr(each.clients[name], field)) for each in run.rounds] for name in run.names]
     if not any(map(any, points)):
         return None
-    starts = [_short(getattr(each.start, field)) for each in run.rounds]
+    starts = [_rounded(getattr(each.start, field)) for each in run.rounds]
     return {**_PLANES[field], "points": points, "global": starts}
 
 
-def _short(point: Point | None) -> list[float] | None:
+def _rounded(point: Point | None) -> list[float] | None:
     return None if point is None else [round(value, 5) for value in point]
 
 

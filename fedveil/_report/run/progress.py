@@ -18,7 +18,7 @@ def blocks(run: Run) -> list[Block]:
         "validation accuracy": [each.validation_accuracy for each in run.rounds],
         "counterfactual validity": [each.validity for each in run.rounds],
     }
-    known = {name: values for name, values in series.items() if _known(values)}
+    known = {name: values for name, values in series.items() if set(values) != {None}}
     if lines := [_line(index, name, values) for index, (name, values) in enumerate(known.items())]:
         title = (
             "Accuracy and validity by round" if "counterfactual validity" in known else "Accuracy by round"
@@ -26,16 +26,15 @@ def blocks(run: Run) -> list[Block]:
         caption = "Of the global model after each round."
         if "test accuracy" in known:
             caption += " Test rows are used neither for training nor for validation."
-        figures.append(Figure(title, lines, _shares(run, "share of rows"), caption))
+        figures.append(Figure(title, lines, _layout(run, "share of rows", tickformat=".1~%"), caption))
     if run.attackers:
         lines = [
             _line(0, "attackers' weight", [each.attacker_weight for each in run.rounds]),
-            _level(run, "their share of the clients", len(run.attackers) / len(run.names)),
+            _reference_line(run, "their share of the clients", len(run.attackers) / len(run.names)),
         ]
         caption = "Only the simulator knows who attacks; the rule is not told, unless it is the oracle."
-        figures.append(
-            Figure("Attackers' weight by round", lines, _shares(run, "share of the weight"), caption)
-        )
+        layout = _layout(run, "share of the weight", tickformat=".1~%")
+        figures.append(Figure("Attackers' weight by round", lines, layout, caption))
     if run.privacy:
         figures.append(_epsilon(run, run.privacy))
     return [Beside(figures)] if figures else []
@@ -44,19 +43,11 @@ def blocks(run: Run) -> list[Block]:
 def _epsilon(run: Run, privacy: Privacy) -> Figure:
     lines = [
         _line(0, "spent", [each.epsilon for each in run.rounds]),
-        _level(run, f"budget, {units.number(privacy.budget)}", privacy.budget),
+        _reference_line(run, f"budget, {units.number(privacy.budget)}", privacy.budget),
     ]
-    layout = {
-        "xaxis": charts.round_axis(len(run.rounds)),
-        "yaxis": charts.axis(f"ε at δ = {privacy.delta:g}", rangemode="tozero"),
-        "showlegend": True,
-    }
+    layout = _layout(run, f"ε at δ = {privacy.delta:g}", rangemode="tozero")
     title = f"ε by round, for {privacy.protects}" + ("" if privacy.private else " (NOT PRIVATE)")
     return Figure(title, lines, layout, f"The most that any honest client has spent so far, {privacy.terms}.")
-
-
-def _known(values: Sequence[float | None]) -> bool:
-    return any(value is not None for value in values)
 
 
 def _line(index: int, name: str, values: Sequence[float | None]) -> dict[str, Any]:
@@ -70,15 +61,12 @@ def _line(index: int, name: str, values: Sequence[float | None]) -> dict[str, An
     }
 
 
-def _level(run: Run, name: str, value: float) -> dict[str, Any]:
+def _reference_line(run: Run, name: str, value: float) -> dict[str, Any]:
     ends = [0.5, len(run.rounds) + 0.5]
     line = {"color": charts.GREY, "dash": "dot"}
     return {"name": name, "x": ends, "y": [value, value], "mode": "lines", "line": line, "hoverinfo": "skip"}
 
 
-def _shares(run: Run, title: str) -> dict[str, Any]:
-    return {
-        "xaxis": charts.round_axis(len(run.rounds)),
-        "yaxis": charts.axis(title, tickformat=".1~%"),
-        "showlegend": True,
-    }
+def _layout(run: Run, title: str, **options: Any) -> dict[str, Any]:
+    axes = {"xaxis": charts.round_axis(len(run.rounds)), "yaxis": charts.axis(title, **options)}
+    return axes | {"showlegend": True}

@@ -25,14 +25,14 @@ def blocks(run: Run) -> list[Block]:
             "A low weight is not an accusation. An honest client gets one too when its data is unusual or "
             "noisy, or when the server's validation rows do not cover it."
         ),
-        _map(run, "Weights by client and round", lambda entry: entry.weight),
+        _heatmap(run, "Weights by client and round", lambda entry: entry.weight),
     ]
     if "statistics" in RULES.get(rule := run.config.aggregation.rule, ()):
         meaning = "so a weight says only that an update took part, not how far it moved the model"
         found.append(Text(f"The rule {rule} takes a statistic of each coordinate, {meaning}.", "aside"))
     entries = [entry for each in run.rounds for entry in each.clients.values()]
     if any(entry.generator_weight not in (None, entry.weight) for entry in entries):
-        found.append(_map(run, "Weights in the generator", _generator_weight))
+        found.append(_heatmap(run, "Weights in the generator", _generator_weight))
     return [*found, _table(run)]
 
 
@@ -48,9 +48,9 @@ def _kind(entry: Entry, weight: float) -> str | None:
     return "dropped or evicted" if entry.status in ("dropped", "evicted") else "sent no update"
 
 
-def _map(run: Run, title: str, weight: Callable[[Entry], float]) -> Figure:
+def _heatmap(run: Run, title: str, weight: Callable[[Entry], float]) -> Figure:
     grid = [[each.clients[name] for each in run.rounds] for name in run.names]
-    roomy = len(run.names) <= _LABELLED_CLIENTS and len(run.rounds) <= _LABELLED_ROUNDS
+    labelled = len(run.names) <= _LABELLED_CLIENTS and len(run.rounds) <= _LABELLED_ROUNDS
 
     def layer(kind: str, value: Callable[[Entry], Any], elsewhere: str | None = None) -> list[list[Any]]:
         return [[value(e) if _kind(e, weight(e)) == kind else elsewhere for e in row] for row in grid]
@@ -60,8 +60,8 @@ def _map(run: Run, title: str, weight: Callable[[Entry], float]) -> Figure:
         "x": [each.round for each in run.rounds],
         "y": [charts.label(run.title(name)) for name in run.names],
         "hoverongaps": False,
-        "xgap": 2 * roomy,
-        "ygap": 2 * roomy,
+        "xgap": 2 * labelled,
+        "ygap": 2 * labelled,
     }
     data = [
         shared
@@ -72,9 +72,9 @@ def _map(run: Run, title: str, weight: Callable[[Entry], float]) -> Figure:
             "colorscale": charts.BLUES,
             "colorbar": {"title": {"text": "weight"}, "tickformat": ".1~%", "thickness": 12},
             "text": layer("weight", lambda entry: charts.label(units.percent(weight(entry))), "")
-            if roomy
+            if labelled
             else None,
-            "texttemplate": "%{text}" if roomy else "",
+            "texttemplate": "%{text}" if labelled else "",
             "hovertemplate": "%{y}, round %{x}: %{z:.2%}<extra></extra>",
         }
     ]
@@ -82,13 +82,13 @@ def _map(run: Run, title: str, weight: Callable[[Entry], float]) -> Figure:
         if not any(map(any, cells := layer(kind, lambda _: 1))):
             continue
         marks = {
-            "name": f"{sign}  {kind}" if roomy else kind,
+            "name": f"{sign}  {kind}" if labelled else kind,
             "z": cells,
             "colorscale": [[0, colour], [1, colour]],
             "showscale": False,
             "showlegend": True,
-            "text": [[sign if cell else "" for cell in row] for row in cells] if roomy else None,
-            "texttemplate": "%{text}" if roomy else "",
+            "text": [[sign if cell else "" for cell in row] for row in cells] if labelled else None,
+            "texttemplate": "%{text}" if labelled else "",
             "customdata": layer(kind, lambda entry: charts.label(_why(entry)), ""),
             "hovertemplate": "%{y}, round %{x}: %{customdata}<extra></extra>",
         }
@@ -130,7 +130,6 @@ def _table(run: Run) -> Table:
         )
     columns = ["Client", "Mean weight", "Weight at its last turn", "Turns without weight"]
     columns += ["Accuracy", "Reasons"] if accuracy else ["Reasons"]
-    caption = "Accuracy is the final model's, on the test rows that resemble the client's own." * bool(
-        accuracy
-    )
-    return Table("Clients over the whole run", columns, rows, range(1, len(columns) - 1), caption)
+    caption = "Accuracy is the final model's, on the test rows that resemble the client's own."
+    numeric = range(1, len(columns) - 1)
+    return Table("Clients over the whole run", columns, rows, caption if accuracy else "", numeric)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from fedveil._report import units
 from fedveil._report.stored import Privacy, Stored, parse_lines
 from fedveil_bench.sweep.results import RESULTS
 from fedveil_bench.sweep.runner import CELLS
@@ -57,16 +58,24 @@ class Setup:
     @property
     def epsilon(self) -> float | None:
         """The largest of any run."""
-        found = self.group.estimates.get("epsilon")
-        return found.most if found else None
+        return self.group.estimates["epsilon"].most if self.has("epsilon") else None
 
     @property
     def is_oracle(self) -> bool:
         return self.group.settings.get(RULE) == "oracle"
 
+    def has(self, measure: str) -> bool:
+        return measure in self.group.estimates
+
     def mean(self, measure: str) -> float | None:
-        found = self.group.estimates.get(measure)
-        return found.mean if found else None
+        return self.group.estimates[measure].mean if self.has(measure) else None
+
+    def formatted(self, measure: str, places: int = 1, scale: float = 100, sign: str = "") -> str:
+        """The mean ± the margin of its interval; by default, of a share in per cent."""
+        if (found := self.group.estimates.get(measure)) is None:
+            return units.MISSING
+        mean = f"{scale * found.mean:{sign}z.{places}f}"
+        return mean if found.margin is None else f"{mean} ± {scale * found.margin:.{places}f}"
 
 
 @dataclass(frozen=True)
@@ -78,13 +87,10 @@ class Sweep:
 def read_sweep(folder: Path) -> Sweep:
     stored = {cell.digest: cell.summary for cell in parse_lines(Cell, folder / CELLS)}
     rows = read_results(folder)
-
-    def summary_of(row: Row) -> Summary:
-        if row.digest not in stored:
-            raise InputError(
-                f"{folder} is damaged: {RESULTS} has a result that {CELLS} lacks. "
-                f"Run the sweep's command again to rewrite {RESULTS}."
-            )
-        return stored[row.digest]
-
-    return Sweep(rows, [Setup(group, list(map(summary_of, group.runs))) for group in summarise(rows)])
+    groups = summarise(rows)
+    if any(row.digest not in stored for group in groups for row in group.runs):
+        raise InputError(
+            f"{folder} is damaged: {RESULTS} has a result that {CELLS} lacks. "
+            f"Run the sweep's command again to rewrite {RESULTS}."
+        )
+    return Sweep(rows, [Setup(group, [stored[row.digest] for row in group.runs]) for group in groups])

@@ -1,4 +1,4 @@
-"""Tables of what only some setups measure: clients' scores, baselines, and the generator's worth."""
+"""Tables of what only some setups measure: clients' scores, baselines, and the generator's quality."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -6,10 +6,10 @@ from fedveil._report import units
 from fedveil._report.page import Block, Table
 from fedveil._report.sweep import naming
 from fedveil._report.sweep.folder import Setup
-from fedveil_bench.sweep.summaries import ACCURACY, Estimate
+from fedveil_bench.sweep.summaries import ACCURACY
 
-Columns = Mapping[str, tuple[str, Callable[[Estimate], str]]]
-"""By measure: its title, and how to show it."""
+Columns = Mapping[str, tuple[str, Callable[[Setup, str], str]]]
+"""For each measure, its column's title and the function that formats a setup's value of it."""
 
 
 def scores(setups: Sequence[Setup]) -> list[Block]:
@@ -23,25 +23,25 @@ def scores(setups: Sequence[Setup]) -> list[Block]:
         "Means over rounds. Under fbs a score is a reputation from −1 to 1; under fbs-paper the clients' "
         "scores sum to 1. A low score is not an accusation."
     )
-    scored = [setup for setup in setups if columns.keys() & setup.group.estimates]
+    scored = [setup for setup in setups if any(map(setup.has, columns))]
     return _table("Scores by kind of client", scored, naming.differing(setups), columns, caption)
 
 
 def models(setups: Sequence[Setup]) -> list[Block]:
     """Shown where the grid asks for baselines, or compares one setup with and without the generator."""
-    keys, points = naming.differing(setups), _decimals(1, scale=100)
+    keys = naming.differing(setups)
     alike = naming.split(setups, [key for key in keys if key != "model.generator"])
     asked = [
         setup
         for members in alike.values()
         for setup in members
-        if len(members) > 1 or "centralised_accuracy" in setup.group.estimates
+        if len(members) > 1 or setup.has("centralised_accuracy")
     ]
     columns = {
-        ACCURACY: ("Accuracy, %", points),
-        "centralised_accuracy": ("Centralised, %", points),
-        "client_alone_accuracy": ("A client alone, %", points),
-        "validity": ("Validity, %", points),
+        ACCURACY: ("Accuracy, %", Setup.formatted),
+        "centralised_accuracy": ("Centralised, %", Setup.formatted),
+        "client_alone_accuracy": ("A client alone, %", Setup.formatted),
+        "validity": ("Validity, %", Setup.formatted),
         "proximity": ("Proximity", _decimals(2)),
         "sparsity": ("Sparsity", _decimals(1)),
         "training_flops": ("FLOPs to train", _whole),
@@ -54,28 +54,15 @@ def models(setups: Sequence[Setup]) -> list[Block]:
 def _table(
     title: str, setups: Sequence[Setup], keys: list[str], columns: Columns, caption: str
 ) -> list[Block]:
-    known = {name: each for name, each in columns.items() if any(name in s.group.estimates for s in setups)}
-    rows = [
-        [
-            naming.name(setup, keys),
-            *(
-                show(setup.group.estimates[name]) if name in setup.group.estimates else units.MISSING
-                for name, (_, show) in known.items()
-            ),
-        ]
-        for setup in setups
-    ]
+    known = {name: each for name, each in columns.items() if any(s.has(name) for s in setups)}
+    rows = [[naming.name(s, keys), *(show(s, name) for name, (_, show) in known.items())] for s in setups]
     header = ["Setup", *(heading for heading, _ in known.values())]
-    return [Table(title, header, rows, range(1, len(header)), caption)] if rows else []
+    return [Table(title, header, rows, caption)] if rows else []
 
 
-def _decimals(places: int, scale: float = 1) -> Callable[[Estimate], str]:
-    def show(estimate: Estimate) -> str:
-        mean = f"{scale * estimate.mean:z.{places}f}"
-        return mean if estimate.margin is None else f"{mean} ± {scale * estimate.margin:.{places}f}"
-
-    return show
+def _decimals(places: int) -> Callable[[Setup, str], str]:
+    return lambda setup, measure: setup.formatted(measure, places, scale=1)
 
 
-def _whole(estimate: Estimate) -> str:
-    return f"{estimate.mean:,.0f}"
+def _whole(setup: Setup, measure: str) -> str:
+    return f"{setup.mean(measure):,.0f}" if setup.has(measure) else units.MISSING

@@ -1,11 +1,11 @@
-"""Tells setups apart by as few of their settings as will do."""
+"""Names each setup by the settings in which it differs from the others."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from fedveil._report.sweep.folder import Setup
 
-# Values of these keys are clear without the key; "none" needs these words.
+# A value of one of these keys is shown without its key. The value "none" is shown as the words given here.
 _SELF_EVIDENT = {
     "aggregation.rule": "none",
     "attack.kind": "no attack",
@@ -69,5 +69,5 @@ def split(setups: Sequence[Setup], keys: Sequence[str]) -> dict[str, list[Setup]
 
 
 def as_typed(cell: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from running the cell."""
+    """Remove the apostrophe with which results.csv keeps a spreadsheet from running the cell."""
     return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@", "'\t", "'\r")) else cell

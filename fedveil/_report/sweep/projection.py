@@ -19,15 +19,8 @@ def blocks(setups: Sequence[Setup]) -> list[Block]:
         needs = [round_needs(summary) for setup in members for summary in setup.summaries]
         compute, traffic, trips = map(fmean, zip(*needs, strict=True))
         name = naming.name(members[0], keys)
-        rows.append(
-            {
-                "name": name,
-                "compute": compute,
-                "bytes": traffic,
-                "size": units.size(traffic),
-                "trips": round(trips),
-            }
-        )
+        size = units.size(traffic)
+        rows.append({"name": name, "compute": compute, "bytes": traffic, "size": size, "trips": round(trips)})
     return [
         Text(
             "A projection, not a measurement. The clients compute at the same time; the server and the key "

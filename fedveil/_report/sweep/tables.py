@@ -8,10 +8,10 @@ from fedveil._report.page import Block, Choice, Fact, Facts, Table, Text
 from fedveil._report.sweep import naming
 from fedveil._report.sweep.folder import Setup, Sweep
 from fedveil_bench.sweep.results import UNTRAINED
-from fedveil_bench.sweep.summaries import GAP, Estimate, Row
+from fedveil_bench.sweep.summaries import ACCURACY, GAP, Row
 
 _MOST_WARNINGS = 8
-_OF_THE_RULE = ("aggregation.", "model.generator")
+_RULE_KEYS = ("aggregation.", "model.generator")
 """Only some rules need a generator, and they belong in one table with those that do not."""
 _OPTIONAL = {
     "attacker_weight_share": "Attackers' weight",
@@ -58,15 +58,15 @@ def overview(sweep: Sweep) -> list[Block]:
         caption = (
             f"The commonest of {len(warnings)}; cells.jsonl has all." if len(warnings) > len(rows) else ""
         )
-        found.append(Table("Warnings", ["Runs", "Warning"], rows, (0,), caption))
+        found.append(Table("Warnings", ["Runs", "Warning"], rows, caption, numeric=[0]))
     return found
 
 
 def rules_by_attacks(setups: Sequence[Setup]) -> list[Block]:
     """Tables for each combination of the other settings under which several attacks were run."""
-    others = naming.differing(setups, lambda key: not key.startswith((*_OF_THE_RULE, "attack.")))
+    others = naming.differing(setups, lambda key: not key.startswith((*_RULE_KEYS, "attack.")))
     options = {
-        title: _crossed(members)
+        title: _cross_tables(members)
         for title, members in naming.split(setups, others).items()
         if naming.differing(members, lambda key: key.startswith("attack."))
     }
@@ -78,13 +78,13 @@ def summaries(setups: Sequence[Setup]) -> list[Block]:
     columns: dict[str, Callable[[Setup], str]] = {
         "Setup": lambda setup: naming.name(setup, keys),
         "Runs": _runs,
-        "Accuracy, %": lambda setup: _points(setup.accuracy),
+        "Accuracy, %": _accuracy,
         "Worst run, %": lambda setup: f"{100 * setup.accuracy.least:.1f}",
     }
-    if any(GAP in setup.group.estimates for setup in setups):
+    if any(setup.has(GAP) for setup in setups):
         columns["Gap to oracle, points"] = _gap
     for measure, title in _OPTIONAL.items():
-        if any(measure in setup.group.estimates for setup in setups):
+        if any(setup.has(measure) for setup in setups):
             columns[title] = _share(measure)
     columns["CPU"] = lambda setup: units.seconds(setup.mean("cpu_seconds"))
     columns["Traffic"] = lambda setup: units.size(setup.mean("bytes"))
@@ -93,9 +93,9 @@ def summaries(setups: Sequence[Setup]) -> list[Block]:
         columns["Differential privacy"] = _privacy
     rows = [[cell(setup) for cell in columns.values()] for setup in setups]
     caption = "summary.csv has these numbers in full, with the other measures; results.csv has each run."
-    if any("attacker_weight_share" in setup.group.estimates for setup in setups):
+    if any(setup.has("attacker_weight_share") for setup in setups):
         caption += " Under a coordinate-wise rule such as the median, a weight says only who took part."
-    return [Table("Every setup", list(columns), rows, numeric, caption)]
+    return [Table("Every setup", list(columns), rows, caption, numeric)]
 
 
 def unfinished(rows: Sequence[Row]) -> list[Block]:
@@ -107,12 +107,13 @@ def unfinished(rows: Sequence[Row]) -> list[Block]:
         [status, f"{len(cells):,}", naming.describe(cells[0], list(cells[0])), error]
         for (status, error), cells in alike.items()
     ]
-    return [Table("By reason", ["Status", "Cells", "For example", "Reason"], listed, (1,))] if listed else []
+    columns = ["Status", "Cells", "For example", "Reason"]
+    return [Table("By reason", columns, listed, numeric=[1])] if listed else []
 
 
-def _crossed(setups: list[Setup]) -> list[Block]:
+def _cross_tables(setups: list[Setup]) -> list[Block]:
     attack_keys = naming.differing(setups, lambda key: key.startswith("attack."))
-    rule_keys = naming.differing(setups, lambda key: key.startswith(_OF_THE_RULE))
+    rule_keys = naming.differing(setups, lambda key: key.startswith(_RULE_KEYS))
     attacks = [attack or "default" for attack in naming.split(setups, attack_keys)]
     grid: dict[str, dict[str, Setup]] = defaultdict(dict)
     for setup in setups:
@@ -134,18 +135,11 @@ def _crossed(setups: list[Setup]) -> list[Block]:
             ]
             for rule, row in grid.items()
         ]
-        return Table(title, ["Rule", *attacks, "Worst mean"], rows, range(1, len(attacks) + 2), caption)
+        return Table(title, ["Rule", *attacks, "Worst mean"], rows, caption)
 
-    found: list[Block] = [
-        table(
-            "Test accuracy, %",
-            grid,
-            lambda setup: _points(setup.accuracy),
-            lambda row: f"{100 * min(setup.accuracy.mean for setup in row):.1f}",
-            "A dash was not run, or did not finish.",
-        )
-    ]
-    if any(GAP in setup.group.estimates and not setup.is_oracle for setup in setups):
+    caption = "A dash was not run, or did not finish."
+    found: list[Block] = [table("Test accuracy, %", grid, _accuracy, _worst_accuracy, caption)]
+    if any(setup.has(GAP) and not setup.is_oracle for setup in setups):
         caption = (
             "Each run minus the oracle's run with the same seed, data, protection and number of attackers. "
             "The oracle averages the honest clients alone."
@@ -158,14 +152,16 @@ def _crossed(setups: list[Setup]) -> list[Block]:
     return found
 
 
-def _points(estimate: Estimate, sign: str = "") -> str:
-    mean = f"{100 * estimate.mean:{sign}z.1f}"
-    return mean if estimate.margin is None else f"{mean} ± {100 * estimate.margin:.1f}"
+def _accuracy(setup: Setup) -> str:
+    return setup.formatted(ACCURACY)
 
 
 def _gap(setup: Setup) -> str:
-    gap = setup.group.estimates.get(GAP)
-    return _points(gap, "+") if gap else units.MISSING
+    return setup.formatted(GAP, sign="+")
+
+
+def _worst_accuracy(setups: list[Setup]) -> str:
+    return f"{100 * min(setup.accuracy.mean for setup in setups):.1f}"
 
 
 def _worst_gap(setups: list[Setup]) -> str:

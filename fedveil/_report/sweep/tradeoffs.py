@@ -71,7 +71,7 @@ def _against_epsilon(setups: list[Setup], terms: str, suffix: str) -> Figure:
         epsilon,
         charts.axis(f"ε {terms}"),
         lambda value: f"ε = {units.number(value)} {terms}",
-        ceiling=max((s.accuracy.mean for s in setups if not s.privacy and not s.is_oracle), default=None),
+        without_dp=max((s.accuracy.mean for s in setups if not s.privacy and not s.is_oracle), default=None),
     )
 
 
@@ -81,7 +81,7 @@ def _figure(
     cost: Cost,
     xaxis: dict[str, Any],
     shown: Callable[[float | None], str],
-    ceiling: float | None = None,
+    without_dp: float | None = None,
 ) -> Figure:
     keys = naming.differing(setups)
     placed = [(value, setup) for setup in setups if (value := cost(setup)) is not None]
@@ -96,15 +96,14 @@ def _figure(
     layout: dict[str, Any] = {
         "xaxis": xaxis | _scale([value for value, _ in placed]),
         "yaxis": charts.axis(
-            "test accuracy", tickformat=".1~%", range=_span([s for _, s in placed], ceiling)
+            "test accuracy", tickformat=".1~%", range=_accuracy_range([s for _, s in placed], without_dp)
         ),
         "legend": {"orientation": "v", "x": 1.02, "y": 1, "yref": "paper", "yanchor": "top"},
         "showlegend": True,
     }
-    if ceiling is not None:
-        line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": ceiling, "y1": ceiling}
-        style = {"color": charts.BLACK, "dash": "dot", "width": 1.5}
-        layout["shapes"] = [line | {"line": style, "name": "best without DP", "showlegend": True}]
+    if without_dp is not None:
+        line = charts.horizontal_line(without_dp, color=charts.BLACK)
+        layout["shapes"] = [line | {"name": "best without DP", "showlegend": True}]
     scale = " The horizontal axis is logarithmic." if layout["xaxis"].get("type") == "log" else ""
     caption = f"Bars are 95% t-intervals.{scale}"
     return Figure(title, data, layout, caption, height=max(380, 110 + 19 * len(data)))
@@ -147,10 +146,10 @@ def _scale(values: list[float]) -> dict[str, Any]:
     return {"rangemode": "tozero"}
 
 
-def _span(setups: list[Setup], ceiling: float | None) -> list[float]:
-    """Intervals from few runs can reach far beyond what an accuracy can be."""
+def _accuracy_range(setups: list[Setup], without_dp: float | None) -> list[float]:
+    """The axis covers the intervals, cut to between 0 and 1, as those from few runs reach far beyond."""
     ends = [s.accuracy.mean + sign * (s.accuracy.margin or 0) for s in setups for sign in (-1, 1)]
-    ends += [] if ceiling is None else [ceiling]
+    ends += [] if without_dp is None else [without_dp]
     low, high = max(0, min(ends, default=0)), min(1, max(ends, default=1))
     room = 0.05 * (high - low) + 0.002
     return [low - room, high + room]

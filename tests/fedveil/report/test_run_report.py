@@ -126,11 +126,13 @@ def test_sums_are_called_an_estimate(tmp_path):
     assert "Sliced Wasserstein" not in page.text
 
 
-def test_the_ledger_is_totalled_by_kind(tmp_path):
+def test_the_disclosure_log_is_totalled_by_kind(tmp_path):
     write_run(tmp_path, three_rounds(), config={"encryption": {"scheme": "ckks"}})
     release = {"format": 1, "kind": "plane-rows", "numbers": {"keyholder": 440, "server": 6}}
     write_lines(tmp_path / "disclosures.jsonl", [release] * 9)
-    [row] = [row for row in Parsed(write_report(tmp_path)).rows if row[0] == "plane-rows"]
+    page = Parsed(write_report(tmp_path))
+    assert "The key holder's disclosure log" in page.text
+    [row] = [row for row in page.rows if row[0] == "plane-rows"]
     assert row[1::2] == ["9", "3,960", "54"]
 
 

@@ -1,0 +1,90 @@
+"""An audit's headline figures, and the settings of its federations."""
+
+from typing import Any
+
+import numpy as np
+
+from fedveil._report import charts, units
+from fedveil._report.audit.estimates import VIEWS, Audit
+from fedveil._report.page import Beside, Block, Figure, Listing, Table, Text
+
+
+def subtitle(audit: Audit) -> str:
+    config, privacy = audit["settings"]["many_rounds"], audit["privacy"]
+    return (
+        f"{config['data.name']}, {units.count(config['clients'], 'client')}, "
+        f"{units.count(config['rounds'], 'round')}, {config['aggregation.rule']}, seed {config['seed']}; "
+        f"DP-SGD at ε = {privacy['epsilon']:.3g} and δ = {privacy['delta']:g}"
+    )
+
+
+def blocks(audit: Audit) -> list[Block]:
+    return [
+        Text(
+            "A failed attack is no proof of privacy. Each figure is what one attack achieved, and a better "
+            "attack may achieve more. Only differential privacy bounds all attacks, and DP-SGD only in what "
+            "they learn about one row.",
+            "warning",
+        ),
+        *(Text(warning, "warning") for warning in audit["warnings"]),
+        Text(
+            "Each attack uses only what one party received. Higher means more leakage; the dotted line is "
+            "what guessing scores. Encryption cannot hide what the global models alone give away."
+        ),
+        Beside(
+            [
+                _bars(audit, "reconstruction", "Reconstruction of a record", "cosine", chance=0),
+                _bars(audit, "membership", "Membership", "AUC", chance=0.5),
+                _bars(audit, "update_estimation", "Estimation of a client's update", "cosine", chance=0),
+                Table(
+                    "What each protection costs",
+                    ["Protection", "Test accuracy"],
+                    [[name, units.percent(value)] for name, value in audit["test_accuracy"].items()],
+                    caption="The audit holds out up to half of each client's rows, as non-members.",
+                ),
+            ]
+        ),
+    ]
+
+
+def settings(audit: Audit) -> list[Block]:
+    titles = {
+        "many_rounds": "Membership and updates",
+        "single_record": "Reconstruction",
+        "keyholder": "Key holder",
+    }
+    later = {"rule_inputs": "Plane numbers and distances", "statistic": "Statistic"}
+    titles |= {name: title for name, title in later.items() if name in audit}
+    configs = [audit["settings"][name] for name in titles]
+    keys = sorted({key for config in configs for key in config})
+    differing = [key for key in keys if len({str(config.get(key)) for config in configs}) > 1]
+    rows = [[key, *(_setting(config.get(key)) for config in configs)] for key in differing]
+    rows.append(["noise σ₀", *(units.number(audit["privacy"]["sigma"][name]) for name in titles)])
+    return [
+        Table("Where the federations differ", ["Key", *titles.values()], rows, numeric=()),
+        Text("What they share, apart from the protection that is varied:"),
+        Listing("\n".join(f"{key} = {configs[0][key]}" for key in keys if key not in differing)),
+    ]
+
+
+def _setting(value: Any) -> str:
+    return units.number(value) if value is None or isinstance(value, float) else str(value)
+
+
+def _bars(audit: Audit, attack: str, title: str, unit: str, *, chance: float) -> Figure:
+    results, traces = audit["details"][attack], []
+    for index, (view, name) in enumerate(VIEWS.items()):
+        values = np.array([run[view]["value"] for run in results.values()], dtype=float)
+        low, high = np.array([run[view]["interval"] for run in results.values()], dtype=float).T
+        traces.append(
+            {
+                "type": "bar",
+                "name": name,
+                "x": [charts.label(protection) for protection in results],
+                "y": values,
+                "error_y": {"array": high - values, "arrayminus": values - low, "thickness": 1.2},
+                "marker": charts.fill(index),
+            }
+        )
+    layout = {"yaxis": charts.axis(unit), "shapes": [charts.horizontal_line(chance)]}
+    return Figure(title, traces, layout, "Whiskers are 95% intervals.", height=320)
