@@ -1,6 +1,5 @@
 """Reads, overrides, validates and writes a config."""
 
-import codecs
 import functools
 import json
 import os
@@ -17,7 +16,8 @@ from pydantic_core import ErrorDetails
 from fedveil_core.config.schema import Config
 from fedveil_core.config.section import Section, nearest
 from fedveil_core.errors import InputError
-from fedveil_core.storage.files import require_format
+from fedveil_core.storage.files import reading, require_format
+from fedveil_core.storage.text import decode_text
 
 FORMAT = 1
 
@@ -86,17 +86,10 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Read a TOML file in any encoding that an editor on Windows may have saved it in."""
+    with reading(path):
+        text, _ = decode_text(path.read_bytes(), path)
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    try:
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pooch
 
-from fedveil_core.errors import InputError
+from fedveil_core.storage.files import reading
 
 
 class Stamp(NamedTuple):
@@ -16,10 +16,8 @@ class Stamp(NamedTuple):
 
 
 def stamp(path: Path) -> Stamp:
-    try:
+    with reading(path):
         status = path.stat()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
     return Stamp(path.absolute(), status.st_size, status.st_mtime_ns)
 
 

@@ -1,14 +1,37 @@
-"""Writes that survive a crash or a full disk: a file is whole, or it is as it was."""
+"""Reads and writes files. After a crash or on a full disk, a file is whole, or it is as it was."""
 
+import gzip
 import json
 import os
 import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from fedveil_core.errors import FedveilError, InputError
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn an operating-system failure into an error that names the file, which is `path` or lies in it."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def open_unzipped(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that may be gzipped. Its content decides, as browsers unpack a file and keep its name."""
+    with reading(path), path.open("rb") as file:
+        try:
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek()[:2] == b"\x1f\x8b" else file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InputError(
+                f"{path} is damaged or incomplete gzip data ({error}). Copy it again."
+            ) from error
 
 
 @contextmanager
@@ -58,10 +81,8 @@ def read_records(path: Path) -> list[dict[str, Any]]:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file that holds one JSON object."""
-    try:
+    with reading(path):
         return _parse(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
 
 
 def require_format(found: object, newest: int, what: str | Path) -> None:

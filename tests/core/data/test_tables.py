@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import math
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -14,6 +15,7 @@ from fedveil_core.data.tables import records
 from fedveil_core.data.tables.records import Dialect
 from fedveil_core.data.tables.table import read_table
 from fedveil_core.errors import InputError
+from support.saved_tables import saved_table
 
 HEADER = ["Age", "City", "Net pay", "Outcome"]
 ROWS = [
@@ -72,6 +74,10 @@ SAVED_AS = {
     "trailing delimiter": text().replace("\n", ",\n"),
     "index column": text(["", *HEADER], [[at, *row] for at, row in enumerate(ROWS)]),
     "two files joined": text(rows=ROWS[:2]) + "\ufeff" + text(rows=ROWS[2:]),
+    "rows added under a typed header": text(rows=[])
+    + "\ufeff"
+    + text(ROWS[0], ROWS[1:], quoting=csv.QUOTE_ALL),
+    "a long first row of empty cells": text().replace("ill", "ill" + "," * 40, 1),
     "comment and total": text() + "# the end\n160,,4608.625,\n",
     "xlsx": workbook(Notes=[["Read me"]], Data=[["Title"], [], HEADER, *ROWS]),
 }
@@ -90,6 +96,18 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(configure, form):
     for x, y in ((rows.x, rows.y), at_another_site):
         np.testing.assert_allclose(x, expected, atol=1e-6)
         assert y.tolist() == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+def test_seeded_files_of_many_programs_and_languages_give_their_values(tmp_path, first_seed):
+    for saved in map(saved_table, range(first_seed, first_seed + 50)):
+        (tmp_path / "table").write_bytes(saved.content)
+        named = None if saved.encoding.startswith(("utf", "cp1252")) else saved.encoding
+        table = read_table(tmp_path / "table", saved.names[2:], Dialect(encoding=named))
+        number, category, label = map(table.column, saved.names)
+        assert table.numbers(number, np.arange(len(table))).tolist() == saved.numbers
+        assert category.texts[category.codes].tolist() == saved.categories
+        assert label.texts[label.codes].tolist() == saved.labels
 
 
 def numbers(tmp_path, cells, *, delimiter=";", decimal="auto"):
@@ -140,14 +158,20 @@ REFUSED = {
     'row 3, column "Age": "fifty" is not a number': text().replace("50", "fifty", 1),
     "row 2.*has 5 cells, and the header has 4": text().replace("1200.5", "1200,5"),
     "row 6.*has 1 cell,": text() + "Source: survey\n",
+    "row 3.*has 3 cells, and the header has 4": text().replace("Oslo,", "", 1),
+    "row 5.*has 7 cells, and the header has 4": text().replace("10.0,ill", "10.0,ill,,,late"),
     "row 2: a quotation mark": text().replace("ill", '"ill', 1),
+    "row 3: a quotation mark": text().replace("Oslo", '"Oslo'),
+    "row 6: a quotation mark": "Title\n" + text().replace("10.0", '"10".0'),
+    "mixes encodings: line 5 is UTF-8": text(rows=ROWS[:3]).encode("cp1252") + "50,Zürich,10,ill\n".encode(),
+    r"or Windows-1252.*data\.encoding": text().replace("Zürich", "東京、").encode("cp932"),
     'row 6, column "Outcome".*"Total"': text() + "160,,4608,Total\n",
     "2 to 100 classes": text().replace("well", "ill"),
     "no column to learn from": "Outcome\na\nb\na\nb\n",
     "damaged or incomplete gzip": gzip.compress(text().encode())[:-12],
     "not a readable xlsx": SAVED_AS["xlsx"][:-200],
     r"old \.xls": b"\xd0\xcf\x11\xe0....",
-    "is not a table": bytes(range(256)),
+    "is damaged, or is not text": bytes(range(256)),
     'several sheets: "A", "B"': workbook(A=[HEADER, *ROWS], B=[HEADER, *ROWS]),
 }
 
@@ -160,6 +184,10 @@ def test_a_file_that_cannot_be_read_names_the_place_and_the_cause(configure, cau
 
 def test_the_sheet_and_the_encoding_can_be_named(configure):
     assert len(fit_table(configure(workbook(A=[HEADER, *ROWS], B=[HEADER, *ROWS * 2]), sheet="b"))[1]) == 8
+    assert (
+        "was read as Windows-1252"
+        in read_table(Path(configure(SAVED_AS["windows"]).data.path), [], Dialect()).notes[0]
+    )
     russian = text().replace("Zürich", "Москва").encode("cp1251")
     assert "City = Москва" in fit_table(configure(russian, encoding="cp1251"))[0].feature_names
 
@@ -219,13 +247,23 @@ def test_a_changed_file_is_read_again(configure):
     assert len(fit_table(config)[1]) == 8
 
 
-def test_a_table_of_many_chunks_keeps_its_rows_in_order(tmp_path):
-    expected = np.random.default_rng(0).normal(size=120_000).round(4).tolist()
+def test_a_table_of_many_blocks_keeps_its_rows_in_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_BLOCK_CELLS", 3000)
+    expected = np.random.default_rng(0).normal(size=9000).round(4).tolist()
     assert numbers(tmp_path, expected, delimiter=",") == expected
 
 
+@pytest.mark.parametrize("row", [255, 256, 257, 600])
+@pytest.mark.parametrize("fault", ['"1,2', "1", "1,2,3"])
+def test_a_faulty_row_is_found_in_any_block(tmp_path, monkeypatch, row, fault):
+    monkeypatch.setattr(records, "_BLOCK_CELLS", 1)
+    (tmp_path / "table").write_text("a,b\n" + "1,2\n" * (row - 2) + fault + "\n1,2" * 9)
+    with pytest.raises(InputError, match=rf"row {row}\b"):
+        read_table(tmp_path / "table", ["a"], Dialect())
+
+
 def test_a_table_past_the_limit_is_refused_before_it_is_parsed(configure, monkeypatch):
-    monkeypatch.setattr(records, "_parse", None)
+    monkeypatch.setattr(records.pd, "read_csv", None)
     with pytest.raises(InputError, match="more than 5,000,000 rows"):
         fit_table(configure(gzip.compress(b"a,Outcome\n" + b"1,1\n" * 5_000_001, 1)))
     with pytest.raises(InputError, match="more than 50,000,000 cells"):

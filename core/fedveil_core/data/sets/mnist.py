@@ -1,19 +1,17 @@
 """MNIST's IDX files."""
 
-import gzip
 import math
 import re
 import struct
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedveil_core.data.dataset import Dataset
 from fedveil_core.errors import InputError
+from fedveil_core.storage.files import open_unzipped
 
 _MAX_BYTES = 1 << 30
 
@@ -70,22 +68,13 @@ def read_mnist(files: Sequence[Path]) -> Dataset:
 
 
 def _read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
-    try:
-        with path.open("rb") as file:
-            # By content: browsers unpack a download and keep its name.
-            zipped = file.peek(2).startswith(b"\x1f\x8b")
-            stream = cast(IO[bytes], gzip.open(file)) if zipped else file  # noqa: SIM115 (`file` is closed)
-            magic, *shape = struct.unpack(f">{1 + dimensions}I", stream.read(4 + 4 * dimensions))
-            size = math.prod(shape)
-            if magic != 0x800 + dimensions or not 0 < size <= _MAX_BYTES:
-                raise ValueError(
-                    "its header is not that of MNIST's " + ("images" if dimensions == 3 else "labels")
-                )
-            content = stream.read(size + 1)
-            if len(content) != size:
-                raise ValueError(f"its length is not the {size:,} bytes that its header declares")
-    except (gzip.BadGzipFile, EOFError, zlib.error, struct.error, ValueError) as error:
-        raise InputError(f"{path} is damaged: {error}. Download it again.") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    return np.frombuffer(content, np.uint8).reshape(shape)
+    with open_unzipped(path) as file:
+        header = file.read(4 + 4 * dimensions).ljust(4 + 4 * dimensions, b"\0")
+        magic, *shape = struct.unpack(f">{1 + dimensions}I", header)
+        if magic != 0x800 + dimensions or not 0 < (size := math.prod(shape)) <= _MAX_BYTES:
+            cause = f"its header is not that of MNIST's {'images' if dimensions == 3 else 'labels'}"
+        elif len(content := file.read(size + 1)) != size:
+            cause = f"its length is not the {size:,} bytes that its header declares"
+        else:
+            return np.frombuffer(content, np.uint8).reshape(shape)
+    raise InputError(f"{path} is damaged: {cause}. Download it again.")

@@ -1,20 +1,24 @@
-"""Finds the header of a delimited text file or a workbook, and streams the records under it."""
+"""Finds the header of a delimited text file or a workbook, and streams the rows under it."""
 
-import codecs
 import csv
-import gzip
 import io
 import itertools
 import zipfile
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
-from fedveil_core.data.tables.text import listed, name_key, quoted
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fedveil_core.data.tables.text import listed, name_key, quoted, tidy
 from fedveil_core.errors import InputError
+from fedveil_core.storage.files import open_unzipped, reading
+from fedveil_core.storage.text import WINDOWS_1252, decode_text
 
 MAX_ROWS = 5_000_000
 MAX_COLUMNS = 10_000
@@ -24,10 +28,7 @@ MAX_WORKBOOK_BYTES = 256 << 20
 
 _HEADER_WITHIN = 60
 _LONGEST_LINE = 1 << 24
-_WINDOWS_FALLBACK = "fedveil.windows-1252"
-
-Record = tuple[int, list[str]]
-"""A row's number, as an editor or a spreadsheet shows it, and its cells."""
+_BLOCK_CELLS = 200_000
 
 
 @dataclass(frozen=True)
@@ -41,42 +42,40 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Records:
+    """A table's header and rows, as text."""
+
     header: list[str]
-    body: Iterator[Record]
-    delimiter: str | None
+    first_row: int
+    """The number of the row under the header, as a spreadsheet shows it."""
+    blocks: Iterator[NDArray[np.object_]]
+    """The rows, in arrays of shape (rows, len(header) + 1). A short row is filled up with None, and the
+    last column holds the cells that a long row has too many, joined by NUL characters."""
+    delimiter: str | None = None
     """None for a workbook."""
-    notes: list[str]
+    notes: Sequence[str] = ()
 
 
 @contextmanager
 def open_records(path: Path, expected: Sequence[str], dialect: Dialect) -> Iterator[Records]:
-    """The header is the first full row that holds the most of the `expected` column names."""
+    """Open a table. Its header is the first full row that holds the most of the `expected` column names."""
     keys = set(map(name_key, expected))
-    try:
+    with reading(path):
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file. Give a CSV, TSV or xlsx file.")
         with path.open("rb") as file:
-            magic = file.read(4)
-        if magic == b"\xd0\xcf\x11\xe0":
-            raise InputError(
-                f"{path} is an old .xls or a password-protected workbook. Save it as xlsx or CSV."
-            )
-        if magic == b"PK\x03\x04":
-            opened = _open_workbook(path, keys, dialect)
-        else:
-            opened = _open_text(path, keys, dialect, zipped=magic.startswith(b"\x1f\x8b"))
-        with opened as records:
-            yield records
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is a damaged or incomplete gzip file ({error}). Copy it again.") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not in the expected encoding ({error}). Set data.encoding.") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}.") from error
+            if file.peek().startswith(b"\xd0\xcf\x11\xe0"):
+                raise InputError(
+                    f"{path} is an old .xls or a password-protected workbook. Save it as xlsx or CSV."
+                )
+            if file.peek().startswith(b"PK\x03\x04"):
+                yield _workbook_records(path, file, keys, dialect.sheet)
+            else:
+                yield _text_records(path, keys, dialect.encoding)
 
 
-def refuse_oversize(path: Path, rows: int, columns: int) -> None:
+def refuse_oversize(path: Path, rows: int = 0, columns: int = 1, text_bytes: int = 0) -> None:
     for count, limit, what in (
+        (text_bytes / 2**20, MAX_TEXT_BYTES >> 20, "MiB of text"),
         (rows, MAX_ROWS, "rows"),
         (columns, MAX_COLUMNS, "columns"),
         (rows * columns, MAX_CELLS, "cells"),
@@ -85,8 +84,8 @@ def refuse_oversize(path: Path, rows: int, columns: int) -> None:
             raise InputError(f"{path} has more than {limit:,} {what}, which is the limit. Use a part of it.")
 
 
-def _find_header(rows: list[list[str]], keys: set[str]) -> tuple[tuple[int, int], int]:
-    """Return how well the likeliest header fits, and its position."""
+def _find_header(rows: Sequence[list[str]], keys: set[str]) -> tuple[tuple[int, int], int, list[str]]:
+    """Return how well the likeliest header fits, its position, and its cells up to the last name."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     # One short of the fullest row is full enough: an index column often has no name.
     full = max(2, max(filled) - 1)
@@ -95,151 +94,134 @@ def _find_header(rows: list[list[str]], keys: set[str]) -> tuple[tuple[int, int]
         for row, count in zip(rows, filled, strict=True)
     ]
     at = scores.index(max(scores))
-    return (scores[at][0], filled[at]), at
+    width = max((position for position, cell in enumerate(rows[at], 1) if tidy(cell)), default=0)
+    return (scores[at][0], filled[at]), at, rows[at][:width]
 
 
-@contextmanager
-def _open_text(path: Path, keys: set[str], dialect: Dialect, *, zipped: bool) -> Iterator[Records]:
-    _refuse_long_text(path, path.stat().st_size)
-    with cast(IO[bytes], gzip.open(path) if zipped else path.open("rb")) as file:
-        encoding, notes = _choose_encoding(path, file.read(1 << 20), dialect)
-        file.seek(0)
-        errors = _WINDOWS_FALLBACK if encoding == "utf-8-sig" else "strict"
-        text = io.TextIOWrapper(file, encoding=encoding, errors=errors)
-        line_count = _count_lines(path, text)
-        text.seek(0)
-        head = [line.lstrip("\ufeff") for line in itertools.islice(text, _HEADER_WITHIN)]
-        if not "".join(head).strip():
-            raise InputError(f"{path} is empty.")
-        delimiter, header, last_line = _sniff(path, head, keys)
-        refuse_oversize(path, line_count - last_line, len(header))
-        lines = itertools.chain(head[last_line:], text)
-        yield Records(header, _parse(path, lines, delimiter, last_line), delimiter, notes)
+def _join_surplus(cells: list[str], width: int) -> list[str]:
+    return [*cells[:width], *[""] * (width - len(cells)), "\0".join(cells[width:])]
 
 
-def _choose_encoding(path: Path, start: bytes, dialect: Dialect) -> tuple[str, list[str]]:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32", []
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16", []
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 8 + 10 * min(even, odd):
-        return ("utf-16-be" if even > odd else "utf-16-le"), []
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        if dialect.encoding:
-            return dialect.encoding, []
-        note = f"{path} is not UTF-8 and was read as Windows-1252. If that is wrong, set data.encoding."
-        return "utf-8-sig", [note]
-    undecided = start.isascii() and len(start) == 1 << 20
-    return (dialect.encoding if dialect.encoding and undecided else "utf-8-sig"), []
+def _block_rows(width: int) -> int:
+    return max(256, _BLOCK_CELLS // (width + 1))
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    """Decoding only the offending bytes also reads a file that was pasted together from both encodings."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
+def _text_records(path: Path, keys: set[str], encoding: str | None) -> Records:
+    lines, notes = _read_as_utf8(path, encoding)
+    head = list(itertools.islice(lines, _HEADER_WITHIN))
+    delimiter, at, header, last_line = _find_text_header(path, head, keys)
+    refuse_oversize(path, lines.getvalue().count(b"\n") - last_line, len(header))
+    body = _split(path, b"".join([*head[last_line:], lines.read()]), delimiter, len(header), at + 2)
+    return Records(header, at + 2, body, delimiter, notes)
 
 
-codecs.register_error(_WINDOWS_FALLBACK, _as_windows_1252)
+def _read_as_utf8(path: Path, encoding: str | None) -> tuple[io.BytesIO, list[str]]:
+    """Return the file's text as UTF-8, which takes a quarter of the memory of a StringIO, and any warning."""
+    refuse_oversize(path, text_bytes=path.stat().st_size)
+    with open_unzipped(path) as file:
+        content = file.read(MAX_TEXT_BYTES + 1)
+    refuse_oversize(path, text_bytes=len(content))
+    remedy = "Save it as xlsx or as CSV in UTF-8, or name its encoding in data.encoding."
+    text, found = decode_text(content, path, encoding=encoding, remedy=remedy)
+    note = f"{path} is not UTF-8 and was read as Windows-1252. If that is wrong, set data.encoding."
+    notes = [note] if found == WINDOWS_1252 and not encoding else []
+    # Files that were joined end to end have byte-order marks in the middle.
+    return io.BytesIO(text.replace("\ufeff", "").encode()), notes
 
 
-def _count_lines(path: Path, text: IO[str]) -> int:
-    """A quick first pass, so that a file past the limits is refused before any of it is parsed."""
-    lines = size = unbroken = 0
-    while block := text.read(1 << 20):
-        found = block.count("\n")
-        lines, size, unbroken = lines + found, size + len(block), 0 if found else unbroken + len(block)
-        if "\0" in block or unbroken > _LONGEST_LINE:
-            raise InputError(f"{path} is damaged or is not a table. Give a CSV, TSV or xlsx file.")
-        _refuse_long_text(path, size)
-        refuse_oversize(path, lines - _HEADER_WITHIN, 1)
-    return lines
-
-
-def _refuse_long_text(path: Path, size: int) -> None:
-    if size > MAX_TEXT_BYTES:
-        raise InputError(
-            f"{path} holds more than {MAX_TEXT_BYTES >> 20:,} MiB, which is the limit. Use a part of it."
-        )
-
-
-def _sniff(path: Path, head: list[str], keys: set[str]) -> tuple[str, list[str], int]:
-    """Return the delimiter, the header and the line it ends on. csv.Sniffer is misled by a title."""
+def _find_text_header(path: Path, head: list[bytes], keys: set[str]) -> tuple[str, int, list[str], int]:
+    """Return the delimiter that gives the best header, and that header's position, cells and last line."""
+    # pandas cannot be left to find the delimiter: even when shown the header's line, it chose the wrong
+    # one for 228 of the first 1,000 files of tests/support/saved_tables.py, as with "Weight, kg;Town".
+    if max(map(len, head), default=0) > _LONGEST_LINE:
+        raise InputError(f"{path} is damaged or is not a table. Give a CSV, TSV or xlsx file.")
+    lines = [line.decode() for line in head] or [""]
     candidates = []
     for delimiter in ",;\t|":
-        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
-        try:
-            parsed = [(row, reader.line_num) for row in reader]
-        except csv.Error:
-            continue
-        score, at = _find_header([row for row, _ in parsed], keys)
-        candidates.append((score, delimiter, *parsed[at]))
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        with suppress(csv.Error):
+            rows, ends = zip(*((row, reader.line_num) for row in reader), strict=True)
+            score, at, header = _find_header(rows, keys)
+            candidates.append((score, delimiter, at, header, ends[at]))
     if not candidates:
         raise InputError(f"{path} has a cell too long to be a table's. Give a CSV, TSV or xlsx file.")
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
-def _parse(path: Path, lines: Iterable[str], delimiter: str, offset: int) -> Iterator[Record]:
-    # Without strict, a stray quotation mark silently swallows the rows after it.
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    number = offset + 1
+def _split(path: Path, body: bytes, delimiter: str, width: int, first_row: int) -> Iterator[NDArray[Any]]:
+    """Split the UTF-8 text under the header into `Records.blocks`."""
+    position = deque([0], maxlen=1)
+    # pandas would take the first cells of a long first row for an index, so two blank rows go first.
+    body = b"\n\n" + body
     try:
-        for cells in reader:
-            yield number, cells
-            number = offset + reader.line_num + 1
+        with pd.read_csv(
+            io.BytesIO(body),
+            sep=delimiter,
+            skipinitialspace=True,
+            # The C engine hides that a row is short, and lets a stray quotation mark swallow rows.
+            engine="python",
+            header=None,
+            names=range(width + 1),
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            on_bad_lines=lambda cells: _join_surplus(cells, width),
+            # This skips nothing. It keeps the position of the last good row, which an error does not give.
+            skiprows=position.append,
+            chunksize=_block_rows(width),
+        ) as frames:
+            yield from (frame.loc[2:].to_numpy() for frame in frames)
     except csv.Error as error:
         raise InputError(
-            f"{path}, row {number}: a quotation mark is out of place or never closed ({error}). "
-            'Inside a quoted cell, write it twice: "".'
+            f"{path}, row {first_row + position[0] - 1}: a quotation mark is out of place or never closed "
+            f'({error}). Inside a quoted cell, write it twice: "".'
         ) from error
 
 
-@contextmanager
-def _open_workbook(path: Path, keys: set[str], dialect: Dialect) -> Iterator[Records]:
+def _workbook_records(path: Path, file: IO[bytes], keys: set[str], title: str | None) -> Records:
+    # Not through pandas.read_excel, which gives an error cell such as #DIV/0! as an empty one.
     import openpyxl  # type: ignore[import-untyped]
 
-    with path.open("rb") as file:
-        with _workbook_errors(path):
-            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_WORKBOOK_BYTES:
-                raise InputError(
-                    f"{path} unpacks to more than {MAX_WORKBOOK_BYTES >> 20} MiB, which is the limit for a "
-                    "workbook. Save it as CSV."
-                )
-            sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-        chosen = [
-            sheet for sheet in sheets if dialect.sheet and name_key(sheet.title) == name_key(dialect.sheet)
-        ]
-        if dialect.sheet and not chosen and len(sheets) > 1:
-            titles = listed([sheet.title for sheet in sheets])
-            raise InputError(f"data.sheet = {quoted(dialect.sheet)}: the sheets of {path} are {titles}.")
-
-        candidates = []
-        for sheet in chosen or [sheet for sheet in sheets if sheet.sheet_state == "visible"]:
-            body = _sheet_records(path, sheet)
-            if head := list(itertools.islice(body, _HEADER_WITHIN)):
-                score, at = _find_header([cells for _, cells in head], keys)
-                records = Records(head[at][1], itertools.chain(head[at + 1 :], body), None, [])
-                candidates.append((score, sheet.title, records))
-        if not candidates:
-            raise InputError(f"{path} is empty.")
-        (matches, _), _, records = max(candidates, key=lambda candidate: candidate[0])
-        rivals = [title for (found, filled), title, _ in candidates if found == matches > 0 and filled > 1]
-        if len(rivals) > 1:
+    with _workbook_errors(path):
+        if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_WORKBOOK_BYTES:
             raise InputError(
-                f"{path} has the table on several sheets: {listed(rivals)}. Name one in data.sheet."
+                f"{path} unpacks to more than {MAX_WORKBOOK_BYTES >> 20} MiB, which is the limit for a "
+                "workbook. Save it as CSV."
             )
-        yield records
+        sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+    chosen = [sheet for sheet in sheets if title and name_key(sheet.title) == name_key(title)]
+    if title and not chosen and len(sheets) > 1:
+        titles = listed([sheet.title for sheet in sheets])
+        raise InputError(f"data.sheet = {quoted(title)}: the sheets of {path} are {titles}.")
+
+    candidates = []
+    for sheet in chosen or [sheet for sheet in sheets if sheet.sheet_state == "visible"]:
+        rows = _sheet_rows(path, sheet)
+        if head := list(itertools.islice(rows, _HEADER_WITHIN)):
+            score, at, header = _find_header(head, keys)
+            blocks = _in_blocks(itertools.chain(head[at + 1 :], rows), len(header))
+            candidates.append((score, sheet.title, Records(header, at + 2, blocks)))
+    if not candidates:
+        raise InputError(f"{path} is empty.")
+    (matches, _), _, records = max(candidates, key=lambda candidate: candidate[0])
+    rivals = [name for (found, filled), name, _ in candidates if found == matches > 0 and filled > 1]
+    if len(rivals) > 1:
+        raise InputError(f"{path} has the table on several sheets: {listed(rivals)}. Name one in data.sheet.")
+    return records
 
 
-def _sheet_records(path: Path, sheet: Any) -> Iterator[Record]:
+def _sheet_rows(path: Path, sheet: Any) -> Iterator[list[str]]:
     with _workbook_errors(path):
         # Some programs declare a size that is smaller than the sheet.
         sheet.reset_dimensions()
         for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
-            refuse_oversize(path, number, 1)
-            yield number, [_cell_text(value) for value in row]
+            refuse_oversize(path, number)
+            yield [_cell_text(value) for value in row]
+
+
+def _in_blocks(rows: Iterator[list[str]], width: int) -> Iterator[NDArray[np.object_]]:
+    while block := list(itertools.islice(rows, _block_rows(width))):
+        yield np.array([_join_surplus(cells, width) for cells in block], object)
 
 
 def _cell_text(value: object) -> str:

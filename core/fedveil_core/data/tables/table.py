@@ -1,7 +1,6 @@
 """A table in memory: compact columns of text, read as numbers or categories on demand."""
 
 import difflib
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,11 +14,9 @@ from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.tables.numbers import Numbers, parse_numbers
-from fedveil_core.data.tables.records import Dialect, Record, Records, open_records, refuse_oversize
+from fedveil_core.data.tables.records import Dialect, Records, open_records, refuse_oversize
 from fedveil_core.data.tables.text import category_key, listed, name_key, quoted, spelling, tidy
 from fedveil_core.errors import InputError
-
-_CHUNK_CELLS = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,20 +130,17 @@ def read_table(path: Path, expected: Sequence[str], dialect: Dialect) -> Table:
     """Read the table whose header holds the `expected` column names."""
     with open_records(path, expected, dialect) as records:
         names = [tidy(name) for name in records.header]
-        while names and not names[-1]:
-            names.pop()
         if not names:
             raise InputError(f"{path} is empty.")
         notes = list(records.notes)
-        rows = _regular_rows(path, records, len(names), notes)
         codes: list[list[Ints]] = [[] for _ in names]
         texts: list[list[NDArray[Any]]] = [[] for _ in names]
         row_numbers, stored, count = [], [0] * len(names), 0
-        while chunk := list(itertools.islice(rows, max(256, _CHUNK_CELLS // len(names)))):
-            count += len(chunk)
+        for numbers, block in _data_rows(path, records, notes):
+            count += len(block)
             refuse_oversize(path, count, len(names))
-            row_numbers.append(np.array([number for number, _ in chunk], np.int32))
-            for at, column in enumerate(np.array([cells for _, cells in chunk], object).T):
+            row_numbers.append(numbers)
+            for at, column in enumerate(block.T):
                 local, distinct = pd.factorize(column)
                 codes[at].append(local.astype(np.int32) + stored[at])
                 texts[at].append(distinct.astype(np.dtypes.StringDType()))
@@ -164,34 +158,41 @@ def read_table(path: Path, expected: Sequence[str], dialect: Dialect) -> Table:
     return Table(path, columns, np.concatenate(row_numbers), records.delimiter, dialect.decimal, notes)
 
 
-def _regular_rows(path: Path, records: Records, width: int, notes: list[str]) -> Iterator[Record]:
-    """Yield the rows of data, each `width` cells long."""
-    header = records.header[:width]
-    comments = 0
-    for number, cells in records.body:
-        # Nearly every row takes this way.
-        if len(cells) == width and cells[-1] != header[-1] and len(cells[-1]) and cells[0][:1].isalnum():
-            yield number, cells
-            continue
-        if not "".join(cells).strip(" \t\n\xa0\x1a\ufeff"):
-            continue
-        if cells[0].lstrip("\ufeff").strip('"') == header[0] and cells[1:width] == header[1:]:
-            continue
-        if cells[0][:1] == "#" and width > 1 and (len(cells) < width or not "".join(cells[1:]).strip()):
-            comments += 1
-            continue
-        if len(cells) < width and records.delimiter is None:
-            cells += [""] * (width - len(cells))
-        if len(cells) < width or "".join(cells[width:]).strip():
-            remedy = (
-                "Complete the row, or delete it if it is a note."
-                if len(cells) < width
-                else "Name every column, and quote any cell that holds the delimiter."
-            )
-            raise InputError(
-                f"{path}, row {number}, which starts with {quoted(cells[0])}, has {len(cells)} "
-                f"cell{'s' * (len(cells) > 1)}, and the header has {width}. {remedy}"
-            )
-        yield number, cells[:width]
+def _data_rows(path: Path, records: Records, notes: list[str]) -> Iterator[tuple[Ints, NDArray[Any]]]:
+    """Yield blocks of row numbers and cells, without blank rows, comments and repeats of the header."""
+    header, width, first_row, comments = records.header, len(records.header), records.first_row, 0
+    for block in records.blocks:
+        # Three cells show that a row is an ordinary one, as nearly all are.
+        ends = block[:, [0, -2, -1]].tolist()
+        keep = [
+            last not in (None, "", header[-1]) and first[:1].isalnum() and not rest
+            for first, last, rest in ends
+        ]
+        for at in np.flatnonzero(np.logical_not(keep)):
+            cells = "\0".join(cell for cell in block[at] if cell is not None).split("\0")
+            if not "".join(cells).strip(" \t\n\xa0\x1a"):
+                continue
+            if cells[:width] == header:
+                continue
+            if cells[0][:1] == "#" and width > 1 and (len(cells) < width or not "".join(cells[1:]).strip()):
+                comments += 1
+                continue
+            _require_width(f"{path}, row {first_row + at}", cells, width)
+            keep[at] = True
+        yield (first_row + np.flatnonzero(keep)).astype(np.int32), block[keep, :width]
+        first_row += len(block)
     if comments:
         notes.append(f'{path}: comment rows, which start with "#", were left out: {comments:,}.')
+
+
+def _require_width(where: str, cells: list[str], width: int) -> None:
+    if len(cells) < width or "".join(cells[width:]).strip():
+        remedy = (
+            "Complete the row, or delete it if it is a note."
+            if len(cells) < width
+            else "Name every column, and quote any cell that holds the delimiter."
+        )
+        raise InputError(
+            f"{where}, which starts with {quoted(cells[0])}, has {len(cells)} "
+            f"cell{'s' * (len(cells) > 1)}, and the header has {width}. {remedy}"
+        )
