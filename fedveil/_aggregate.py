@@ -44,7 +44,7 @@ def aggregate(
         }
     )
     chosen = make_rule(config)
-    if chosen.uses_planes or rule == "oracle":
+    if chosen.uses_planes or chosen.knows_attackers:
         raise InputError(
             f"{rule} needs a whole federation, not bare updates.\nUse fedveil.run, or a rule such as bulyan."
         )
@@ -60,7 +60,7 @@ def aggregate(
         raise InputError(f"there is nothing to aggregate: {counted_as}.")
     # Updates that were dropped must not stop a rule that has a fallback for the rest.
     enough = len(matrix) >= chosen.fewest_clients and len(sound) >= chosen.min_clients
-    require_enough_clients(chosen, config, len(sound) if enough else len(matrix), counted_as)
+    require_enough_clients(chosen, len(sound) if enough else len(matrix), counted_as, config.min_cohort)
     names = config.client_names[: len(matrix)]
     if encrypted:
         with closing(BareRound(config, matrix.shape[1])) as bare:

@@ -24,7 +24,7 @@ def shared_keys(monkeypatch):
     """Key holders in this process take the tests' shared key pairs."""
     from support.harness import shared_decryptor
 
-    monkeypatch.setattr("fedveil_crypto.keyholder.service.Decryptor", shared_decryptor)
+    monkeypatch.setattr("fedveil_crypto.keyholder.assembly.Decryptor", shared_decryptor)
 
 
 @pytest.fixture

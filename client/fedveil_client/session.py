@@ -13,15 +13,14 @@ from fedveil_client.dp import BudgetExhausted
 from fedveil_client.key_history import KeyHistory
 from fedveil_client.training.local import Trainer
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config
 from fedveil_core.costs import CostMeter, Costs
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_crypto.ckks.packing import Layout
-from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.parameters import Parameters
 from fedveil_crypto.ckks.scheme import Ckks, PublicKeys
 from fedveil_crypto.ckks.wire import Malformed
 from fedveil_crypto.pki.signed_keys import verified_public_key
-from fedveil_crypto.protocol.uploads import LARGEST_NORM, answer_challenge, encrypt_update
+from fedveil_crypto.protocol.admission import LARGEST_NORM, answer_challenge, encrypt_update
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats, unpack_floats
 from fedveil_proto.transport.errors import Code, Refused, Unreachable, Untrusted
@@ -41,11 +40,21 @@ Observe = Callable[[int, Floats, Floats, Costs], None]
 """Is shown the round, the global model, the update and the costs. None of it goes to the server."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Client:
-    """`authority` is the certificate that must vouch for the key holder; `spent` gives the ε used so far."""
+    """Fetches tasks from the server at `link`, and answers each with an upload.
 
-    config: Config
+    Attributes:
+        authority: The certificate that must vouch for the key holder.
+        parameters: The CKKS parameters, or None to send updates in the clear.
+        rounds: No later round is trained for.
+        patience: Seconds for which an unreachable server is tried again.
+        spent: Gives the ε used so far.
+    """
+
+    parameters: Parameters | None
+    rounds: int
+    patience: float
     link: Link
     hello: pb.Hello
     authority: bytes
@@ -98,9 +107,9 @@ class Client:
 
     def _train(self, task: pb.Task) -> None:
         model = unpack_floats(task.model, len(self.layout.positions), "<f4")
-        if self.config.encrypted:
+        if self.parameters is not None:
             with self._meter.phase("keys"):
-                self._adopt_key(task)
+                self._adopt_key(task, self.parameters)
         upload = pb.Upload(ticket=task.ticket, samples=self.samples)
         update = np.zeros_like(model)
         try:
@@ -124,10 +133,10 @@ class Client:
             )
 
     def _update(self, task: pb.Task, model: Floats) -> Floats:
-        if not 1 <= task.round <= self.config.rounds:
-            raise BudgetExhausted(f"round {task.round} is refused, as rounds = {self.config.rounds} here.")
+        if not 1 <= task.round <= self.rounds:
+            raise BudgetExhausted(f"round {task.round} is refused, as rounds = {self.rounds} here.")
         self._uploads[task.round] += 1
-        if self.config.encrypted and self._uploads[task.round] > _UPLOADS_PER_ROUND:
+        if self.parameters is not None and self._uploads[task.round] > _UPLOADS_PER_ROUND:
             raise BudgetExhausted(f"round {task.round} is refused, as it was asked for too often.")
         if self._scope is not None:
             self.key_history.advance(self._scope, task.round)
@@ -144,14 +153,14 @@ class Client:
             )
         if not (np.abs(update).max() <= LARGEST_NORM and np.linalg.norm(update) <= LARGEST_NORM):
             upload.declined = pb.Upload.OUT_OF_RANGE
-        elif self.config.encrypted:
+        elif self.parameters is not None:
             assert self._ckks is not None
             with self._meter.phase("encryption"):
                 upload.ciphertexts.extend(encrypt_update(self._ckks, self.layout, update))
         else:
             upload.plaintext = pack_floats(update, "<f4")
 
-    def _adopt_key(self, task: pb.Task) -> None:
+    def _adopt_key(self, task: pb.Task, parameters: Parameters) -> None:
         if self._ckks is not None and task.epoch == self.hello.epoch:
             return
         if not task.HasField("key") or task.key.epoch != task.epoch:
@@ -162,12 +171,10 @@ class Client:
                 "warning: the public key names no run, so an old one would pass. Upgrade the key holder."
             )
         try:
-            self._ckks = Ckks(plan_keys(self.config).parameters, PublicKeys(public))
+            self._ckks = Ckks(parameters, PublicKeys(public))
         except Malformed as error:
             raise InputError(f"the key holder's public key cannot be used: {error}.") from None
         self.hello.epoch, self._scope = task.epoch, scope
 
     def _call(self, method: str, request: Message, reply: type[M], limit: int = SMALL_BYTES) -> M:
-        return patiently(
-            lambda: self.link.call(method, request, reply, limit), patience=self.config.network.patience
-        )
+        return patiently(lambda: self.link.call(method, request, reply, limit), patience=self.patience)

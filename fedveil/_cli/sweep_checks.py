@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fedveil._parties.assembly import Federation
 from fedveil._run.preflight import check_config, check_model
 from fedveil_core.config import Config
 from fedveil_core.config.data import DataConfig
@@ -9,6 +10,7 @@ from fedveil_core.data.rows import Task
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.data.sources import is_embedded, source_files
 from fedveil_core.errors import InputError
+from fedveil_server.rules import needs_of
 
 _QUICK_BYTES = 16 << 20
 
@@ -23,7 +25,7 @@ class CellCheck:
     def __call__(self, config: Config) -> None:
         check_config(config)
         if (task := self._task(config)) is not None:
-            check_model(config, task)
+            check_model(Federation(config, needs_of(config), task))
 
     def _task(self, config: Config) -> Task | None:
         data = config.data

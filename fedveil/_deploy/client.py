@@ -40,7 +40,7 @@ def join(
 
 def run_client(kit: Kit, loop: Loop | None = None) -> None:
     config, name, encoder = kit.config, kit.peer.name, stored_schema(kit.folder)
-    federation = Federation(config, encoder.task, encoder.fingerprint)
+    federation = Federation(config, kit.needs, encoder.task, encoder.fingerprint)
     site = OwnLoopSite(federation, name, kit.folder, loop) if loop else Site(federation, name, kit.folder)
     rows = _own_rows(kit, encoder)
     trainer = site.trainer(rows)
@@ -54,8 +54,8 @@ def run_client(kit: Kit, loop: Loop | None = None) -> None:
         threads_for(config),
         closing(connect(config, config.network.server, SERVER, kit.credentials)) as link,
     ):
-        client = site.client(trainer, len(rows), link, kit.credentials.authority, report)
-        replace(client, key_history=KeyHistory(kit.folder / KEY_HISTORY)).run()
+        history = KeyHistory(kit.folder / KEY_HISTORY)
+        site.client(trainer, len(rows), link, kit.credentials.authority, report, history).run()
     _log.info("the run is over")
 
 

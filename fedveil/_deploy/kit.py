@@ -9,8 +9,9 @@ from typing import Any
 
 from fedveil._parties.credentials import load_credentials, save_credentials
 from fedveil._run.configs import resolve_config
+from fedveil._run.needs import store_needs, stored_needs
 from fedveil._run.run_folder import MANIFEST, naming_full_disks
-from fedveil_core.config import Config, dump_config
+from fedveil_core.config import Config, Needs, dump_config
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.storage.files import read_json, require_format, write_atomically, writing
 from fedveil_core.storage.folders import CONFIG, claim_folder
@@ -32,6 +33,7 @@ class Kit:
     folder: Path
     peer: Peer
     config: Config
+    needs: Needs
     credentials: Credentials
 
 
@@ -47,6 +49,7 @@ def write_kit(
         save_credentials(folder / HEALTH, authority.issue(PROBE))
     save_credentials(folder, authority.issue(peer, [host] if host else []))
     write_atomically(folder / CONFIG, dump_config(config), secret=peer.role == "server")
+    store_needs(folder, config)
     manifest = {"format": FORMAT, "protocol": PROTOCOL, "party": peer.name}
     write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
@@ -66,20 +69,22 @@ def using_kit(folder: Path, role: Role, overrides: Mapping[str, Any] | None = No
     if not (folder / CONFIG).is_file():
         raise InputError(f"{folder} has no {CONFIG}. Use a whole kit, as `fedveil provision` wrote it.")
     config = resolve_config(folder / CONFIG, overrides)
-    refuse_simulation(config)
+    needs = stored_needs(folder, config)
+    refuse_simulation(config, needs)
     with claim_folder(folder), naming_full_disks():
-        yield Kit(folder, peer, config, credentials)
+        yield Kit(folder, peer, config, needs, credentials)
 
 
-def refuse_simulation(config: Config) -> None:
+def refuse_simulation(config: Config, needs: Needs) -> None:
     if config.attack.kind != "none":
         raise InputError(
             f'attack.kind = "{config.attack.kind}": attacks are simulated by `fedveil run` only, never in a '
             'kit.\nSet attack.kind = "none".'
         )
-    if config.aggregation.rule == "oracle":
+    if needs.attackers:
         raise InputError(
-            'aggregation.rule = "oracle" needs to know who attacks, which only a simulation does.\n'
+            f'aggregation.rule = "{config.aggregation.rule}" needs to know who attacks, which only a '
+            "simulation does.\n"
             'Use "fbs", or "fedavg" if every client is trusted.'
         )
     if config.dp.reproducible:

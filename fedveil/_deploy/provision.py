@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedveil._deploy import kit
 from fedveil._deploy.row_files import save_rows
+from fedveil._parties.assembly import Federation
 from fedveil._run.preflight import check_config, check_model
 from fedveil._run.run_folder import store_schema
 from fedveil_core.config import Config, build_config
@@ -22,6 +23,7 @@ from fedveil_core.storage.folders import claim_folder
 from fedveil_crypto.ckks.parameters import plan_keys
 from fedveil_crypto.pki.certificates import Authority
 from fedveil_proto.transport.service import KEYHOLDER, SERVER, Peer
+from fedveil_server.rules import needs_of
 
 Holdings = dict[str, dict[str, Rows]]
 """By party, the rows that go into its kit, by file name."""
@@ -29,7 +31,8 @@ Holdings = dict[str, dict[str, Rows]]
 
 def provision(config: Config, out: Path) -> None:
     """`out` must be new or empty, and is left empty if anything fails."""
-    kit.refuse_simulation(config)
+    needs = needs_of(config)
+    kit.refuse_simulation(config, needs)
     if config.encrypted and config.network.server == config.network.keyholder:
         raise InputError(
             f'network.server and network.keyholder are both "{config.network.server}". '
@@ -39,7 +42,7 @@ def provision(config: Config, out: Path) -> None:
     # The device is the clients' to have, and not this machine's.
     check_config(config.model_copy(update={"device": "cpu"}))
     encoder, holdings = _share_data(config)
-    check_model(config, encoder.task)
+    check_model(Federation(config, needs, encoder.task))
     with claim_folder(out):
         if any(out.iterdir()):
             raise InputError(f"{out} is not empty, and kits are never overwritten. Choose another folder.")
@@ -78,6 +81,6 @@ def _write_kits(config: Config, encoder: Encoder, holdings: Holdings, out: Path)
 
 def _for_server(config: Config) -> Config:
     """A key holder that sees a model's outputs must not know the model, and the seed gives the first one."""
-    if config.encrypted and plan_keys(config).disclosure is not None:
+    if config.encrypted and plan_keys(needs_of(config), config.model).disclosure is not None:
         return config.model_copy(update={"seed": secrets.randbits(63)})
     return config

@@ -14,13 +14,14 @@ from fedveil._parties.assembly import Federation, build_server, threads_for
 from fedveil._parties.serving import connect, serve_rounds
 from fedveil._report import write_report
 from fedveil._run import run_folder
+from fedveil._run.needs import NEEDS
 from fedveil._run.preflight import check_config
 from fedveil._run.summary import Summary, summarise
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config, dump_config, flatten
+from fedveil_core.config import dump_config, flatten
 from fedveil_core.data.rows import Rows
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.models import Network, build_network
+from fedveil_core.models import Network
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import read_json, read_records, write_atomically
 from fedveil_core.storage.folders import CONFIG, claim_folder
@@ -42,22 +43,25 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
     address = listen_address(config.network.server, listen)
     check_config(config.model_copy(update={"device": "cpu"}))
     encoder = run_folder.stored_schema(kit.folder)
-    network = build_network(config, encoder.task)
+    federation = Federation(config, kit.needs, encoder.task, encoder.fingerprint)
+    network = federation.network()
     with claim_folder(folder), threads_for(config):
-        _store_config(folder, config)
+        run_name = _claim_run(kit, folder)
         summary = run_folder.stored_summary(folder)
         if summary is None:
-            federation = Federation(config, encoder.task, run_folder.store_schema(folder, encoder))
+            run_folder.store_schema(folder, encoder)
             initial = network.vector()
-            _play_rounds(kit, federation, network, address)
+            _play_rounds(kit, federation, network, address, run_name)
             network.load_vector(restore(folder, initial).model)
-            summary = _summarise(config, read_records(folder / ROUNDS), network, initial)
+            summary = _summarise(federation, read_records(folder / ROUNDS), network, initial)
             run_folder.finish_run(folder, network, summary)
         write_report(folder)
     return summary
 
 
-def _store_config(folder: Path, config: Config) -> None:
+def _claim_run(kit: Kit, folder: Path) -> bytes:
+    """Store the config in the run folder, if it still fits the run there, and return the run's name."""
+    config = kit.config
     if read_checkpoint(folder) is not None:
         before, now = flatten(run_folder.stored_config(folder).model_dump()), flatten(config.model_dump())
         if changed := [key for key in now if now[key] != before[key] and not key.startswith(_MAY_CHANGE)]:
@@ -66,9 +70,12 @@ def _store_config(folder: Path, config: Config) -> None:
                 f"config mismatch: the run in {folder} began with {began}.\n"
                 "Go on with that, or provision new kits for a new run."
             )
-    marker = {"format": FORMAT, "run": (_run_name(folder) or os.urandom(RUN_NAME_BYTES)).hex()}
-    write_atomically(folder / run_folder.DEPLOYED, json.dumps(marker) + "\n")
+    name = _run_name(folder) or os.urandom(RUN_NAME_BYTES)
+    write_atomically(folder / run_folder.DEPLOYED, json.dumps({"format": FORMAT, "run": name.hex()}) + "\n")
+    if (kit.folder / NEEDS).exists():
+        write_atomically(folder / NEEDS, (kit.folder / NEEDS).read_bytes())
     write_atomically(folder / CONFIG, dump_config(config), secret=True)
+    return name
 
 
 def _run_name(folder: Path) -> bytes:
@@ -80,7 +87,7 @@ def _run_name(folder: Path) -> bytes:
     return bytes.fromhex(str(name))
 
 
-def _play_rounds(kit: Kit, federation: Federation, network: Network, address: str) -> None:
+def _play_rounds(kit: Kit, federation: Federation, network: Network, address: str, run_name: bytes) -> None:
     config, folder = kit.config, kit.folder / RUN
     validation = load_rows(kit.folder / VALIDATION)
     test = load_rows(kit.folder / TEST) if (kit.folder / TEST).exists() else None
@@ -95,7 +102,7 @@ def _play_rounds(kit: Kit, federation: Federation, network: Network, address: st
                 _await_keyholder(keyholder, config.network.patience)
 
         annotate = _Progress(config.rounds, network, validation, test)
-        server = build_server(federation, validation, folder, keyholder, annotate, run=_run_name(folder))
+        server = build_server(federation, validation, folder, keyholder, annotate, run=run_name)
         serve_rounds(server, kit.credentials, address, listening)
 
 
@@ -134,10 +141,10 @@ class _Progress:
                 _log.info("  %s, %s: %s", name, entry["status"], entry["reason"])
 
 
-def _summarise(config: Config, records: list[Record], network: Network, initial: Floats) -> Summary:
-    summary = summarise(config, records, network, initial)
+def _summarise(federation: Federation, records: list[Record], network: Network, initial: Floats) -> Summary:
+    summary = summarise(federation, records, network, initial)
     summary["validation_accuracy"] = records[-1]["validation_accuracy"]
-    if (plan := plan_privacy(config)) is None:
+    if (plan := plan_privacy(federation.config)) is None:
         return summary
     # A client may have spent more than it lived to report, but its ledger stops at the budget.
     summary["epsilon"] = max(summary["epsilon"], plan.epsilon)

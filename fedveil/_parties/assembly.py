@@ -4,30 +4,38 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from fedveil_client.dp import PrivateTrainer
+from fedveil_client.key_history import KeyHistory
 from fedveil_client.session import Client, Observe
 from fedveil_client.training.local import LocalTrainer, Trainer
-from fedveil_core.config import Config
+from fedveil_core.config import Config, Needs
 from fedveil_core.costs import CostMeter
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.models import Network, build_network
 from fedveil_core.models.building import training_device
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import writing
-from fedveil_crypto.ckks.packing import plan_layout
-from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.packing import Layout, plan_layout
+from fedveil_crypto.ckks.parameters import KeyPlan, plan_keys
 from fedveil_crypto.ckks.wire import SEAL_VERSION
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.service import PROTOCOL, Link
-from fedveil_server.admission import Backend, PlainBackend
+from fedveil_server.backends.base import Backend
 from fedveil_server.backends.ckks.backend import EncryptedBackend
+from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient
+from fedveil_server.backends.plain import PlainBackend
+from fedveil_server.coordinator.sampling import ClientSampler
 from fedveil_server.coordinator.service import Coordinator
+from fedveil_server.diagnosis import explain_round
 from fedveil_server.rounds import Annotate, Server
+from fedveil_server.rules import make_rule
+from fedveil_server.upload_store import UploadStore
 from fedveil_server.validation import Validation
 
 LEDGER = "privacy.json"
@@ -38,11 +46,25 @@ class Federation:
     """What the server and every client must agree on. `schema` is a digest of columns and scaling."""
 
     config: Config
+    needs: Needs
     task: Task
-    schema: str
+    schema: str = ""
+
+    @property
+    def keys(self) -> KeyPlan:
+        return plan_keys(self.needs, self.config.model)
+
+    def network(self) -> Network:
+        """A new copy of the initial model."""
+        config = self.config
+        return build_network(config.model, self.task, seed=config.seed, generator=self.needs.generator)
+
+    def layout(self, size: int) -> Layout:
+        hidden = self.config.model.hidden
+        return plan_layout(self.keys, self.task, size, hidden=hidden, generator=self.needs.generator)
 
     def hello(self, network: Network) -> pb.Hello:
-        encryption = plan_keys(self.config).describe() if self.config.encrypted else "none"
+        encryption = self.keys.describe() if self.config.encrypted else "none"
         shape = repr((self.config.model.name, network.tensor_sizes, encryption))
         return pb.Hello(
             protocol=PROTOCOL,
@@ -58,7 +80,7 @@ class Site:
     def __init__(self, federation: Federation, name: str, state: Path) -> None:
         self.federation, self.name, self.state = federation, name, state
         config = federation.config
-        self.network = build_network(config, federation.task).to(training_device(config.device))
+        self.network = federation.network().to(training_device(config.device))
         self._private: list[PrivateTrainer] = []
 
     def trainer(self, rows: Rows) -> Trainer:
@@ -78,12 +100,29 @@ class Site:
         return self._private[0].epsilon if self._private else None
 
     def client(
-        self, trainer: Trainer, samples: int, link: Link, authority: bytes, observe: Observe
+        self,
+        trainer: Trainer,
+        samples: int,
+        link: Link,
+        authority: bytes,
+        observe: Observe,
+        key_history: KeyHistory | None = None,
     ) -> Client:
-        config = self.federation.config
-        layout = plan_layout(config, plan_keys(config), self.federation.task, self.network.size)
-        hello = self.federation.hello(self.network)
-        return Client(config, link, hello, authority, layout, trainer, samples, self.spent, observe)
+        federation, config = self.federation, self.federation.config
+        return Client(
+            parameters=federation.keys.parameters if config.encrypted else None,
+            rounds=config.rounds,
+            patience=config.network.patience,
+            link=link,
+            hello=federation.hello(self.network),
+            authority=authority,
+            layout=federation.layout(self.network.size),
+            trainer=trainer,
+            samples=samples,
+            spent=self.spent,
+            observe=observe,
+            key_history=key_history or KeyHistory(),
+        )
 
 
 def build_server(
@@ -100,18 +139,57 @@ def build_server(
 
     `run` is the name that the keys are signed for. Only a server whose clients outlive it needs to keep one.
     """
-    config, meter = federation.config, CostMeter()
-    network = build_network(config, federation.task)
-    initial, validation = network.vector(), Validation(network, rows)
-    backend: Backend = PlainBackend(config, network.size)
+    config, meter, network = federation.config, CostMeter(), federation.network()
+    initial, validation, rule = network.vector(), Validation(network, rows), make_rule(config)
+    max_norm = config.aggregation.max_norm
+    backend: Backend = PlainBackend(network.size, max_norm)
     if config.encrypted:
         assert keyholder is not None
-        layout = plan_layout(config, plan_keys(config), federation.task, network.size)
+        layout = federation.layout(network.size)
         backend = EncryptedBackend(
-            config, layout, validation.inputs() if layout.networks else {}, keyholder, meter, run
+            federation.keys,
+            layout,
+            validation.inputs() if layout.networks else {},
+            KeyHolderClient(keyholder, meter, config.network.patience),
+            meter,
+            settings=config.encryption,
+            max_norm=max_norm,
+            clients=config.clients_per_round,
+            run=run,
         )
-    coordinator = Coordinator(config, federation.hello(network), backend.upload_limit, drive)
-    return Server(config, folder, initial, validation, backend, coordinator, meter, annotate)
+    uploads = UploadStore(folder, local_workers=config.encryption.scheduler is None)
+    privacy, names, hello = plan_privacy(config), config.client_names, federation.hello(network)
+    with_cohort = f" with encryption.min_cohort = {config.min_cohort:g}" * config.encrypted
+    return Server(
+        rule=rule,
+        sampler=ClientSampler(
+            names=names,
+            per_round=config.clients_per_round,
+            seed=config.seed,
+            quorum=config.network.quorum,
+            fewest=rule.fewest_clients,
+            fewest_for=config.aggregation.rule + with_cohort,
+            privacy=privacy,
+        ),
+        coordinator=Coordinator(
+            names, hello, uploads, backend.upload_limit, config.network, private=bool(privacy), drive=drive
+        ),
+        uploads=uploads,
+        backend=backend,
+        validation=validation,
+        initial_model=initial,
+        folder=folder,
+        meter=meter,
+        annotate=annotate,
+        explain=partial(
+            explain_round, dp=config.dp, learning_rate=config.training.learning_rate, max_norm=max_norm
+        ),
+        rounds=config.rounds,
+        disclosure=federation.needs.disclosure,
+        record_planes=config.planes.record,
+        max_samples=config.aggregation.max_samples,
+        momentum=config.training.server_momentum,
+    )
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedveil_core.config import Config
@@ -11,6 +10,7 @@ from fedveil_proto.transport.channels import CannotListen, Credentials, GrpcLink
 from fedveil_proto.transport.service import Peer, Service
 
 if TYPE_CHECKING:
+    from fedveil_crypto.keyholder.service import KeyHolder
     from fedveil_server.rounds import Server
 
 Listening = Callable[[int], None]
@@ -20,11 +20,8 @@ _SHORTEST_TIMEOUT = 120.0
 
 
 def serve_keyholder(
-    config: Config, credentials: Credentials, ledger: Path, address: str, listening: Listening
+    keyholder: "KeyHolder", credentials: Credentials, address: str, listening: Listening
 ) -> None:
-    from fedveil_crypto.keyholder.service import KeyHolder
-
-    keyholder = KeyHolder(config, credentials, ledger)
     with _listen(keyholder.service, address, credentials, 1, listening):
         keyholder.finished.wait()
     if keyholder.failure is not None:
@@ -32,7 +29,7 @@ def serve_keyholder(
 
 
 def serve_rounds(server: "Server", credentials: Credentials, address: str, listening: Listening) -> None:
-    with _listen(server.coordinator.service, address, credentials, server.config.clients, listening):
+    with _listen(server.coordinator.service, address, credentials, len(server.sampler.names), listening):
         server.run()
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedveil._deploy.kit import RUN
 from fedveil._run import run_folder
+from fedveil._run.needs import stored_needs
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config import build_config
 from fedveil_core.data.encoder import Encoder
@@ -94,7 +95,8 @@ def load_predictor(folder: Path, settings: Mapping[str, Any] | None = None) -> P
         raise InputError(f"a finished run cannot be changed; --set takes only {', '.join(_FILE_KEYS)}.")
     encoder = run_folder.stored_schema(folder)
     changes = {name: getattr(data, name) for name in (key.removeprefix("data.") for key in settings)}
-    network = build_network(config, encoder.task)
+    generator = stored_needs(folder, config).generator
+    network = build_network(config.model, encoder.task, seed=config.seed, generator=generator)
     run_folder.load_model(folder, network)
     return Predictor(replace(encoder, dialect=replace(encoder.dialect, **changes)), network)
 

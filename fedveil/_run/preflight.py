@@ -1,18 +1,15 @@
 """Refuses a combination that cannot work, before anything starts, and names one that can."""
 
-from fedveil_client.attacks.kinds import NEEDS_HONEST_UPDATES, require_generator
+from fedveil._parties.assembly import Federation
+from fedveil_client.attacks.kinds import NEEDS_HONEST_UPDATES
 from fedveil_core.config import Config
 from fedveil_core.config.plugins import is_reference, load_plugin
-from fedveil_core.data.rows import Task
 from fedveil_core.errors import InputError
-from fedveil_core.models import build_network
 from fedveil_core.models.building import training_device
 from fedveil_core.privacy import plan_privacy
-from fedveil_crypto.ckks.packing import plan_layout
-from fedveil_crypto.ckks.parameters import plan_keys
 from fedveil_proto.transport.chunks import UPLOAD_BYTES
 from fedveil_server.backends.ckks.backend import upload_limit
-from fedveil_server.rules import make_rule, require_enough_clients
+from fedveil_server.rules import declared_needs, make_rule, require_enough_clients
 
 
 def check_config(config: Config) -> None:
@@ -21,29 +18,29 @@ def check_config(config: Config) -> None:
     counted_as = f"clients = {config.clients}"
     if asked < config.clients:
         counted_as += f" with participation = {config.participation} gives {asked} a round"
-    require_enough_clients(rule, config, asked, counted_as)
+    require_enough_clients(rule, asked, counted_as, config.min_cohort)
     if config.network.quorum > asked:
         raise InputError(f"network.quorum = {config.network.quorum} can never be met: {counted_as}.")
     _check_planes(config, wanted_by_rule=rule.uses_planes)
+    needs = config.needs(declared_needs(rule))
+    rule.check_needs(needs)
     if config.attackers and config.attack.kind in NEEDS_HONEST_UPDATES and config.transport != "inprocess":
         raise InputError(
             f'attack.kind = "{config.attack.kind}" reads the honest updates, which separate processes do '
             'not share.\nSet transport = "inprocess".'
         )
-    if config.attackers and config.attack.kind == "generator":
-        require_generator(config)
+    if config.attackers and config.attack.kind == "generator" and not needs.generator:
+        raise InputError('attack.kind = "generator" needs a generator to poison: set model.generator = true.')
     if is_reference(config.attack.kind):
         load_plugin(config.attack.kind, "attack.kind")
     plan_privacy(config)
     training_device(config.device)
 
 
-def check_model(config: Config, task: Task) -> None:
+def check_model(federation: Federation) -> None:
     """The checks that need the shape of the data."""
-    size = build_network(config, task).size
-    sent = 4 * size
-    if config.encrypted:
-        sent = upload_limit(config, plan_layout(config, plan_keys(config), task, size))
+    size = federation.network().size
+    sent = upload_limit(federation.keys, federation.layout(size)) if federation.config.encrypted else 4 * size
     if sent > UPLOAD_BYTES:
         raise InputError(
             f"an update of {size:,} parameters would take {sent / 2**20:,.0f} MiB, over the limit of "
@@ -59,16 +56,4 @@ def _check_planes(config: Config, *, wanted_by_rule: bool) -> None:
         raise InputError(
             f'{asker} evaluates the encrypted models, and CKKS cannot evaluate "{config.model.name}".\n'
             f'Use model.name = "quadratic", or {without}, or encryption.scheme = "none".'
-        )
-    if name != "fbs-paper":
-        return
-    if config.disclosure == "sums":
-        raise InputError(
-            'fbs-paper needs softmax and sorting on each row, which planes.disclosure = "sums" rules out.\n'
-            'Use planes.disclosure = "rows", or aggregation.rule = "fbs".'
-        )
-    if config.aggregation.planes != "error" and not config.has_generator:
-        raise InputError(
-            "fbs-paper scores counterfactuals, and model.generator = false leaves none.\n"
-            'Set aggregation.planes = "error", or model.generator = true.'
         )

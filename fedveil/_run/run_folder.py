@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import safetensors
 
+from fedveil._run.needs import store_needs
 from fedveil_core.config import Config, build_config, dump_config, read_toml
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.storage.files import read_json, require_format, write_atomically
@@ -62,6 +63,7 @@ def new_run(folder: Path, config: Config) -> Iterator[int]:
                 f"{folder} is not empty, and a run never overwrites anything.\nChoose another folder{advice}."
             )
         write_atomically(folder / CONFIG, dump_config(config))
+        store_needs(folder, config)
         write_atomically(folder / DISCLOSURES, "")
         with _parties_lock(folder) as lock:
             yield lock

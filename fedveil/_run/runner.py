@@ -15,20 +15,20 @@ from fedveil._report import write_report
 from fedveil._run import run_folder
 from fedveil._run.configs import ConfigSource, resolve_config
 from fedveil._run.display import showing_progress
+from fedveil._run.needs import NEEDS, store_needs, stored_needs
 from fedveil._run.preflight import check_config, check_model
 from fedveil._run.summary import Summary, note_hidden_divergence, simulator_summary, summarise
-from fedveil._simulation.inprocess import InProcess
+from fedveil._simulation.inprocess import InProcess, Observer
 from fedveil._simulation.launcher import launch
-from fedveil_bench.experiment import Observer
 from fedveil_client.dp.ledger import Ledger
 from fedveil_core.config import Config
 from fedveil_core.data.scenario import Scenario, load_scenario
 from fedveil_core.errors import FedveilError
-from fedveil_core.models import build_network
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import read_records, writing
 from fedveil_server.checkpoint import ROUNDS, restore
 from fedveil_server.records import Record
+from fedveil_server.rules import needs_of
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,9 @@ def resume(folder: str | os.PathLike[str], *, progress: bool = False) -> Result:
             if not (folder / "report.html").exists():
                 write_report(folder)
             return Result(folder, summary)
+        if (folder / NEEDS).exists():
+            # The user may have mended the rule's declaration.
+            store_needs(folder, config)
         return _complete(config, _prepare(config), folder, lock, progress)
 
 
@@ -80,20 +83,20 @@ def experiment(
     """The `Experiment` that sweeps and audits are handed."""
     scenario = _prepare(config, scenario)
     with run_folder.new_run(folder, config) as lock:
-        return _simulate(config, scenario, folder, lock, lambda _: None, observer or Observer())
+        return _simulate(config, scenario, folder, lock, lambda _: None, observer)
 
 
 def _prepare(config: Config, scenario: Scenario | None = None) -> Scenario:
     check_config(config)
     scenario = scenario or load_scenario(config)
-    check_model(config, scenario.task)
+    check_model(Federation(config, needs_of(config), scenario.task))
     return scenario
 
 
 def _complete(config: Config, scenario: Scenario, folder: Path, lock: int, progress: bool) -> Result:
     with _advising_to_resume(folder, aloud=progress), run_folder.naming_full_disks():
         with showing_progress(config, folder, enabled=progress) as on_round:
-            summary = _simulate(config, scenario, folder, lock, on_round, Observer())
+            summary = _simulate(config, scenario, folder, lock, on_round)
         write_report(folder)
     if summary["untrained"] and not progress:
         warnings.warn(f"the model is untrained, as {summary['untrained']}", RuntimeWarning, stacklevel=3)
@@ -106,10 +109,11 @@ def _simulate(
     folder: Path,
     lock: int,
     on_round: Callable[[Record], None],
-    observer: Observer,
+    observer: Observer | None = None,
 ) -> Summary:
-    federation = Federation(config, scenario.task, run_folder.store_schema(folder, scenario.encoder))
-    network = build_network(config, scenario.task)
+    schema = run_folder.store_schema(folder, scenario.encoder)
+    federation = Federation(config, stored_needs(folder, config), scenario.task, schema)
+    network = federation.network()
     initial = network.vector()
     with threads_for(config):
         if restore(folder, initial).round < config.rounds:
@@ -122,7 +126,7 @@ def _simulate(
                     InProcess(federation, scenario, folder, Path(scratch), on_round, observer).run()
         network.load_vector(restore(folder, initial).model)
         records = read_records(folder / ROUNDS)
-        summary = summarise(config, records, network, initial)
+        summary = summarise(federation, records, network, initial)
         summary |= simulator_summary(config, records, network, scenario)
     note_hidden_divergence(summary, records)
     if (spent := _ledger_epsilon(config, folder)) is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedveil._parties.assembly import Federation
 from fedveil._run.flops import count_flops
 from fedveil._simulation import metrics
 from fedveil_core.arrays import Floats
@@ -14,7 +15,6 @@ from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
 from fedveil_core.models import Network
 from fedveil_core.privacy import plan_privacy
-from fedveil_crypto.ckks.parameters import plan_keys
 from fedveil_server.diagnosis import why_untrained
 from fedveil_server.records import Record
 
@@ -26,8 +26,9 @@ _STANDINGS = ("shield", "reputation")
 Summary = dict[str, Any]
 
 
-def summarise(config: Config, records: list[Record], network: Network, initial: Floats) -> Summary:
+def summarise(federation: Federation, records: list[Record], network: Network, initial: Floats) -> Summary:
     """What the server alone knows; the simulator's fields are null. `network` began as `initial`."""
+    config = federation.config
     plan, last = plan_privacy(config), records[-1]
     spent = [
         entry["epsilon"] for entry in last["clients"].values() if "epsilon" in entry and not entry["attacker"]
@@ -56,7 +57,7 @@ def summarise(config: Config, records: list[Record], network: Network, initial: 
         "seconds": sum(record["wall_seconds"] for record in records),
         "bytes": sum(sum(record["bytes"].values()) for record in records),
         "parameters": network.size,
-        "encryption": plan_keys(config).describe() if config.encrypted else None,
+        "encryption": federation.keys.describe() if config.encrypted else None,
         "privacy": privacy,
         "costs": _costs(records),
         "warnings": warnings,

@@ -3,19 +3,28 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from fedveil._parties.assembly import Federation, build_server
 from fedveil._simulation.simulator import Annotator, simulated_client
-from fedveil_bench.experiment import Observer
 from fedveil_core.arrays import Floats
 from fedveil_core.costs import CostMeter, Costs, unbilled
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
 from fedveil_core.storage.folders import DISCLOSURES
+from fedveil_crypto.keyholder.assembly import build_keyholder
 from fedveil_crypto.keyholder.service import KeyHolder
 from fedveil_crypto.pki.certificates import Authority
 from fedveil_proto.transport.service import KEYHOLDER, SERVER, LocalLink, Peer, Service, Tap
 from fedveil_server.records import Record
+
+
+class Observer(Protocol):
+    """Looks on in a run. The audit's is in fedveil_bench/experiment.py, which describes each method."""
+
+    def message(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None: ...
+    def update(self, client: str, round_number: int, model: Floats, update: Floats) -> None: ...
+    def keyholder(self, keyholder: KeyHolder) -> None: ...
 
 
 class _ServerLink(LocalLink):
@@ -38,16 +47,19 @@ class InProcess:
         folder: Path,
         scratch: Path,
         on_round: Callable[[Record], None],
-        observer: Observer,
+        observer: Observer | None = None,
     ) -> None:
         config, authority = federation.config, Authority()
         self._observer, self._attackers = observer, set(config.attacker_names)
         self._honest_updates: dict[str, Floats] = {}
         self.keyholder, link = None, None
         if config.encrypted:
-            self.keyholder = KeyHolder(config, authority.issue(KEYHOLDER), folder / DISCLOSURES)
+            self.keyholder = build_keyholder(
+                config, federation.needs, authority.issue(KEYHOLDER), folder / DISCLOSURES
+            )
             link = LocalLink(self.keyholder.service, SERVER, self._tap)
-            observer.keyholder(self.keyholder)
+            if observer is not None:
+                observer.keyholder(self.keyholder)
         annotator = Annotator(federation, scenario.test, scratch)
 
         def annotate(record: Record, model: Floats) -> None:
@@ -88,10 +100,12 @@ class InProcess:
             self.clients[name].step()
 
     def _tap(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None:
-        with unbilled():
-            self._observer.message(caller, method, request, reply)
+        if self._observer is not None:
+            with unbilled():
+                self._observer.message(caller, method, request, reply)
 
     def _observe(self, name: str, round_number: int, model: Floats, update: Floats, _: Costs) -> None:
         if name not in self._attackers:
             self._honest_updates[name] = update
-        self._observer.update(name, round_number, model, update)
+        if self._observer is not None:
+            self._observer.update(name, round_number, model, update)

@@ -8,7 +8,7 @@ from sklearn.metrics import pairwise_distances_argmin_min
 from fedveil_client.attacks.kinds import BACKDOOR_CLASS, plant_trigger
 from fedveil_client.training.local import LocalTrainer
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.config import Config, build_config
+from fedveil_core.config import Config
 from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.models import Network, build_network
@@ -93,8 +93,8 @@ def backdoor_success(network: Network, test: Rows) -> float:
 
 def baselines(config: Config, scenario: Scenario) -> dict[str, Any]:
     """Test accuracy without federating: the same predictor and number of steps, with no privacy or attack."""
-    plain = build_config(config.model_dump(), {"model.generator": False})
-    network = build_network(plain, scenario.task).to(training_device(config.device))
+    network = build_network(config.model, scenario.task, seed=config.seed, generator=False)
+    network.to(training_device(config.device))
     initial = network.vector()
 
     def alone(name: str, rows: Rows) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 from fedveil._parties.assembly import Federation, build_server
 from fedveil._parties.credentials import load_credentials
 from fedveil._parties.serving import connect, serve_rounds
+from fedveil._run.needs import stored_needs
 from fedveil._simulation.scratch import Scratch
 from fedveil._simulation.simulator import Annotator, simulated_client
 from fedveil_core.config import Config
@@ -15,7 +16,10 @@ from fedveil_server.checkpoint import read_checkpoint
 
 
 def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
-    federation, name = Federation(config, *scratch.task_and_schema()), SERVER.name
+    federation, name = (
+        Federation(config, stored_needs(folder, config), *scratch.task_and_schema()),
+        SERVER.name,
+    )
     credentials = load_credentials(scratch.path / name)
     keyholder = (
         connect(config, scratch.address(KEYHOLDER.name), KEYHOLDER, credentials) if config.encrypted else None
@@ -28,7 +32,7 @@ def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
 def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None:
     credentials = load_credentials(scratch.path / name)
     client = simulated_client(
-        Federation(config, *scratch.task_and_schema()),
+        Federation(config, stored_needs(folder, config), *scratch.task_and_schema()),
         name,
         scratch.rows(name, "rows"),
         link=connect(config, scratch.address(SERVER.name), SERVER, credentials),

@@ -22,7 +22,6 @@ from fedveil_client.training.local import Trainer
 from fedveil_core.arrays import Floats
 from fedveil_core.costs import CostMeter, Costs, unbilled
 from fedveil_core.data.rows import Rows
-from fedveil_core.models import build_network
 from fedveil_core.storage.files import writing
 from fedveil_proto.transport.service import Link
 from fedveil_server.records import Record, note_costs
@@ -121,7 +120,7 @@ class Annotator:
 
     def __init__(self, federation: Federation, test: Rows, scratch: Path) -> None:
         self._attackers = set(federation.config.attacker_names)
-        self._network = build_network(federation.config, federation.task)
+        self._network = federation.network()
         self._test, self._notes, self._read = test, scratch / _NOTES, 0
         self._first_round = 0
 

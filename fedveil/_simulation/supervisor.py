@@ -21,6 +21,7 @@ from types import FrameType
 
 from fedveil._parties.credentials import load_credentials
 from fedveil._parties.serving import serve_keyholder
+from fedveil._run.needs import stored_needs
 from fedveil._run.run_folder import how_to_resume, naming_full_disks
 from fedveil._simulation.scratch import Scratch
 from fedveil_core.config import Config, build_config, read_toml
@@ -64,11 +65,12 @@ class Supervisor:
             self._stop_all()
 
     def _be_keyholder(self) -> None:
+        from fedveil_crypto.keyholder.assembly import build_keyholder
+
         scratch, name = self._scratch, KEYHOLDER.name
-        credentials, ledger = load_credentials(scratch.path / name), self._folder / DISCLOSURES
-        serve_keyholder(
-            self._config, credentials, ledger, scratch.address(name), partial(scratch.announce, name)
-        )
+        credentials, needs = load_credentials(scratch.path / name), stored_needs(self._folder, self._config)
+        keyholder = build_keyholder(self._config, needs, credentials, self._folder / DISCLOSURES)
+        serve_keyholder(keyholder, credentials, scratch.address(name), partial(scratch.announce, name))
 
     def _listening(self, party: str) -> bool:
         return not self._scratch.address(party).endswith(":0")

@@ -259,6 +259,11 @@ class KeyHolderStub:
                 request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
                 response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
                 _registered_method=True)
+        self.ReadProducts = channel.stream_stream(
+                '/fedveil.v1.KeyHolder/ReadProducts',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
 
 
 class KeyHolderServicer:
@@ -350,6 +355,14 @@ class KeyHolderServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadProducts(self, request_iterator, context):
+        """As ReadSums, for inner products of an update with plaintext vectors.
+        Sums -> Numbers
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_KeyHolderServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -410,6 +423,11 @@ def add_KeyHolderServicer_to_server(servicer, server):
             ),
             'OpenMaskedSum': grpc.stream_stream_rpc_method_handler(
                     servicer.OpenMaskedSum,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'ReadProducts': grpc.stream_stream_rpc_method_handler(
+                    servicer.ReadProducts,
                     request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
                     response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
             ),
@@ -737,6 +755,33 @@ class KeyHolder:
             request_iterator,
             target,
             '/fedveil.v1.KeyHolder/OpenMaskedSum',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadProducts(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.KeyHolder/ReadProducts',
             fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
             fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
             options,

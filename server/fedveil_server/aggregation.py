@@ -37,6 +37,8 @@ class _TooFew(Exception):
 
 
 def aggregate_cohort(rule: Rule, cohort: OpenableCohort, quorum: int = 1) -> Outcome:
+    """Let `rule` decide, and open the aggregate, unless it shows too few updates or lacks a `quorum`."""
+    cohort.allow_inner_products(rule.uses_inner_products)
     name, undecided = rule.settings.rule, Decision(np.zeros(len(cohort)))
     for needed, by in ((quorum, "the quorum"), (min(rule.min_clients, rule.fallback_clients), name)):
         if len(cohort) < needed:

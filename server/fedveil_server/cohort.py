@@ -7,14 +7,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fedveil_core.arrays import Floats, Ints
+from fedveil_core.config.needs import MOST_INNER_PRODUCTS
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
 from fedveil_core.planes.axes import Behaviour, Outputs, Readout
 from fedveil_core.statistics import Statistic
-from fedveil_server.guards.bounds import check_distances
+from fedveil_server.guards.bounds import check_distances, check_products
 from fedveil_server.guards.min_cohort import levelled
 
 if TYPE_CHECKING:
@@ -41,7 +42,13 @@ class RoundContext:
 
 
 class Cohort(ABC):
-    """The admitted updates. Arrays have one entry for each of `names`, in order."""
+    """The admitted updates. Arrays have one entry for each of `names`, in order.
+
+    Attributes:
+        samples: The number of rows that each client claims, capped at a few times the median.
+        norms: Each update's Euclidean norm.
+        parameters: The length of one update.
+    """
 
     _resolution = 2.0**-46
     """Of a squared distance, relative to the largest that the two norms allow."""
@@ -49,12 +56,18 @@ class Cohort(ABC):
     """A norm that reads less may be that of a zero update."""
 
     def __init__(
-        self, names: Sequence[str], samples: Sequence[int], norms: Floats, context: RoundContext | None
+        self,
+        names: Sequence[str],
+        samples: Sequence[int],
+        norms: Floats,
+        parameters: int,
+        context: RoundContext | None,
     ) -> None:
         self.names = list(names)
         claimed = np.array(samples, dtype=float)
         self.samples: Floats = np.minimum(claimed, SAMPLE_CAP * np.sort(claimed)[(len(claimed) - 1) // 2])
-        self.norms = norms
+        self.norms, self.parameters = norms, parameters
+        self._products_left = MOST_INNER_PRODUCTS
         self._context = context
         self._meter = CostMeter()
         self._distances: Floats | None = None
@@ -81,7 +94,7 @@ class Cohort(ABC):
         return self.norms < max(_NEGLIGIBLE * typical, self._norm_floor)
 
     def squared_distances(self) -> Floats:
-        """(n, n) squared distances between the updates."""
+        """Return the squared distances between the updates, of shape (clients, clients)."""
         if self._distances is None:
             with self._meter.phase("distances"):
                 distances = self._squared_distances()
@@ -91,11 +104,50 @@ class Cohort(ABC):
             self._distances = np.where(distances < floor, 0.0, distances)
         return self._distances.copy()
 
+    def inner_products(self, vectors: ArrayLike) -> Floats:
+        """Multiply every client's update by each of the plaintext `vectors`.
+
+        Under encryption this costs one level, and only the products are disclosed. Each is off by about
+        2e-6 times the norm of its vector. A rule may ask for `uses_inner_products` vectors in a round.
+
+        Args:
+            vectors: Shape (count, parameters).
+
+        Returns:
+            Shape (clients, count).
+        """
+        vectors = np.asarray(vectors, dtype=float)
+        if vectors.ndim != 2 or vectors.shape[1] != self.parameters or not np.isfinite(vectors).all():
+            raise FedveilError(
+                f"cohort.inner_products() takes finite vectors of shape (count, {self.parameters}), and was "
+                f"given {'NaN or infinity' if vectors.shape[1:] == (self.parameters,) else vectors.shape}."
+            )
+        if len(vectors) > self._products_left:
+            raise FedveilError(
+                f"the rule asks for {len(vectors)} inner products, and has {self._products_left} left in "
+                f"this round.\nRaise uses_inner_products on its class, up to {MOST_INNER_PRODUCTS}."
+            )
+        if not len(vectors):
+            return np.zeros((len(self), 0))
+        self._products_left -= len(vectors)
+        # Unit vectors keep encrypted products in range, and small ones precise. `hypot` cannot overflow.
+        lengths = np.hypot.reduce(np.abs(vectors), axis=1)
+        with self._meter.phase("planes"):
+            products = self._inner_products(vectors / np.where(lengths > 0, lengths, 1)[:, None])
+        check_products(products, self.norms, self.names)
+        return products * lengths
+
     def behaviour(self, readouts: Sequence[Readout] = ()) -> Behaviour:
         """Evaluate each `global + update` on the validation rows; a rule may ask once a round.
 
         Under encryption, a readout's per-row values are off by about 1e-5 times its largest row of weights,
         also for an update of zero: a rule that divides by `squares` needs a floor well above that.
+
+        Args:
+            readouts: Linear functions of a model's outputs, whose sums over the rows the rule wants.
+
+        Returns:
+            Each client's point on both planes, and the sums and sums of squares of the `readouts`.
         """
         if self.observed is not None:
             raise FedveilError("a rule may call cohort.behaviour() only once a round.")
@@ -122,6 +174,9 @@ class Cohort(ABC):
         )
 
     @abstractmethod
+    def _inner_products(self, vectors: Floats) -> Floats: ...
+
+    @abstractmethod
     def _squared_distances(self) -> Floats: ...
 
     @abstractmethod
@@ -141,6 +196,13 @@ class OpenableCohort(Cohort):
     def charge_to(self, meter: CostMeter) -> None:
         self._meter = meter
 
+    def allow_inner_products(self, count: int) -> None:
+        self._products_left = count
+
+    @property
+    def _predictor_size(self) -> int:
+        return self._context.validation.predictor_size if self._context else self.parameters
+
     def require_cohort(self, size: float) -> None:
         """Open nothing of a smaller effective size. Row counts alone must not bring that about, or one
         large client, true or not, would stop every round: so the largest count for less, as far as needed."""
@@ -152,7 +214,8 @@ class OpenableCohort(Cohort):
         """Σ weight × update, with one weight for each client's predictor and one for its generator."""
 
     @abstractmethod
-    def open_statistic(self, members: Ints, statistic: Statistic) -> Floats: ...
+    def open_statistic(self, members: Ints, statistic: Statistic) -> Floats:
+        """The coordinate-wise `statistic` of the updates at the positions `members`."""
 
 
 def _normalised(readouts: Sequence[Readout]) -> tuple[Floats, list[Readout]]:

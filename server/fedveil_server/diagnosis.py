@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from fedveil_core.config import Config
+from fedveil_core.config.dp import DpConfig
 from fedveil_server.records import Record
 
 _ALL_KEPT = re.compile(r"(\d+) of \1 rounds left the model as it was, as (.*)", re.DOTALL)
 
 
-def explain_round(record: Record, config: Config) -> None:
+def explain_round(record: Record, *, dp: DpConfig, learning_rate: float, max_norm: float) -> None:
     """Add the likely cause to a round that lost most of its updates. A lone attacker sets off no advice."""
     asked = [
         entry for entry in record["clients"].values() if entry["status"] not in ("not-sampled", "evicted")
@@ -20,7 +20,7 @@ def explain_round(record: Record, config: Config) -> None:
     cause = None
     if 2 * faults["norm"] > len(asked) - faults["absent"] - faults["budget-spent"]:
         which = "every update" if faults["norm"] == len(asked) else "most updates"
-        cures = ", or ".join(_cures(config, asked))
+        cures = ", or ".join(_cures(asked, dp, learning_rate, max_norm))
         cause = f"training diverged, and {which} overflowed or went over the norm limit; {cures}"
     elif record["kept"] and faults["budget-spent"]:
         cause = "privacy budgets are spent"
@@ -42,16 +42,16 @@ def why_untrained(summary: Mapping[str, Any]) -> str | None:
     return next((match[2] for match in matches if match), None)
 
 
-def _cures(config: Config, entries: list[Record]) -> list[str]:
+def _cures(entries: list[Record], dp: DpConfig, learning_rate: float, max_norm: float) -> list[str]:
     cures = []
     # The mechanism `update` clips before it adds noise, so the learning rate cannot make an update long.
-    if config.dp.mechanism != "update":
-        cures.append(f"lower training.learning_rate (now {config.training.learning_rate:g})")
-    if config.dp.mechanism != "none":
-        noise = "raise dp.epsilon" if config.dp.epsilon is not None else "lower dp.sigma"
+    if dp.mechanism != "update":
+        cures.append(f"lower training.learning_rate (now {learning_rate:g})")
+    if dp.mechanism != "none":
+        noise = "raise dp.epsilon" if dp.epsilon is not None else "lower dp.sigma"
         cures.append(f"lower dp.clip or {noise} for less noise")
     # That key helps neither with an overflow, nor with the lower limit that encrypted evaluation may set.
-    limit = f"{config.aggregation.max_norm:.4g}"
+    limit = f"{max_norm:.4g}"
     if any(entry.get("reason", "").endswith(f"limit of {limit}") for entry in entries):
         cures.append(f"raise aggregation.max_norm (now {limit})")
     return cures

@@ -1,6 +1,6 @@
 """Builds a round's line of rounds.jsonl. docs/reference/outputs.md describes the fields."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ FORMAT = 1
 Record = dict[str, Any]
 
 
-def new_record(round_number: int, names: list[str]) -> Record:
+def new_record(round_number: int, names: Sequence[str]) -> Record:
     clients = {
         name: {"status": "not-sampled", "weight": 0.0, "attacker": None, "bytes_up": 0} for name in names
     }

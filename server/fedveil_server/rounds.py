@@ -9,22 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config
 from fedveil_core.costs import CostMeter, billed_clock
 from fedveil_core.errors import FedveilError
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_server import records
-from fedveil_server.admission import OUT_OF_RANGE, Backend, Drop, Submission, check_samples
+from fedveil_server.admission import Submission, screen
 from fedveil_server.aggregation import aggregate_cohort
+from fedveil_server.backends.base import Backend
 from fedveil_server.backends.ckks.keyholder_client import RoundLost
 from fedveil_server.checkpoint import Checkpoint, commit, restore
 from fedveil_server.cohort import OpenableCohort, RoundContext
-from fedveil_server.coordinator.attendance import Attendance
+from fedveil_server.coordinator.sampling import ClientSampler
 from fedveil_server.coordinator.service import Coordinator
-from fedveil_server.diagnosis import explain_round
 from fedveil_server.records import Record
-from fedveil_server.rules import make_rule
+from fedveil_server.rules import Rule
 from fedveil_server.strikes import Strikes
+from fedveil_server.upload_store import UploadStore
 from fedveil_server.validation import Validation
 
 _ATTEMPTS = 3
@@ -35,26 +35,36 @@ Annotate = Callable[[Record, Floats], None]
 """Is given each round's record and the new model before they are committed, and may add to the record."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Server:
-    config: Config
-    folder: Path
-    initial_model: Floats
-    validation: Validation
-    backend: Backend
+    """Plays `rounds` rounds, and commits each to `folder`.
+
+    `disclosure` and `record_planes` are the keys under [planes], `momentum` is training.server_momentum, and
+    `explain` adds to a round's record why it failed, if it did.
+    """
+
+    rule: Rule
+    sampler: ClientSampler
     coordinator: Coordinator
+    uploads: UploadStore
+    backend: Backend
+    validation: Validation
+    initial_model: Floats
+    folder: Path
     meter: CostMeter
     annotate: Annotate
-
-    def __post_init__(self) -> None:
-        self._rule = make_rule(self.config)
-        self._attendance = Attendance(self.config, self._rule.fewest_clients)
+    explain: Callable[[Record], None]
+    rounds: int
+    disclosure: str
+    record_planes: bool
+    max_samples: int
+    momentum: float
 
     def run(self) -> None:
         """Play the rounds that the folder does not hold yet."""
         try:
             state = restore(self.folder, self.initial_model)
-            while state.round < self.config.rounds:
+            while state.round < self.rounds:
                 state, record = self._play_until_done(state)
                 self.annotate(record, state.model)
                 commit(self.folder, state, record)
@@ -64,6 +74,7 @@ class Server:
         finally:
             self.coordinator.close()
             self.backend.close()
+            self.uploads.close()
 
     def _play_until_done(self, state: Checkpoint) -> tuple[Checkpoint, Record]:
         strikes, seconds = Strikes(self.folder, state), 0.0
@@ -80,34 +91,35 @@ class Server:
                     raise
                 _log.warning("round %d starts again: %s", following.round, error)
             finally:
+                self.uploads.clear()
                 seconds += billed_clock() - start
         record["wall_seconds"] = round(seconds, 6)
         return following, record
 
     def _invite(self, state: Checkpoint) -> tuple[list[str], set[str]]:
         """Wait for enough clients; return the round's sample, and the clients that are there."""
-        attendance, network = self._attendance, self.config.network
+        sampler = self.sampler
         self.coordinator.evict(state.evicted)
-        queue = attendance.queue(state.round, state.turns, state.evicted)
-        if len(queue) < network.quorum:
+        queue = sampler.queue(state.round, state.turns, state.evicted)
+        if len(queue) < sampler.quorum:
             raise FedveilError(
-                f"round {state.round} cannot start: fewer than network.quorum = {network.quorum} clients are "
-                f"left, as {len(state.evicted)} of {self.config.clients} were evicted."
+                f"round {state.round} cannot start: fewer than network.quorum = {sampler.quorum} clients are "
+                f"left, as {len(state.evicted)} of {len(sampler.names)} were evicted."
             )
-        if len(queue) < attendance.needed:
+        if len(queue) < sampler.needed:
             # No wait and no key can mend this, so the run goes on to its end and saves the model that it has.
             return [], set()
-        present = self.coordinator.gather(queue, attendance.needed, queue[: self.config.clients_per_round])
-        if len(present) < attendance.needed:
+        present = self.coordinator.gather(queue, sampler.needed, queue[: sampler.per_round])
+        if len(present) < sampler.needed:
             raise FedveilError(
-                f"round {state.round} cannot start: fewer than {attendance.need} clients are connected and "
-                f"not evicted, after up to network.patience = {network.patience:g} s."
+                f"round {state.round} cannot start: fewer than {sampler.need} clients are connected and "
+                f"not evicted, after up to network.patience = {self.coordinator.patience:g} s."
             )
-        return attendance.sample(queue, present), present
+        return sampler.sample(queue, present), present
 
     def _play(self, state: Checkpoint, asked: list[str], present: set[str], strikes: Strikes) -> Record:
-        record = records.new_record(state.round, self.config.client_names)
-        context = RoundContext(state.model, self.validation, self.config.disclosure)
+        record = records.new_record(state.round, self.sampler.names)
+        context = RoundContext(state.model, self.validation, self.disclosure)
         with self.meter.phase("admission"):
             self.backend.check_model(context)
         with self.meter.phase("keys"):
@@ -122,7 +134,7 @@ class Server:
         elif not record["kept"]:
             record["kept"] = "no update was admitted"
         strikes.carry_over(state, record)
-        explain_round(record, self.config)
+        self.explain(record)
         state.epsilon = self._reported_epsilon(state)
         for name, epsilon in state.epsilon.items():
             record["clients"][name]["epsilon"] = epsilon
@@ -139,10 +151,10 @@ class Server:
         record: Record,
     ) -> dict[str, Submission]:
         """Hand out work for as long as the round can still get the updates that it needs."""
-        attendance, short = self._attendance, self._attendance.needed
+        sampler, short = self.sampler, self.sampler.needed
         submissions: dict[str, Submission] = {}
         while unasked and len(present.intersection(unasked)) >= short:
-            asked = attendance.ask_next(unasked, present, short, self._reported_epsilon(state))
+            asked = sampler.ask_next(unasked, present, short, self._reported_epsilon(state))
             unasked = [name for name in unasked if name not in asked]
             submissions |= self.coordinator.collect(
                 state.round, state.model, key, asked, needed=short - len(unasked), strike=strikes.add
@@ -154,15 +166,18 @@ class Server:
                         status="absent", reason="no complete upload by the deadline"
                     )
                 elif submissions[name].upload.declined == pb.Upload.BUDGET_SPENT:
-                    attendance.spent.add(name)
+                    record["clients"][name].update(
+                        status="budget-spent", reason="its privacy budget is spent"
+                    )
+                    sampler.spent.add(name)
                 else:
-                    attendance.spent.discard(name)
-            short = attendance.needed - sum(each.has_update for each in submissions.values())
+                    sampler.spent.discard(name)
+            short = sampler.needed - sum(each.has_update for each in submissions.values())
             if 0 < short <= len(unasked):
                 present = self.coordinator.gather(unasked, short, unasked)
         if unasked or not present:
             cause = "could give an update" if present else "are left after evictions"
-            record["kept"] = f"fewer than {attendance.need} clients {cause}"
+            record["kept"] = f"fewer than {sampler.need} clients {cause}"
         return dict(sorted(submissions.items()))
 
     def _reported_epsilon(self, state: Checkpoint) -> dict[str, float]:
@@ -177,21 +192,7 @@ class Server:
         strikes: Strikes,
         record: Record,
     ) -> OpenableCohort | None:
-        offered, drops = {}, {}
-        for name, submission in submissions.items():
-            upload = submission.upload
-            if upload.declined == pb.Upload.BUDGET_SPENT:
-                record["clients"][name].update(status="budget-spent", reason="its privacy budget is spent")
-            elif submission.unusable:
-                drops[name] = Drop("form", submission.unusable)
-            elif upload.declined:
-                drops[name] = OUT_OF_RANGE
-            elif drop := check_samples(
-                upload.samples, state.samples.get(name), self.config.aggregation.max_samples
-            ):
-                drops[name] = drop
-            else:
-                offered[name], state.samples[name] = submission, upload.samples
+        offered, drops = screen(submissions, state.samples, self.max_samples)
         cohort, failed = self.backend.admit(offered, context)
         for name, drop in failed.items():
             if drop.evicts:
@@ -200,16 +201,16 @@ class Server:
         return cohort
 
     def _aggregate(self, state: Checkpoint, cohort: OpenableCohort, record: Record) -> None:
-        self._rule.state = state.rule
+        self.rule.state = state.rule
         cohort.charge_to(self.meter)
         # Before anything is opened, so that nothing that can lose the round comes after.
-        if self.config.planes.record and not self._rule.uses_planes:
+        if self.record_planes and not self.rule.uses_planes:
             cohort.behaviour()
-        outcome = aggregate_cohort(self._rule, cohort, self.config.network.quorum)
-        state.rule = self._rule.state
+        outcome = aggregate_cohort(self.rule, cohort, self.sampler.quorum)
+        state.rule = self.rule.state
         records.note_outcome(record, cohort, outcome)
         if outcome.step is not None:
-            state.velocity = self.config.training.server_momentum * state.velocity + outcome.step
+            state.velocity = self.momentum * state.velocity + outcome.step
             # Clients get the model as float32, so that is the model.
             state.model = (state.model + state.velocity).astype(np.float32).astype(np.float64)
 
@@ -224,11 +225,7 @@ class Server:
             **outside.bytes,
         }
         record["key_bytes"] = outside.key_bytes + self.coordinator.take_key_bytes()
-        sizes = [
-            each.upload.ByteSize()
-            for each in submissions.values()
-            if each.upload.samples and not each.upload.declined
-        ]
+        sizes = [each.size for each in submissions.values() if each.upload.samples and each.has_update]
         record["expansion"] = float(np.median(sizes)) / (4 * self.initial_model.size) if sizes else None
         records.note_costs(record, "server", self.meter.take())
         if outside.keyholder is not None:

@@ -11,7 +11,7 @@ from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.parameters import ONE_PRODUCT, KeyPlan
 from fedveil_crypto.ckks.scheme import Ckks, PublicKeys
 from fedveil_crypto.keyholder.decryptor import Decryptor
-from fedveil_crypto.protocol.uploads import answer_challenge, encrypt_update
+from fedveil_crypto.protocol.admission import answer_challenge, encrypt_update
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
 from fedveil_proto.transport.errors import Refused
@@ -143,12 +143,12 @@ CASES = {
 }
 GUARDS = {
     "form": ("fedveil_crypto.ckks.wire.checked_ciphertext", lambda content, form: content),
-    "range": ("fedveil_crypto.keyholder.verdicts._all_in_range", lambda *_: True),
-    "knowledge": ("fedveil_crypto.keyholder.verdicts._agrees", lambda *_: True),
-    "imaginary": ("fedveil_crypto.keyholder.verdicts._vanishes", lambda *_: True),
-    "padding": ("fedveil_crypto.keyholder.verdicts._vanishes", lambda *_: True),
+    "range": ("fedveil_crypto.protocol.admission._all_in_range", lambda *_: True),
+    "knowledge": ("fedveil_crypto.protocol.admission._agrees", lambda *_: True),
+    "imaginary": ("fedveil_crypto.protocol.admission._vanishes", lambda *_: True),
+    "padding": ("fedveil_crypto.protocol.admission._vanishes", lambda *_: True),
     "norm": ("fedveil_server.backends.ckks.backend.check_norm", lambda *_: None),
-    "samples": ("fedveil_server.rounds.check_samples", lambda *_: None),
+    "samples": ("fedveil_server.admission.check_samples", lambda *_: None),
 }
 SETTINGS = {"aggregation.max_norm": 1000}
 

@@ -17,6 +17,9 @@ from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.scheme import Ckks
 from fedveil_crypto.keyholder.decryptor import Decryptor
 from fedveil_server.checkpoint import read_checkpoint
+from fedveil_server.coordinator.service import Coordinator
+from fedveil_server.rules import needs_of
+from fedveil_server.upload_store import UploadStore
 
 SMALL = {
     "clients": 4,
@@ -42,10 +45,10 @@ class Trial:
         self.config = build_config(SMALL, settings)
         self.folder = Path(tempfile.mkdtemp(dir=parent))
         self.scenario = load_scenario(self.config)
-        federation = Federation(self.config, self.scenario.task, "")
+        self.federation = Federation(self.config, needs_of(self.config), self.scenario.task)
         scratch = Path(tempfile.mkdtemp(dir=parent))
         self.parties = InProcess(
-            federation, self.scenario, self.folder, scratch, lambda _: None, observer or Observer()
+            self.federation, self.scenario, self.folder, scratch, lambda _: None, observer
         )
         self.clients = self.parties.clients
 
@@ -93,3 +96,10 @@ def edit_residues(context, content, edit):
     raw = bytearray(wire.checked_ciphertext(content, form))
     edit(np.frombuffer(raw, "<u8", offset=len(raw) - 8 * form.words).reshape(2, form.primes, form.degree))
     return bytes(raw)
+
+
+def coordinator_for(settings, hello, limit, drive=None):
+    config = build_config(settings)
+    store = UploadStore(Path(tempfile.gettempdir()), local_workers=True)
+    private = config.dp.mechanism != "none"
+    return Coordinator(config.client_names, hello, store, limit, config.network, private=private, drive=drive)

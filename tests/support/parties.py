@@ -17,7 +17,6 @@ from fedveil._parties.assembly import Federation
 from fedveil._parties.serving import connect
 from fedveil._run.run_folder import stored_schema
 from fedveil_core.config import build_config
-from fedveil_core.models import build_network
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.retry import patiently
 from fedveil_proto.transport.service import SERVER
@@ -100,8 +99,8 @@ class Puppet:
     def __init__(self, kit):
         with using_kit(kit, "client") as opened:
             config, encoder = opened.config, stored_schema(kit)
-            network = build_network(config, encoder.task)
-            self.hello = Federation(config, encoder.task, encoder.fingerprint).hello(network)
+            federation = Federation(config, opened.needs, encoder.task, encoder.fingerprint)
+            self.hello = federation.hello(federation.network())
             self._link = connect(config, config.network.server, SERVER, opened.credentials)
 
     def task(self):

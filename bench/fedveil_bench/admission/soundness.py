@@ -15,6 +15,7 @@ from fedveil_core.config import build_config
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import KeyPlan, plan_keys
+from fedveil_server.rules import needs_of
 
 LAYOUTS: dict[str, Callable[[KeyPlan], Layout]] = {
     "flat": lambda plan: Layout.flat(plan.parameters.slots, 3000),
@@ -51,7 +52,7 @@ class Arena:
                 "encryption": {"workers": 0, "rotate_every": _MOST_ROUNDS + 1},
             }
         )
-        self.layout = LAYOUTS[layout](plan_keys(self._config))
+        self.layout = LAYOUTS[layout](plan_keys(needs_of(self._config), self._config.model))
         self._size = len(self.layout.positions)
         self._restart()
 

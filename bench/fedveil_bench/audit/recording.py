@@ -12,11 +12,11 @@ import numpy as np
 from fedveil_bench.audit.inbox import ServerInbox
 from fedveil_bench.audit.views import BlindedValues, Mixture, Reading, RuleInputs, View
 from fedveil_bench.experiment import Experiment, Observer
+from fedveil_bench.networks import initial_network
 from fedveil_client.training.local import LocalTrainer
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.data.scenario import Scenario
-from fedveil_core.models import build_network
 from fedveil_core.storage.files import read_records
 from fedveil_crypto.ckks.parameters import plan_keys
 from fedveil_crypto.ckks.scheme import Values
@@ -25,6 +25,7 @@ from fedveil_crypto.protocol.masking import unpair
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.service import Peer
 from fedveil_server.checkpoint import ROUNDS, read_checkpoint
+from fedveil_server.rules import needs_of
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Truth:
         """Each client's mean update, had it trained on the same global models without DP."""
         if config.dp.mechanism == "none":
             return self.mean_updates()
-        network, means = build_network(config, scenario.task), {}
+        network, means = initial_network(config, scenario.task), {}
         for name, rounds in self.updates.items():
             trainer = LocalTrainer(
                 network, scenario.clients[name], config.training, seed=config.seed, name=name
@@ -90,7 +91,7 @@ class _Tap(Observer):
         self.true_updates: dict[str, dict[int, Floats]] = {}
         self.true_models: dict[int, Floats] = {}
         self._blinded: dict[int, list[Floats]] = {}
-        self._width = plan_keys(config).width
+        self._width = plan_keys(needs_of(config), config.model).width
 
     def keyholder(self, keyholder: KeyHolder) -> None:
         self._keyholder = keyholder
@@ -132,7 +133,7 @@ class _Tap(Observer):
 
     def _decrypt(self, content: bytes) -> Values:
         # The key holder offers no general decryption, but a curious one has the key in its own memory.
-        return self._keyholder._decryptor.decrypt(content).reshape(-1, self._width)
+        return self._keyholder.decryptor.decrypt(content).reshape(-1, self._width)
 
 
 def _global_steps(config: Config, models: list[Floats]) -> Iterator[Mixture]:

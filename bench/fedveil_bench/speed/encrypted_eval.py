@@ -22,8 +22,8 @@ from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import ROWS, KeyPlan
 from fedveil_crypto.ckks.scheme import Ckks
 from fedveil_crypto.keyholder.decryptor import Decryptor
+from fedveil_crypto.protocol.admission import encrypt_update
 from fedveil_crypto.protocol.masking import unpair
-from fedveil_crypto.protocol.uploads import encrypt_update
 
 _PLAN = KeyPlan(ROWS, "rows", 32)
 _TOLERANCE = 1e-4
@@ -67,7 +67,7 @@ def _ours(problem: Problem, decryptor: Decryptor) -> Rival:
 
     def evaluate() -> tuple[list[bytes], list[bytes]]:
         upload = encrypt_update(client, layout, model / 2)
-        return upload, server.rows(upload, 1, model / 2, readouts)
+        return upload, server.plane_rows(upload, 1, model / 2, readouts)
 
     # The first call also encodes the diagonals, which a run does once for all clients and rounds.
     first_call = timed(evaluate)[1]

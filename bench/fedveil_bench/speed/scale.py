@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from fedveil_bench.experiment import Experiment
+from fedveil_bench.networks import initial_network
 from fedveil_bench.speed.measuring import checked_error, fastest_of_each, timed
 from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.models import build_network
 from fedveil_core.planes.axes import DIRECTIONS
 from fedveil_core.storage.files import read_records
 from fedveil_server.backends.plain import PlainCohort
@@ -96,7 +96,7 @@ def _planes(clients: int) -> dict[str, float]:
         raise InputError("this benchmark needs POT, its peer. Install it with: pip install POT") from None
     config = build_config(_BASE)
     scenario = load_scenario(config)
-    network = build_network(config, scenario.task)
+    network = initial_network(config, scenario.task)
     context = RoundContext(network.vector(), Validation(network, scenario.validation))
     updates = np.random.default_rng(0).normal(0, 0.05, (clients, network.size))
     positions = context.validation.axes.row_readouts()[-2:]

@@ -208,15 +208,9 @@ def _backdoor(attacker: _Attacker, strength: float) -> Update:
     return _times(strength, attacker.context.make_trainer(Rows(x, y)).update)
 
 
-def require_generator(config: Config) -> None:
-    if not config.has_generator:
-        raise InputError('attack.kind = "generator" needs a generator to poison: set model.generator = true.')
-
-
 def _generator(attacker: _Attacker, strength: float) -> Update:
     """Train the predictor honestly, and the generator to miss its target class."""
     config, context = attacker.config, attacker.context
-    require_generator(config)
     saboteur = LocalTrainer(
         context.network,
         context.rows,

@@ -1,12 +1,25 @@
 """The validated config of a run."""
 
 from fedveil_core.config.loading import build_config, dump_config, flatten, parse_settings, read_toml
-from fedveil_core.config.schema import AggregationConfig, AttackConfig, Config, TrainingConfig
+from fedveil_core.config.needs import Needs
+from fedveil_core.config.schema import (
+    AggregationConfig,
+    AttackConfig,
+    Config,
+    EncryptionConfig,
+    ModelConfig,
+    NetworkConfig,
+    TrainingConfig,
+)
 
 __all__ = [
     "AggregationConfig",
     "AttackConfig",
     "Config",
+    "EncryptionConfig",
+    "ModelConfig",
+    "Needs",
+    "NetworkConfig",
     "TrainingConfig",
     "build_config",
     "dump_config",

@@ -2,29 +2,28 @@
 
 import math
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from fedveil_core.config.data import DataConfig
 from fedveil_core.config.dp import DpConfig
+from fedveil_core.config.needs import Needs
 from fedveil_core.config.section import Section, one_of
 
-Question = Literal["planes", "distances", "statistics"]
-RULES: dict[str, tuple[Question, ...]] = {
-    "fbs": ("planes",),
-    "fbs-paper": ("planes",),
-    "bulyan": ("distances", "statistics"),
-    "bulyan-trimmed": ("distances", "statistics"),
-    "fedavg": (),
-    "median": ("statistics",),
-    "trimmed-mean": ("statistics",),
-    "krum": ("distances",),
-    "multi-krum": ("distances",),
-    "rfa": ("distances",),
-    "oracle": (),
-}
-"""What each built-in rule asks about the updates, beyond their norms and a weighted sum."""
+RULES = (
+    "fbs",
+    "fbs-paper",
+    "bulyan",
+    "bulyan-trimmed",
+    "fedavg",
+    "median",
+    "trimmed-mean",
+    "krum",
+    "multi-krum",
+    "rfa",
+    "oracle",
+)
 ATTACKS = (
     "none",
     "label-flip",
@@ -81,10 +80,6 @@ class AggregationConfig(Section):
     planes: Annotated[str, one_of("both", "error", "counterfactual")] = "both"
     max_norm: float = Field(default=1e4, gt=0, le=5e5)
     max_samples: int = Field(default=10_000_000, ge=1)
-
-    def may_ask(self, question: Question) -> bool:
-        """A user's own rule may ask anything."""
-        return self.rule not in RULES or question in RULES[self.rule]
 
 
 class PlanesConfig(Section):
@@ -175,15 +170,18 @@ class Config(Section):
         return self.encryption.scheme == "ckks"
 
     @property
-    def disclosure(self) -> str:
-        """`fbs` scores clients by sums alone, so by default nothing more is opened for it."""
-        return self.planes.disclosure or ("sums" if self.aggregation.rule == "fbs" else "rows")
+    def min_cohort(self) -> float:
+        """In the clear the server sees every update, so an aggregate has nothing to hide."""
+        return self.encryption.min_cohort if self.encrypted else 1
 
-    @property
-    def has_generator(self) -> bool:
-        if self.model.generator is not None:
-            return self.model.generator
-        scored_on_counterfactuals = (
-            self.aggregation.rule == "fbs-paper" and self.aggregation.planes != "error"
-        )
-        return self.model.name == "quadratic" or scored_on_counterfactuals
+    def needs(self, declared: Needs) -> Needs:
+        """What the run needs: what its rule `declared`, as the keys under [planes] and [model] change it."""
+        generator = self.model.generator
+        changes = {
+            "planes": declared.planes or self.planes.record,
+            "disclosure": self.planes.disclosure or declared.disclosure,
+            "generator": declared.generator or self.model.name == "quadratic"
+            if generator is None
+            else generator,
+        }
+        return declared.model_copy(update=changes)

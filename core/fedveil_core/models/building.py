@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from fedveil_core.config import Config
+from fedveil_core.config import ModelConfig
 from fedveil_core.config.plugins import load_plugin
 from fedveil_core.data.rows import Task
 from fedveil_core.errors import InputError
@@ -14,20 +14,16 @@ from fedveil_core.models.dense import Quadratic, mlp
 from fedveil_core.models.network import Network
 
 
-def build_network(config: Config, task: Task) -> Network:
-    """Every party builds the same initial model from the config's seed."""
+def build_network(model: ModelConfig, task: Task, *, seed: int, generator: bool) -> Network:
+    """Every party that has the same `seed` builds the same initial model."""
     features = math.prod(task.input_shape)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(config.seed)
-        predictor = _predictor(config, task)
-        _refuse_running_statistics(predictor, config.model.name)
-        _check_output(predictor, task, config.model.name)
-        generator = (
-            Quadratic(features + task.classes, config.model.hidden, features)
-            if config.has_generator
-            else None
-        )
-    return Network(task, predictor, generator)
+        torch.manual_seed(seed)
+        predictor = _predictor(model, task)
+        _refuse_running_statistics(predictor, model.name)
+        _check_output(predictor, task, model.name)
+        shifts = Quadratic(features + task.classes, model.hidden, features) if generator else None
+    return Network(task, predictor, shifts)
 
 
 def training_device(name: str) -> torch.device:
@@ -43,12 +39,12 @@ def training_device(name: str) -> torch.device:
     return device
 
 
-def _predictor(config: Config, task: Task) -> nn.Module:
-    name, features = config.model.name, math.prod(task.input_shape)
+def _predictor(model: ModelConfig, task: Task) -> nn.Module:
+    name, features = model.name, math.prod(task.input_shape)
     if name == "quadratic":
-        return Quadratic(features, config.model.hidden, task.classes)
+        return Quadratic(features, model.hidden, task.classes)
     if name == "mlp":
-        return mlp(features, config.model.hidden, task.classes)
+        return mlp(features, model.hidden, task.classes)
     if name == "groupnorm-cnn":
         if len(task.input_shape) != 3:
             raise InputError(

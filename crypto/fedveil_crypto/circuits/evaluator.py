@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from fedveil_core.arrays import Floats
 from fedveil_core.planes.axes import Part, Readout
-from fedveil_crypto.circuits.combining import Blinding, Combiner, Weight
+from fedveil_crypto.circuits.aggregates import AggregateCircuit, Blinding, Terms
+from fedveil_crypto.circuits.distances import squared_distances
+from fedveil_crypto.circuits.inner_products import inner_products
 from fedveil_crypto.circuits.quadratic import QuadraticCircuit
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, PublicKeys
 from fedveil_crypto.ckks.wire import Malformed
-from fedveil_crypto.protocol.admission import Probes, make_probes
+from fedveil_crypto.protocol.admission import Probes, Upload, make_probes
 from fedveil_crypto.protocol.masking import UniformMask
-
-Upload = Sequence[bytes]
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,12 @@ class EvaluatorSetup:
 
 
 class Evaluator:
+    """Each job runs one circuit, whose own docstring has the details, and returns masked ciphertexts."""
+
     def __init__(self, setup: EvaluatorSetup) -> None:
         self._layout = setup.layout
         self._ckks = Ckks(setup.plan.parameters, setup.keys)
-        self._combiner = Combiner(self._ckks, self._layout)
+        self._aggregates = AggregateCircuit(self._ckks, self._layout)
         self._round = 0
         if setup.inputs:
             self._quadratic = QuadraticCircuit(self._ckks, setup.plan, self._layout, setup.inputs)
@@ -45,29 +47,32 @@ class Evaluator:
         except Malformed as error:
             return error
 
-    def rows(
+    def plane_rows(
         self, upload: Upload, round_number: int, model: Floats, readouts: Sequence[Readout]
     ) -> list[bytes]:
         return self._quadratic.mask_rows(self._local_model(upload, round_number, model), readouts)
 
-    def sums(
+    def plane_sums(
         self, upload: Upload, round_number: int, model: Floats, readouts: Sequence[Readout], squared: int
     ) -> tuple[list[bytes], list[bytes]]:
         return self._quadratic.mask_sums(self._local_model(upload, round_number, model), readouts, squared)
 
+    def inner_products(self, uploads: Sequence[Upload], vectors: Floats) -> list[list[bytes]]:
+        return inner_products(self._ckks, self._layout, uploads, vectors)
+
     def distances(
         self, uploads: Mapping[int, Upload], pairs: Sequence[tuple[int, int]], norms: Floats
     ) -> list[bytes]:
-        return self._combiner.distances(uploads, pairs, norms)
+        return squared_distances(self._ckks, self._layout, uploads, pairs, norms)
 
-    def masked_sum(self, terms: Sequence[tuple[bytes, Weight]]) -> tuple[bytes, UniformMask]:
-        return self._combiner.masked_sum(terms)
+    def masked_sum(self, terms: Terms) -> tuple[bytes, UniformMask]:
+        return self._aggregates.masked_sum(terms)
 
-    def weighted_sum(self, terms: Sequence[tuple[bytes, Weight]]) -> tuple[list[bytes], Blinding]:
-        return self._combiner.weighted_sum(terms)
+    def blinded_sum(self, terms: Terms) -> tuple[list[bytes], Blinding]:
+        return self._aggregates.blinded_sum(terms)
 
-    def shuffled(self, chunks: Sequence[bytes], typical: float) -> tuple[list[bytes], Blinding]:
-        return self._combiner.shuffled(chunks, typical)
+    def shuffled(self, chunks: Upload, typical: float) -> tuple[list[bytes], Blinding]:
+        return self._aggregates.shuffled(chunks, typical)
 
     def _local_model(self, upload: Upload, round_number: int, model: Floats) -> list[Ciphertext]:
         if round_number != self._round:

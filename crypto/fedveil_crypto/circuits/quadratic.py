@@ -1,4 +1,4 @@
-"""Evaluates an encrypted quadratic model on plaintext validation rows, and seals the readouts."""
+"""Evaluates an encrypted quadratic model on plaintext validation rows, and masks the readouts."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from fedveil_crypto.ckks.packing import Blocks, Layout
 from fedveil_crypto.ckks.parameters import KeyPlan, next_power_of_two
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, Values
 from fedveil_crypto.protocol import masking
-from fedveil_crypto.protocol.admission import load_admitted
+from fedveil_crypto.protocol.admission import Upload, load_admitted
 
 _PRODUCT_DEPTH = 3
 
@@ -61,7 +61,7 @@ class QuadraticCircuit:
                 )
         return sums, squares
 
-    def with_global(self, upload: Sequence[bytes], model: Floats) -> list[Ciphertext]:
+    def with_global(self, upload: Upload, model: Floats) -> list[Ciphertext]:
         """`model + update`: the very ciphertexts that will be aggregated are the ones judged."""
         chunks = []
         for content, values in zip(upload, self._layout.pack(model), strict=True):

@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.config import Config
 from fedveil_core.data.rows import Task
 from fedveil_core.planes.axes import Part
 from fedveil_crypto.ckks.parameters import KeyPlan
@@ -102,8 +101,8 @@ class Layout:
         return opened.ravel()[self.positions if self.paired else self.positions // 2]
 
 
-def plan_layout(config: Config, plan: KeyPlan, task: Task, size: int) -> Layout:
+def plan_layout(plan: KeyPlan, task: Task, size: int, *, hidden: int, generator: bool) -> Layout:
+    """The layout for `size` parameters. `hidden` and `generator` matter only if the model is evaluated."""
     if plan.disclosure is None:
         return Layout.flat(plan.parameters.slots, size)
-    features = math.prod(task.input_shape)
-    return Layout.quadratic(plan, features, config.model.hidden, task.classes, generator=config.has_generator)
+    return Layout.quadratic(plan, math.prod(task.input_shape), hidden, task.classes, generator=generator)

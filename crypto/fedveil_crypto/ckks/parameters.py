@@ -1,9 +1,9 @@
-"""CKKS parameter sets, and the smallest one and the fewest Galois keys that a config needs."""
+"""CKKS parameter sets, and the smallest one and the fewest Galois keys that a rule needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedveil_core.config import Config
+from fedveil_core.config import ModelConfig, Needs
 
 _WIDEST_BLOCK = 32
 
@@ -36,7 +36,7 @@ class Parameters:
 
 
 ONE_PRODUCT = Parameters(8192, (58, 52, 48, 60), 48)
-"""Norms, distances, weighted sums and blinded statistics."""
+"""Norms, distances, inner products, weighted sums and blinded statistics."""
 ROWS = Parameters(16384, (60, 40, 40, 40, 40, 40, 60), 40)
 """Also the quadratic model: select, first layer, square, second layer."""
 SUMS = Parameters(16384, (60, 60, 40, 40, 40, 40, 40, 60), 40)
@@ -69,13 +69,12 @@ class KeyPlan:
         return f"N={self.parameters.degree}, primes {bits}, blocks of {self.width}"
 
 
-def plan_keys(config: Config) -> KeyPlan:
-    """Every party derives this from its own config. A user's rule may ask for planes, so it gets them."""
-    planes = config.planes.record or config.aggregation.may_ask("planes")
-    if not planes or config.model.name != "quadratic":
+def plan_keys(needs: Needs, model: ModelConfig) -> KeyPlan:
+    """The cheapest keys that serve `needs`. Only the quadratic model can be evaluated under encryption."""
+    if not needs.planes or model.name != "quadratic":
         return KeyPlan(ONE_PRODUCT)
-    width = min(_WIDEST_BLOCK, next_power_of_two(config.model.hidden))
-    return KeyPlan(SUMS if config.disclosure == "sums" else ROWS, config.disclosure, width)
+    width = min(_WIDEST_BLOCK, next_power_of_two(model.hidden))
+    return KeyPlan(SUMS if needs.disclosure == "sums" else ROWS, needs.disclosure, width)
 
 
 def next_power_of_two(number: int) -> int:

@@ -1,6 +1,6 @@
 """CKKS on public material, over `tenseal.sealapi`.
 
-A ciphertext's *depth* is the number of primes that it has lost. Only `accumulate` changes an operand.
+A ciphertext's *depth* is the number of primes that it has lost. Only `add_inplace` changes an operand.
 """
 
 import functools
@@ -98,7 +98,7 @@ class Context:
         plain.scale = scale
         return plain
 
-    def decode(self, plain: Plaintext) -> NDArray[np.complexfloating[Any, Any]]:
+    def decode(self, plain: Plaintext) -> Values:
         return np.array(self.encoder.decode_complex(plain))
 
     def plaintext(self, residues: Residues, scale: float) -> Plaintext:
@@ -173,7 +173,7 @@ class Ckks(Context):
         return self._run("add", a, self.encrypt(values, self.depth(a), a.scale))
 
     def encode_factor(self, values: Slots, depth: int, scale: float | None = None) -> Plaintext | None:
-        """Encode `values` for `times`; None if they all round to zero."""
+        """Encode `values` for `multiply_plain`; None if they all round to zero."""
         if not np.any(values):
             return None
         plain = self.encode(values, depth, scale or self.dropped_prime(depth))

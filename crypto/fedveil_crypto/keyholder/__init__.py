@@ -1,4 +1,5 @@
 """The key holder: the only code that touches a CKKS secret key.
 
-Internal: only the names that `fedveil` exports are a stable interface.
+`service` takes each request, asks `policy` whether it is allowed, has `decryptor` decrypt it, and lets the
+result out through `disclosure_log`. The secret key is in `decryptor` alone.
 """

@@ -1,10 +1,7 @@
 """One CKKS key pair. The secret key exists in this object alone, and is never serialised."""
 
 import os
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from tenseal import sealapi
 
 from fedveil_crypto.ckks import wire
@@ -13,6 +10,8 @@ from fedveil_crypto.ckks.scheme import Ciphertext, Context, Plaintext, PublicKey
 
 
 class Decryptor:
+    """Makes a key pair, named by its random `epoch`. It decrypts whatever it is given: `Policy` decides."""
+
     def __init__(self, plan: KeyPlan) -> None:
         self.epoch = os.urandom(16)
         self.context = Context(plan.parameters)
@@ -29,10 +28,11 @@ class Decryptor:
             wire.to_bytes(public), wire.to_bytes(relinearisation), wire.to_bytes(galois), plan.rotations
         )
 
-    def decrypt(
-        self, content: bytes, depth: int | None = None, scale: float | None = None
-    ) -> NDArray[np.complexfloating[Any, Any]]:
-        """Raw slots, which must not leave the key holder: with the ciphertext, they give away the key."""
+    def decrypt(self, content: bytes, depth: int | None = None, scale: float | None = None) -> Values:
+        """Return the slots. They must not leave the key holder: with the ciphertext, they give away the key.
+
+        The ciphertext must be at `depth` (by default the last one), and at `scale` if one is given.
+        """
         context = self.context
         ciphertext = context.load(content, context.opening_depth if depth is None else depth, scale)
         return context.decode(self._plaintext(ciphertext))

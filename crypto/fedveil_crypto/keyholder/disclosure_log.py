@@ -1,6 +1,6 @@
-"""The one way out of the key holder: within a quota, with noise and rounding, and written to the ledger."""
+"""The one way out of the key holder: with noise and rounding, and entered in the disclosure log."""
 
-from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +9,8 @@ from fedveil_core.arrays import Floats
 from fedveil_core.storage.files import append_record
 from fedveil_crypto.ckks.scheme import Values
 from fedveil_crypto.randomness import SecureRandom
-from fedveil_proto.transport.errors import Code, Refused
 
-LEDGER_FORMAT = 1
-ATTEMPTS_PER_ROUND = 5
+FORMAT = 1
 
 VALUE_GRID = 2.0**-19
 """For coordinates of an aggregate and for plane numbers."""
@@ -38,37 +36,24 @@ def relative_grid(values: Floats) -> Floats:
     return RELATIVE_GRID * 2.0 ** np.ceil(np.log2(np.maximum(np.abs(values), 1e-12)))
 
 
+@dataclass(frozen=True)
 class DisclosureLog:
-    def __init__(self, ledger: Path | None) -> None:
-        self._ledger = ledger
-        self.round = 0
-        self._attempts = 0
-        self._used: Counter[tuple[str, str | None]] = Counter()
+    """The log of one attempt at a round. With no `path`, nothing is written."""
 
-    def begin(self, round_number: int) -> None:
-        """Start a round with fresh quotas. One that broke off may be repeated, a few times."""
-        attempts = self._attempts + 1 if round_number == self.round else 1
-        if round_number < max(self.round, 1) or attempts > ATTEMPTS_PER_ROUND:
-            raise Refused(Code.FAILED_PRECONDITION, f"round {round_number} is over, or was begun too often")
-        self.round, self._attempts = round_number, attempts
-        self._used.clear()
-
-    def spend(self, kind: str, amount: int, quota: int, client: str | None = None) -> None:
-        """Count before decrypting, so that a request that fails half-way is not free."""
-        if self._used[kind, client] + amount > quota:
-            raise Refused(Code.PERMISSION_DENIED, f"this round's quota for {kind} is spent")
-        self._used[kind, client] += amount
+    path: Path | None
+    round: int = 0
+    attempt: int = 0
 
     def release(
         self, kind: str, values: Floats, grid: Floats | float, *, seen: int, client: str | None = None
     ) -> Floats:
-        """`seen` is how many numbers the key holder itself learned, apart from masked slots."""
+        """Enter `values` in the log, and return them with noise, rounded to the `grid`."""
         self.record(kind, released=values.size, seen=seen, client=client)
         return coarsen(values, grid)
 
     def record(self, kind: str, *, released: int, seen: int, client: str | None = None) -> None:
-        if self._ledger is not None:
-            entry = {"format": LEDGER_FORMAT, "round": self.round, "attempt": self._attempts, "kind": kind}
-            append_record(
-                self._ledger, {**entry, "client": client, "numbers": {"keyholder": seen, "server": released}}
-            )
+        """The server gets `released` numbers; the key holder has learned `seen`, apart from masked slots."""
+        if self.path is not None:
+            entry = {"format": FORMAT, "round": self.round, "attempt": self.attempt, "kind": kind}
+            numbers = {"keyholder": seen, "server": released}
+            append_record(self.path, {**entry, "client": client, "numbers": numbers})

@@ -5,6 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,18 @@ import numpy as np
 from google.protobuf.message import Message
 
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config
+from fedveil_core.config.needs import MOST_INNER_PRODUCTS
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
 from fedveil_core.planes.axes import RowKey, reduce_rows, sliced_wasserstein
 from fedveil_core.statistics import Statistic
-from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.wire import Malformed, seal_mismatch
 from fedveil_crypto.keyholder.decryptor import Decryptor
 from fedveil_crypto.keyholder.disclosure_log import VALUE_GRID, DisclosureLog, relative_grid, slot_noise
-from fedveil_crypto.keyholder.verdicts import judge
+from fedveil_crypto.keyholder.policy import ADMISSION_NUMBERS, NUMBERS_PER_CLIENT, Policy, require
 from fedveil_crypto.pki.signed_keys import RUN_NAME_BYTES, sign_public_key
-from fedveil_crypto.protocol.admission import RANGE_SCALE
+from fedveil_crypto.protocol.admission import RANGE_SCALE, judge
 from fedveil_crypto.protocol.masking import random_mask, unpair
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats, unpack_floats
@@ -32,42 +33,42 @@ from fedveil_proto.transport.chunks import TRANSFER_BYTES
 from fedveil_proto.transport.errors import Code, Refused
 from fedveil_proto.transport.service import REVISION, SMALL_BYTES, Endpoint, Peer, Service, require_protocol
 
-NUMBERS_PER_CLIENT = 32
-"""Under `sums`, the most that the key holder opens about one client in a round, admission included."""
-_ADMISSION_NUMBERS = 5
-
 _log = logging.getLogger(__name__)
 
 
 class KeyHolder:
-    """What it allows follows from its own config, not from what the server asks for."""
+    """Serves the server's requests. `make_decryptor` is called for each new key pair."""
 
-    def __init__(self, config: Config, credentials: Credentials, ledger: Path | None) -> None:
-        self._config, self._credentials = config, credentials
-        self._plan = plan_keys(config)
-        self._log = DisclosureLog(ledger)
+    def __init__(
+        self,
+        policy: Policy,
+        make_decryptor: Callable[[KeyPlan], Decryptor],
+        credentials: Credentials,
+        log: Path | None,
+    ) -> None:
+        self._policy, self._plan = policy, policy.plan
+        self._make_decryptor, self._credentials = make_decryptor, credentials
+        self._disclosures = DisclosureLog(log)
         self._meter = CostMeter()
         self._lock = threading.Lock()
         self._keys: Decryptor | None = None
         self._scope = pb.KeyScope()
         self._unnamed_run = os.urandom(RUN_NAME_BYTES)
         self._warned = False
-        self._chunks = 0
-        self._admitted: set[str] = set()
-        self._failed: dict[str, str] = {}
         self._embeddings: dict[str, Floats] = {}
         self.finished = threading.Event()
         self.failure: FedveilError | None = None
 
         ciphertext = 16 * self._plan.parameters.degree * len(self._plan.parameters.prime_bits)
-        cohort = min(config.clients * ciphertext, TRANSFER_BYTES)
+        cohort = min(len(policy.clients) * ciphertext, TRANSFER_BYTES)
         operations: dict[str, tuple[type[Message], Callable[[Any], Message], str, int]] = {
             "BeginRound": (pb.Beginning, self._begin_round, "keys", SMALL_BYTES),
             "FetchKeys": (pb.Epoch, self._fetch_keys, "keys", SMALL_BYTES),
             "Admit": (pb.Probes, self._admit, "admission", 4 * ciphertext),
             "ReadRows": (pb.RowValues, self._read_rows, "planes", TRANSFER_BYTES),
-            "CompareRows": (pb.Clients, self._compare_rows, "planes", SMALL_BYTES + 80 * config.clients),
+            "CompareRows": (pb.Clients, self._compare_rows, "planes", SMALL_BYTES + 80 * len(policy.clients)),
             "ReadSums": (pb.Sums, self._read_sums, "planes", NUMBERS_PER_CLIENT * ciphertext),
+            "ReadProducts": (pb.Sums, self._read_products, "planes", MOST_INNER_PRODUCTS * ciphertext),
             "ReadDistances": (pb.Distances, self._read_distances, "distances", cohort),
             "OpenSum": (pb.Blinded, self._open_sum, "aggregation", ciphertext),
             "OpenMaskedSum": (pb.Blinded, self._open_masked_sum, "aggregation", ciphertext),
@@ -94,7 +95,7 @@ class KeyHolder:
                 except Malformed as error:
                     raise Refused(Code.INVALID_ARGUMENT, f"bad ciphertext: {error}") from None
                 except FedveilError as error:
-                    # Nothing may be released that the ledger does not show.
+                    # Nothing may be released that the disclosure log does not show.
                     self.failure = error
                     self.finished.set()
                     raise Refused(Code.UNAVAILABLE, "the key holder cannot write to its disk") from None
@@ -102,7 +103,8 @@ class KeyHolder:
         return handle
 
     @property
-    def _decryptor(self) -> Decryptor:
+    def decryptor(self) -> Decryptor:
+        """The current key pair. The audit uses it to play a curious key holder."""
         assert self._keys is not None
         return self._keys
 
@@ -114,68 +116,62 @@ class KeyHolder:
             raise Refused(
                 Code.FAILED_PRECONDITION, f"config mismatch: the key holder has {self._plan.describe()}"
             )
-        _require(request.chunks > 0 and self._chunks in (0, request.chunks), "the model's size has changed")
-        _require(request.round <= self._config.rounds, "the run has fewer rounds than that")
-        _require(len(request.run) in (0, RUN_NAME_BYTES), "bad name of the run")
-        self._log.begin(request.round)
-        self._chunks = request.chunks
-        self._admitted.clear()
+        require(len(request.run) in (0, RUN_NAME_BYTES), "bad name of the run")
+        self._policy.begin_round(request.round, request.chunks)
+        self._disclosures = replace(self._disclosures, round=request.round, attempt=self._policy.attempt)
         self._embeddings.clear()
-        period = self._config.encryption.rotate_every
-        before = (request.round - 1) // period * period
-        scope = pb.KeyScope(
-            run=request.run or self._unnamed_run,
-            first_round=before + 1,
-            last_round=min(before + period, self._config.rounds),
-        )
+        first, last = self._policy.key_rounds()
+        scope = pb.KeyScope(run=request.run or self._unnamed_run, first_round=first, last_round=last)
         if self._keys is None or scope != self._scope:
             # The old keys go first, or memory would have to hold both.
             self._keys = None
-            self._keys, self._scope = Decryptor(self._plan), scope
-        return pb.Epoch(epoch=self._decryptor.epoch, revision=REVISION)
+            self._keys, self._scope = self._make_decryptor(self._plan), scope
+        return pb.Epoch(epoch=self.decryptor.epoch, revision=REVISION)
 
     def _fetch_keys(self, request: pb.Epoch) -> pb.Keys:
-        keys = self._decryptor.public_keys
+        keys = self.decryptor.public_keys
         signed = sign_public_key(request.epoch, keys.public, self._scope, self._credentials)
         return pb.Keys(public_key=signed, relinearisation=keys.relinearisation, galois=keys.galois)
 
     def _admit(self, request: pb.Probes) -> pb.Verdict:
-        _require(len(request.claimed) == 2, "expected two claimed projections")
-        _require(request.client in self._config.client_names, "no such client")
-        self._log.spend("admission", 1, 1, request.client)
-        if request.client in self._failed:
-            # A verdict tells one bit about a decryption, so a server that lost its state gets no second one.
-            return pb.Verdict(failed=self._failed[request.client])
+        require(len(request.claimed) == 2, "expected two claimed projections")
+        self._policy.allow_admission(request.client)
+        if request.client in self._policy.failed:
+            return pb.Verdict(failed=self._policy.failed[request.client])
         if not request.range and not self._warned:
             self._warned = True
             _log.warning("warning: the server sends no range probe, so a forged upload can pass. Upgrade it.")
-        in_range = self._decryptor.decrypt(request.range, 1, RANGE_SCALE) if request.range else None
+        in_range = self.decryptor.decrypt(request.range, 1, RANGE_SCALE) if request.range else None
         projections, leftovers, square = (
-            self._decryptor.decrypt(probe, 1)
+            self.decryptor.decrypt(probe, 1)
             for probe in (request.projections, request.leftovers, request.square)
         )
-        failed, squared_norm = judge(in_range, projections, leftovers, square, request.claimed, self._chunks)
+        failed, squared_norm = judge(
+            in_range, projections, leftovers, square, request.claimed, self._policy.chunks
+        )
         if failed:
-            self._failed[request.client] = failed
+            self._policy.failed[request.client] = failed
             # The norm of a ciphertext that the client does not know could depend on the secret key.
-            self._log.record("admission", released=0, seen=_ADMISSION_NUMBERS, client=request.client)
+            self._disclosures.record("admission", released=0, seen=ADMISSION_NUMBERS, client=request.client)
             return pb.Verdict(failed=failed)
-        self._admitted.add(request.client)
+        self._policy.admitted.add(request.client)
         value = np.array([squared_norm])
         grid = np.maximum(relative_grid(value), VALUE_GRID)
-        released = self._log.release("admission", value, grid, seen=_ADMISSION_NUMBERS, client=request.client)
+        released = self._disclosures.release(
+            "admission", value, grid, seen=ADMISSION_NUMBERS, client=request.client
+        )
         return pb.Verdict(norm=math.sqrt(max(released[0], 0)))
 
     def _read_rows(self, request: pb.RowValues) -> pb.Numbers:
-        self._require_evaluation("rows", request.client)
+        self._policy.allow_planes("rows", request.client)
         rows, labels = len(request.labels), np.array(request.labels, dtype=np.int64)
-        _require(rows > 0 and request.classes > max(1, labels.max()), "bad labels")
+        require(rows > 0 and request.classes > max(1, labels.max()), "bad labels")
         toward = unpack_floats(request.toward, 2 * rows).reshape(rows, 2) if request.toward else None
         key = RowKey(labels, request.classes, toward)
         pairs, tiles = math.ceil(request.readouts / 2), math.ceil(rows / self._plan.blocks)
-        _require(0 <= request.readouts - key.plane_readouts <= NUMBERS_PER_CLIENT, "bad number of readouts")
-        _require(len(request.ciphertexts) == pairs * tiles, "bad number of ciphertexts")
-        slots = np.array([self._decryptor.decrypt(content) for content in request.ciphertexts])
+        require(0 <= request.readouts - key.plane_readouts <= NUMBERS_PER_CLIENT, "bad number of readouts")
+        require(len(request.ciphertexts) == pairs * tiles, "bad number of ciphertexts")
+        slots = np.array([self.decryptor.decrypt(content) for content in request.ciphertexts])
         values = unpair(slots.reshape(pairs, -1, self._plan.width).sum(axis=2)[:, :rows], request.readouts)
         numbers, embedding = reduce_rows(values, key)
         if embedding is not None:
@@ -184,68 +180,71 @@ class KeyHolder:
 
     def _compare_rows(self, request: pb.Clients) -> pb.Numbers:
         names = list(request.names)
-        _require(
+        require(
             0 < len(names) == len(set(names) & set(self._embeddings)), "no counterfactuals of these clients"
         )
         embeddings = [self._embeddings[name] for name in names]
-        _require(
+        require(
             len({len(embedding) for embedding in embeddings}) == 1, "the clients were read on different rows"
         )
-        self._log.spend("plane-distances", 1, 1)
+        self._policy.allow_plane_distances()
         distances = sliced_wasserstein(np.array(embeddings))[np.triu_indices(len(names), 1)]
         return self._numbers("plane-distances", distances, VALUE_GRID, seen=distances.size)
 
     def _read_sums(self, request: pb.Sums) -> pb.Numbers:
-        self._require_evaluation("sums", request.client)
-        _require(len(request.totals) == math.ceil(request.readouts / 2) > 0, "bad number of ciphertexts")
         count = request.readouts + len(request.block_totals)
-        self._log.spend("plane-sums", count, NUMBERS_PER_CLIENT - _ADMISSION_NUMBERS, request.client)
-        totals = np.array([self._decryptor.decrypt(content).sum() for content in request.totals])
-        sums = list(unpair(totals, request.readouts))
+        self._policy.allow_planes("sums", request.client, count)
+        sums = list(self._paired_totals(request))
         sums += [
-            self._decryptor.decrypt(content).real[:: self._plan.width].sum()
-            for content in request.block_totals
+            self.decryptor.decrypt(each).real[:: self._plan.width].sum() for each in request.block_totals
         ]
         return self._numbers("plane-sums", np.array(sums), VALUE_GRID, seen=count, client=request.client)
 
+    def _read_products(self, request: pb.Sums) -> pb.Numbers:
+        self._policy.allow_inner_products(request.client, request.readouts)
+        products = self._paired_totals(request)
+        return self._numbers(
+            "inner-products", products, VALUE_GRID, seen=products.size, client=request.client
+        )
+
+    def _paired_totals(self, request: pb.Sums) -> Floats:
+        require(len(request.totals) == math.ceil(request.readouts / 2) > 0, "bad number of ciphertexts")
+        totals = np.array([self.decryptor.decrypt(content).sum() for content in request.totals])
+        return unpair(totals, request.readouts)
+
     def _read_distances(self, request: pb.Distances) -> pb.Numbers:
-        self._require_use("distances", self._config.aggregation.may_ask("distances"))
-        self._log.spend("distances", len(request.totals), math.comb(len(self._admitted), 2))
-        distances = np.array([self._decryptor.decrypt(content).real.sum() for content in request.totals])
+        self._policy.allow_distances(len(request.totals))
+        distances = np.array([self.decryptor.decrypt(content).real.sum() for content in request.totals])
         return self._numbers("distances", distances, relative_grid(distances), seen=distances.size)
 
     def _open_sum(self, request: pb.Blinded) -> pb.Numbers:
-        _require(len(request.ciphertexts) == 1, "expected one ciphertext")
-        self._spend_opening(len(self._admitted))
+        require(len(request.ciphertexts) == 1, "expected one ciphertext")
+        self._policy.allow_sum()
         return self._numbers("aggregate", self._blinded(request)[0], VALUE_GRID, seen=0)
 
     def _open_masked_sum(self, request: pb.Blinded) -> pb.Residues:
-        _require(len(request.ciphertexts) == 1, "expected one ciphertext")
-        self._spend_opening(len(self._admitted))
+        require(len(request.ciphertexts) == 1, "expected one ciphertext")
+        self._policy.allow_sum()
         slots = self._plan.parameters.slots
         # Unused imaginary parts are masked for good. The noise is encoded apart, to keep its low bits.
         unused = [] if request.paired else [1j * random_mask(slots)]
-        residues = self._decryptor.decrypt_residues(request.ciphertexts[0], slot_noise(slots), *unused)
-        self._log.record("aggregate", released=slots * (1 + request.paired), seen=0)
+        residues = self.decryptor.decrypt_residues(request.ciphertexts[0], slot_noise(slots), *unused)
+        self._disclosures.record("aggregate", released=slots * (1 + request.paired), seen=0)
         return pb.Residues(values=residues)
 
     def _open_statistic(self, request: pb.Blinded) -> pb.Numbers:
-        self._require_use("statistics", self._config.aggregation.may_ask("statistics"))
         statistic, members = Statistic(request.statistic, request.count), len(request.ciphertexts)
-        _require(
-            statistic.fits(members) and members <= len(self._admitted),
-            "the statistic does not fit the cohort",
-        )
-        self._spend_opening(members)
+        self._policy.allow_statistic(members)
+        require(statistic.fits(members), "the statistic does not fit the cohort")
         values = self._blinded(request)
         return self._numbers("statistic", statistic(values), VALUE_GRID, seen=values.size)
 
     def _blinded(self, request: pb.Blinded) -> Floats:
-        slots = np.array([self._decryptor.decrypt(content) for content in request.ciphertexts])
+        slots = np.array([self.decryptor.decrypt(content) for content in request.ciphertexts])
         return slots.view(float) if request.paired else slots.real
 
     def _end_round(self, _: pb.Epoch) -> pb.Costs:
-        self._admitted.clear()
+        self._policy.admitted.clear()
         self._embeddings.clear()
         costs = self._meter.take()
         return pb.Costs(wall=costs.wall, cpu=costs.cpu, peak_memory=costs.peak_memory)
@@ -255,26 +254,9 @@ class KeyHolder:
         self.finished.set()
         return pb.Nothing()
 
-    def _require_evaluation(self, disclosure: str, client: str) -> None:
-        self._require_use(f"planes by {disclosure}", self._plan.disclosure == disclosure)
-        _require(client in self._admitted, "that client was not admitted in this round")
-        self._log.spend("planes", 1, 1, client)
-
-    def _require_use(self, what: str, used: bool) -> None:
-        if not used:
-            raise Refused(Code.PERMISSION_DENIED, f"this federation's config does not use {what}")
-
-    def _spend_opening(self, members: int) -> None:
-        if members < self._config.encryption.min_cohort:
-            raise Refused(Code.PERMISSION_DENIED, "fewer updates than encryption.min_cohort")
-        self._log.spend("aggregate", 1, self._chunks)
-
     def _numbers(
         self, kind: str, values: Floats, grid: Floats | float, *, seen: int, client: str | None = None
     ) -> pb.Numbers:
-        return pb.Numbers(values=pack_floats(self._log.release(kind, values, grid, seen=seen, client=client)))
-
-
-def _require(condition: bool, complaint: str) -> None:
-    if not condition:
-        raise Refused(Code.INVALID_ARGUMENT, complaint)
+        return pb.Numbers(
+            values=pack_floats(self._disclosures.release(kind, values, grid, seen=seen, client=client))
+        )

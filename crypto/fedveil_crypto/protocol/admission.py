@@ -1,24 +1,36 @@
-"""The server's side of admission: four ciphertexts from which the key holder judges an upload.
+"""Admission: how an upload is shown to be a small update that its sender knows, without opening it.
+
+1. The client encrypts its update, and uploads it.
+2. The server sends a random seed as a challenge, and the client answers with two projections of its update.
+3. The server computes four masked ciphertexts from the upload, the *probes*.
+4. The key holder decrypts the probes, and gives a verdict and the update's norm.
+5. Everything that the server computes afterwards starts from twice the upload.
 
 A forged ciphertext decrypts to a polynomial x that is huge modulo Q, though some of its multiples are small.
 So three of the probes contain x times a secret random factor, and must all come out small. Half of a small
-polynomial can still pass, and therefore everything else works on 2x.
-docs/security/admission.md has the proof, and
-the constants here are its terms.
+polynomial can still pass, which is the reason for step 5. docs/security/admission.md has the proof, and the
+constants here are its terms.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import SupportsBytes
 
 import numpy as np
 
+from fedveil_core.arrays import Floats
+from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, Plaintext, Values
 from fedveil_crypto.ckks.wire import Malformed
-from fedveil_crypto.protocol.masking import add_mask, mask_total, random_mask
-from fedveil_crypto.protocol.uploads import challenge_directions, random_directions
+from fedveil_crypto.protocol.masking import MASK, add_mask, mask_total, random_mask
 from fedveil_crypto.randomness import SecureRandom
 
+Upload = Sequence[SupportsBytes]
+"""One serialised ciphertext for each chunk of an update."""
+
+LARGEST_NORM = 2.0**19
+"""A larger update would look like a forgery to the key holder, so a client declines to send it."""
 RANGE_SCALE = 2.0**21
 """Of the range probe. It is low because the smaller the factor, the tighter the bound on the upload."""
 _WIDE, _NARROW = 2**22, 2**8
@@ -26,8 +38,40 @@ _WIDE, _NARROW = 2**22, 2**8
 _DITHER = 2**14
 """How many values a dither can take. Beside a direction at `_DIRECTION_SCALE`, it is a rounding error."""
 _DIRECTION_SCALE = 2.0**47
+TOLERANCE = 2e-5
+"""For one ciphertext. Noise adds up as the root of their number."""
+_RELATIVE_TOLERANCE = 6e-9
+"""Times the norm: about eight standard deviations of what the dither adds, for the worst honest update."""
+_LINEAR_RANGE = 4 * MASK
+_SQUARE_RANGE = 4 * MASK + 2 * LARGEST_NORM**2
 
 _random = SecureRandom()
+
+
+# Steps 1 and 2: the client.
+
+
+def encrypt_update(ckks: Ckks, layout: Layout, update: Floats) -> list[bytes]:
+    return [wire.to_bytes(ckks.encrypt(chunk)) for chunk in layout.pack(update)]
+
+
+def random_directions(random: SecureRandom, *shape: int) -> Floats:
+    """Uniform on ±[1, 2]. Unlike a Gaussian it is never near zero, so no huge slot can hide behind it."""
+    values = random.symmetric(1.0, *shape)
+    return values + np.sign(values)
+
+
+def challenge_directions(seed: bytes, size: int) -> Floats:
+    return random_directions(SecureRandom(seed), 2, size)
+
+
+def answer_challenge(seed: bytes, update: Floats) -> list[float]:
+    """Two projections of the update, which only someone who knows it can give."""
+    projections: list[float] = (challenge_directions(seed, len(update)) @ update).tolist()
+    return projections
+
+
+# Step 3: the server.
 
 
 @dataclass(frozen=True)
@@ -46,12 +90,7 @@ class Probes:
     square: bytes
 
 
-def load_admitted(ckks: Ckks, content: bytes, depth: int = 0) -> Ciphertext:
-    """One ciphertext of an admitted upload. Use no other way: admission vouches only for its double."""
-    return ckks.doubled(ckks.mod_switch(ckks.load(content, 0, ckks.parameters.scale), depth))
-
-
-def make_probes(ckks: Ckks, layout: Layout, upload: Sequence[bytes], seed: bytes) -> Probes:
+def make_probes(ckks: Ckks, layout: Layout, upload: Upload, seed: bytes) -> Probes:
     """Everything here runs at the full modulus: at a lower one, huge values can read as small."""
     if len(upload) != layout.chunks:
         raise Malformed(f"{len(upload)} ciphertexts instead of {layout.chunks}")
@@ -64,7 +103,7 @@ def make_probes(ckks: Ckks, layout: Layout, upload: Sequence[bytes], seed: bytes
 
     in_range = projections = leftovers = square = None
     for chunk, content in enumerate(upload):
-        received = ckks.load(content, 0, ckks.parameters.scale)
+        received = ckks.load(bytes(content), 0, ckks.parameters.scale)
         real, imaginary = parts = ckks.split_complex(ckks.doubled(received))
         a, b = first[chunk], second[chunk]
         in_range = ckks.add(in_range, ckks.multiply_plain(received, _range_factor(ckks)))
@@ -110,3 +149,59 @@ def _dither(ckks: Ckks, scale: float) -> Plaintext:
     """A secret integer. It is never zero, which SEAL cannot multiply by."""
     drawn = int(_random.integers(_DITHER, 1)[0])
     return ckks.encode_integers(drawn or _DITHER // 2, 0, scale)
+
+
+# Step 4: the key holder.
+
+
+def judge(
+    in_range: Values | None,
+    projections: Values,
+    leftovers: Values,
+    square: Values,
+    claimed: Sequence[float],
+    chunks: int,
+) -> tuple[str | None, float]:
+    """Return the name of the first check that fails, or None, and the squared norm.
+
+    `in_range` is None if the server is of the first release, which has no such probe.
+    """
+    squared_norm, noise = float(square.real.sum()), TOLERANCE * np.sqrt(chunks)
+    linear = [probe for probe in (in_range, projections, leftovers) if probe is not None]
+    if not _all_in_range(linear, square, noise):
+        return "range", squared_norm
+    tolerance = noise + _RELATIVE_TOLERANCE * np.sqrt(abs(squared_norm))
+    if not _agrees(projections, claimed, tolerance):
+        return "knowledge", squared_norm
+    if not _vanishes(leftovers.imag, tolerance):
+        return "imaginary", squared_norm
+    if not _vanishes(leftovers.real, tolerance):
+        return "padding", squared_norm
+    return None, squared_norm
+
+
+def _all_in_range(linear: Sequence[Values], square: Values, noise: float) -> bool:
+    # A square that wrapped the modulus has huge slots of both signs, whose sum can be anything.
+    is_square = _in_range(square, _SQUARE_RANGE) and square.real.sum() >= -noise
+    return bool(is_square and all(map(_in_range, linear)))
+
+
+def _in_range(probe: Values, bound: float = _LINEAR_RANGE) -> bool:
+    return bool(np.abs(probe).max() <= bound)
+
+
+def _agrees(projections: Values, claimed: Sequence[float], tolerance: float) -> bool:
+    found = projections.sum()
+    return bool(abs(found.real - claimed[0]) <= tolerance and abs(found.imag - claimed[1]) <= tolerance)
+
+
+def _vanishes(terms: Floats, tolerance: float) -> bool:
+    return bool(abs(terms.sum()) <= tolerance)
+
+
+# Step 5: the server.
+
+
+def load_admitted(ckks: Ckks, content: SupportsBytes, depth: int = 0) -> Ciphertext:
+    """One ciphertext of an admitted upload. Use no other way: admission vouches only for its double."""
+    return ckks.doubled(ckks.mod_switch(ckks.load(bytes(content), 0, ckks.parameters.scale), depth))

@@ -8,10 +8,8 @@ their hiding is statistical. One that only the server removes is uniform modulo 
 import math
 import os
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks import wire
@@ -39,7 +37,7 @@ class UniformMask:
         random = SecureRandom(self.seed)
         return np.array([random.residues(prime, context.parameters.degree) for prime in context.primes[:2]])
 
-    def remove(self, context: Context, opened: bytes) -> NDArray[np.complexfloating[Any, Any]]:
+    def remove(self, context: Context, opened: bytes) -> Values:
         """Subtract the mask from what the key holder decrypted, exactly, and return the slots."""
         mask, primes = self.residues(context), np.array(context.primes[:2], dtype=np.uint64)[:, None]
         if len(opened) != mask.nbytes:
@@ -94,7 +92,7 @@ def mask_rows(ckks: Ckks, ciphertext: Ciphertext, width: int, rows: int, *, both
     return add_mask(ckks, ciphertext, *masks)
 
 
-def unpair(pairs: NDArray[np.complexfloating[Any, Any]], count: int) -> Floats:
+def unpair(pairs: Values, count: int) -> Floats:
     """The first `count` of: the real part of pairs[0], its imaginary part, the real part of pairs[1], …"""
     return np.stack([pairs.real, pairs.imag], axis=1).reshape(-1, *pairs.shape[1:])[:count]
 

@@ -11,6 +11,7 @@ _KINDS = {
     "plane-rows": ("a model's outputs on each validation row", "its plane points and the rule's sums"),
     "plane-sums": ("a few sums over the validation rows", "a model's plane points and the rule's sums"),
     "plane-distances": ("distances between clients' counterfactuals", "the same distances"),
+    "inner-products": ("an update's inner products with the rule's vectors", "the same products"),
     "distances": ("distances between updates", "the same distances"),
     "aggregate": ("only masked values", "the weighted sum of the updates"),
     "statistic": ("each coordinate's values, shuffled and blinded", "their coordinate-wise statistic"),
@@ -57,7 +58,7 @@ def _parties(run: Run) -> list[list[str]]:
         server.append("A few plane numbers for each model.")
         keyholder.append(
             "A few sums over the validation rows for each model."
-            if run.config.disclosure == "sums"
+            if run.needs.disclosure == "sums"
             else "The validation labels, each model's outputs on each validation row, and from its "
             "counterfactuals the rows' approximate positions in two dimensions."
         )
@@ -68,6 +69,9 @@ def _parties(run: Run) -> list[list[str]]:
     maybe = "" if kinds else ", if the rule uses them"
     if maybe or "distances" in kinds:
         server.append(f"Distances between updates{maybe}.")
+        keyholder.append(server[-1])
+    if "inner-products" in kinds or (maybe and run.needs.inner_products):
+        server.append(f"Each update's inner products with the rule's vectors{maybe}.")
         keyholder.append(server[-1])
     if maybe or "statistic" in kinds:
         keyholder.append(f"Each coordinate's values, shuffled and up to a secret affine map{maybe}.")

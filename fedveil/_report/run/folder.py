@@ -8,7 +8,8 @@ from typing import Self
 from pydantic import ConfigDict, Field, model_validator
 
 from fedveil._report.stored import Privacy, Stored, parse, parse_lines
-from fedveil_core.config import Config, build_config, read_toml
+from fedveil._run.needs import stored_needs
+from fedveil_core.config import Config, Needs, build_config, read_toml
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import read_json
 from fedveil_core.storage.folders import CONFIG, DISCLOSURES, SUMMARY
@@ -139,6 +140,7 @@ class Run:
     """An unfinished run has no `summary`."""
 
     config: Config
+    needs: Needs
     rounds: list[Round]
     summary: Summary | None
     releases: list[Release]
@@ -172,16 +174,17 @@ def read_run(folder: Path) -> Run:
         known, compared = rounds[0].clients.keys(), each.counterfactual_distances
         if each.clients.keys() != known or (compared and set(compared.clients) - known):
             raise InputError(f"{folder / ROUNDS} is damaged: round {number} has other clients than round 1.")
+    needs = stored_needs(folder, config)
     releases = parse_lines(Release, folder / DISCLOSURES)
     if not (folder / SUMMARY).exists():
-        return Run(config, rounds, None, releases, *_planned_privacy(config, rounds))
+        return Run(config, needs, rounds, None, releases, *_planned_privacy(config, rounds))
     summary = parse(Summary, read_json(folder / SUMMARY), folder / SUMMARY)
     if summary.rounds_completed != len(rounds):
         raise InputError(
             f"{folder} is damaged: {SUMMARY} tells of {summary.rounds_completed} rounds, "
             f"and {ROUNDS} holds {len(rounds)}."
         )
-    return Run(config, rounds, summary, releases, summary.privacy, summary.warnings)
+    return Run(config, needs, rounds, summary, releases, summary.privacy, summary.warnings)
 
 
 def _read_config(path: Path) -> Config:

@@ -68,7 +68,7 @@ def _explanation(run: Run, planes: list[dict[str, Any]], matrices: int) -> list[
     ]
     if len(planes) == 1:
         texts.append(Text("The model has no generator, so there is no counterfactual plane.", "aside"))
-    if run.config.disclosure == "sums":
+    if run.needs.disclosure == "sums":
         texts.append(
             Text(
                 'With planes.disclosure = "sums", the clients\' error points are an estimate from mean '

@@ -8,7 +8,7 @@ from typing import Any
 from fedveil._report import charts, units
 from fedveil._report.page import Block, Figure, Table, Text
 from fedveil._report.run.folder import Entry, Run
-from fedveil_core.config.schema import RULES
+from fedveil_core.config.plugins import is_reference
 
 _MARKS = {
     "admitted, no weight": ("0", charts.ORANGE),
@@ -27,7 +27,8 @@ def blocks(run: Run) -> list[Block]:
         ),
         _heatmap(run, "Weights by client and round", lambda entry: entry.weight),
     ]
-    if "statistics" in RULES.get(rule := run.config.aggregation.rule, ()):
+    # A user's rule may take a statistic without saying so, and usually does not.
+    if run.needs.statistic and not is_reference(rule := run.config.aggregation.rule):
         meaning = "so a weight says only that an update took part, not how far it moved the model"
         found.append(Text(f"The rule {rule} takes a statistic of each coordinate, {meaning}.", "aside"))
     entries = [entry for each in run.rounds for entry in each.clients.values()]

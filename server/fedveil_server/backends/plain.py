@@ -1,15 +1,46 @@
-"""A cohort of updates in the clear: the twin against which every encrypted operation is checked."""
+"""The backend for updates in the clear: the twin against which every encrypted operation is checked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.planes.axes import Readout, reduce_rows, sliced_wasserstein, squared_distances
 from fedveil_core.statistics import Statistic
+from fedveil_proto.transport.arrays import unpack_floats
+from fedveil_proto.transport.errors import Code, Refused
+from fedveil_server.admission import OUT_OF_RANGE, Drop, Submission, check_norm
+from fedveil_server.backends.base import ENVELOPE_BYTES, Backend
 from fedveil_server.cohort import OpenableCohort, RoundContext
 
 _LARGEST = 1e30
+
+
+class PlainBackend(Backend):
+    def __init__(self, size: int, max_norm: float) -> None:
+        self._size, self._max_norm = size, max_norm
+        self.upload_limit = 4 * size + ENVELOPE_BYTES
+
+    def admit(
+        self, submissions: Mapping[str, Submission], context: RoundContext | None
+    ) -> tuple[OpenableCohort | None, dict[str, Drop]]:
+        updates, drops = {}, {}
+        for name, submission in submissions.items():
+            try:
+                update = unpack_floats(submission.upload.plaintext, self._size, "<f4")
+            except Refused as refusal:
+                drops[name] = (
+                    OUT_OF_RANGE if refusal.code == Code.OUT_OF_RANGE else Drop("form", refusal.text)
+                )
+                continue
+            if drop := check_norm(float(np.linalg.norm(update)), self._max_norm):
+                drops[name] = drop
+            else:
+                updates[name] = update
+        if not updates:
+            return None, drops
+        samples = [submissions[name].upload.samples for name in updates]
+        return PlainCohort(list(updates), samples, np.array(list(updates.values())), context), drops
 
 
 class PlainCohort(OpenableCohort):
@@ -20,15 +51,20 @@ class PlainCohort(OpenableCohort):
         updates: Floats,
         context: RoundContext | None = None,
     ) -> None:
-        super().__init__(names, samples, np.sqrt(np.einsum("ij,ij->i", updates, updates)), context)
+        super().__init__(
+            names, samples, np.sqrt(np.einsum("ij,ij->i", updates, updates)), updates.shape[1], context
+        )
         self._updates = updates
 
     def open_sum(self, predictor: Floats, generator: Floats) -> Floats:
-        split = self._context.validation.predictor_size if self._context else self._updates.shape[1]
+        split = self._predictor_size
         return np.concatenate([predictor @ self._updates[:, :split], generator @ self._updates[:, split:]])
 
     def open_statistic(self, members: Ints, statistic: Statistic) -> Floats:
         return statistic(self._updates[members])
+
+    def _inner_products(self, vectors: Floats) -> Floats:
+        return self._updates @ vectors.T
 
     def _squared_distances(self) -> Floats:
         return squared_distances(self._updates)

@@ -7,18 +7,21 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config
+from fedveil_core.config import NetworkConfig
+from fedveil_core.errors import FedveilError
 from fedveil_crypto.ckks.wire import seal_mismatch
+from fedveil_crypto.protocol.admission import Upload
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
 from fedveil_proto.transport.errors import Code, Refused
 from fedveil_proto.transport.service import Endpoint, Peer, Service, require_protocol
 from fedveil_server.admission import Submission
 from fedveil_server.coordinator.pauses import wait_awake
+from fedveil_server.upload_store import UploadStore
 
 POLL_SECONDS = 10.0
 _FAREWELL_SECONDS = 15.0
@@ -48,26 +51,36 @@ class _Turn:
 
 
 class Coordinator:
-    """`expected` holds the digests that a client must share.
+    """The service that clients call.
 
-    With `drive`, the clients live in this process: it is called to run those asked, and nobody waits.
+    Args:
+        roster: The names of all clients.
+        expected: The digests that a client must share.
+        private: Whether the clients pay for each update from a privacy budget.
+        drive: If the clients live in this process, a function that runs those named. Then nobody waits.
     """
 
     def __init__(
         self,
-        config: Config,
+        roster: Collection[str],
         expected: pb.Hello,
+        uploads: UploadStore,
         upload_limit: int,
+        network: NetworkConfig,
+        *,
+        private: bool = False,
         drive: Callable[[Sequence[str]], None] | None = None,
     ) -> None:
-        self._config, self._expected, self._drive = config, expected, drive
-        self._roster = frozenset(config.client_names)
+        self._roster, self._expected, self._uploads = frozenset(roster), expected, uploads
+        self.patience, self._deadline = network.patience, network.deadline
+        self._private, self._drive = private, drive
+        self._failure: FedveilError | None = None
         self._changed = threading.Condition()
         self._turns: dict[str, _Turn] = {}
         self._task = pb.Task()
         self._key: pb.SignedKey | None = None
         self._evicted: frozenset[str] = frozenset()
-        self._grace = min(config.network.deadline, _GRACE_SECONDS)
+        self._grace = min(network.deadline, _GRACE_SECONDS)
         self._strike: Strike = lambda name, how: None
         self._joined: set[str] = set()
         self._heard: set[str] = set()  # Since the last roll call.
@@ -113,9 +126,9 @@ class Coordinator:
             for _ in range(_ROLL_CALLS):
                 if not enough():
                     _log.info("waiting for clients: %d connected, and %d needed", len(present(names)), needed)
-                if not self._wait(enough, self._config.network.patience):
+                if not self._wait(enough, self.patience):
                     break
-                if needed > 1 and (self._config.dp.mechanism != "none" or self._epsilon):
+                if needed > 1 and (self._private or self._epsilon):
                     # A roll call: the others would pay in privacy for one that has died since it called.
                     # Every open call is answered with WAIT, on which a live client calls again.
                     self._heard.clear()
@@ -152,7 +165,7 @@ class Coordinator:
         if self._drive is not None:
             self._drive(asked)
         with self._changed:
-            self._wait(lambda: self._complete(needed), self._config.network.deadline)
+            self._wait(lambda: self._complete(needed), self._deadline)
             turns = self._turns
             self._missing.update(self._at(_Stage.ASKED))
             # No more uploads are taken, but one that came just before the deadline has time for its answer.
@@ -163,6 +176,8 @@ class Coordinator:
                 self._missing.add(name)
                 self._escaped(name, "it did not answer its challenge in time")
             self._turns = {}
+            if self._failure is not None:
+                raise self._failure
         return {name: turn.submission for name, turn in turns.items() if turn.submission}
 
     def reported_epsilon(self) -> dict[str, float]:
@@ -186,7 +201,7 @@ class Coordinator:
     def close(self) -> None:
         """Release the calls that are waiting for a task."""
         with self._changed:
-            self._closed = True
+            self._closed, self._turns = True, {}
             self._changed.notify_all()
 
     def _wait(self, predicate: Callable[[], bool], seconds: float) -> bool:
@@ -266,13 +281,24 @@ class Coordinator:
             if turn.submission is None:
                 # The seed is drawn only now that the upload is fixed.
                 challenged = self._key is not None and not upload.declined
-                turn.submission = Submission(upload, os.urandom(32) if challenged else b"")
+                stored = self._store(upload) if challenged else ()
+                seed = os.urandom(32) if challenged else b""
+                turn.submission = Submission(_envelope(upload), stored, upload.ByteSize(), seed)
                 turn.stage = _Stage.CHALLENGED if challenged else _Stage.DONE
                 turn.challenged_at = time.monotonic()
                 self._changed.notify_all()
-            elif turn.submission.upload != upload:
+            elif not _same_upload(turn.submission, upload):
                 raise Refused(Code.ALREADY_EXISTS, "this client has already uploaded in this round")
             return pb.Challenge(seed=turn.submission.seed)
+
+    def _store(self, upload: pb.Upload) -> Upload:
+        try:
+            return self._uploads.put(upload.ciphertexts)
+        except FedveilError as error:
+            # The fault is this machine's. The round ends at once, and no client gets a strike for it.
+            self._failure, self._turns = error, {}
+            self._changed.notify_all()
+            raise Refused(Code.ABORTED, "the server cannot store uploads, and is stopping") from None
 
     def _forfeit(self, peer: Peer, why: str) -> None:
         with self._changed:
@@ -290,9 +316,7 @@ class Coordinator:
             turn = self._ticketed_turn(peer, answer.ticket)
             if turn.submission is None:
                 raise Refused(Code.ABORTED, "there is no upload to answer for")
-            turn.submission = Submission(
-                turn.submission.upload, turn.submission.seed, list(answer.projections)
-            )
+            turn.submission = replace(turn.submission, projections=list(answer.projections))
             turn.stage = _Stage.DONE
             self._changed.notify_all()
         return pb.Nothing()
@@ -330,3 +354,14 @@ class Coordinator:
         if not hmac.compare_digest(ticket, turn.ticket):
             raise Refused(Code.ABORTED, "the ticket is for another client or an earlier round")
         return turn
+
+
+def _envelope(upload: pb.Upload) -> pb.Upload:
+    """A new message without the ciphertexts, since clearing a field frees no memory."""
+    return pb.Upload(
+        **{each.name: value for each, value in upload.ListFields() if each.name != "ciphertexts"}
+    )
+
+
+def _same_upload(first: Submission, upload: pb.Upload) -> bool:
+    return first.upload == _envelope(upload) and [*map(bytes, first.ciphertexts)] == [*upload.ciphertexts]

@@ -1,4 +1,4 @@
-"""The last line of defence: what the admitted norms allow a distance or an aggregate to be.
+"""The last line of defence: what the admitted norms allow a result to be.
 
 True updates never exceed these bounds. A result that does comes from a ciphertext that is not what admission
 took it for, or from a fault in a worker or the key holder, and must not reach the model.
@@ -34,6 +34,14 @@ def check_distances(squared: Floats, norms: Floats, names: Sequence[str]) -> Non
         raise ImpossibleResult(
             f"the squared distance between {names[i]} and {names[j]} came out as {squared[i, j]:.4g}, and "
             f"their norms allow 0 to {most[i, j]:.4g}"
+        )
+
+
+def check_products(products: Floats, norms: Floats, names: Sequence[str]) -> None:
+    """Require |⟨update, v⟩| ≤ ‖update‖ for unit vectors v."""
+    if len(wrong := np.argwhere(~(np.abs(products) <= (1 + _RELATIVE_ERROR) * _longest(norms)[:, None]))):
+        raise ImpossibleResult(
+            f"an inner product of {names[wrong[0, 0]]} came out larger than its norm allows"
         )
 
 

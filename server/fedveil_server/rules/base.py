@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.config import Config
+from fedveil_core.config import Config, Needs
 from fedveil_core.statistics import Statistic
 from fedveil_server.cohort import Cohort
 
@@ -45,19 +45,45 @@ class Decision:
 
 
 class Rule(ABC):
-    """An aggregation rule. It knows nothing of transport, encryption or who attacks."""
+    """An aggregation rule. It knows nothing of transport or encryption.
+
+    Its class declares what it asks of the cohort. The CKKS parameters follow from that, and the key holder
+    opens nothing else. A built-in rule is listed in rules/__init__.py; docs/architecture.md has the steps.
+    """
 
     uses_planes = False
     """Whether `decide` calls `cohort.behaviour`."""
+    planes_disclosure: Literal["rows", "sums"] = "rows"
+    """What the key holder then sees, unless planes.disclosure says otherwise."""
+    uses_distances = True
+    """Whether it calls `cohort.squared_distances`."""
+    uses_statistic = True
+    """Whether a decision may name a coordinate-wise statistic."""
+    uses_inner_products = 32
+    """The most vectors that it gives to `cohort.inner_products` in a round."""
+
+    knows_attackers = False
+    """Whether it is told who attacks, which only a simulation knows."""
+    size_keys: tuple[str, ...] = ("tolerate",)
+    """The keys under [aggregation] that decide `min_clients`."""
+    small_aggregate_advice = "let more updates into the aggregate"
     weighs_by_trust = False
     """Whether weights are row counts times a degree of trust, and may be levelled to fill a cohort."""
 
     def __init__(self, config: Config) -> None:
         self.settings = config.aggregation
         self._clients_per_round = config.clients_per_round
-        self._min_cohort = config.encryption.min_cohort if config.encrypted else 1
+        self._min_cohort = config.min_cohort
         self.state: dict[str, Any] = {}
         """What the rule remembers between rounds. It goes into checkpoints, so it must fit JSON."""
+
+    @property
+    def uses_generator(self) -> bool:
+        """Whether every model should get a counterfactual generator, unless model.generator is false."""
+        return False
+
+    def check_needs(self, needs: Needs) -> None:  # noqa: B027 - most rules work with whatever they get
+        """Raise `InputError` if the config has changed the declared needs in a way that cannot work."""
 
     @property
     def min_clients(self) -> int:
@@ -84,7 +110,8 @@ class Rule(ABC):
         return clients
 
     @abstractmethod
-    def decide(self, cohort: Cohort) -> Decision: ...
+    def decide(self, cohort: Cohort) -> Decision:
+        """Say how the updates of `cohort` are to be combined."""
 
     def decide_fallback(self, cohort: Cohort) -> tuple[str, Decision]:
         """Decide on fewer than `min_clients` updates, and name the rule that stands in.
@@ -96,3 +123,10 @@ class Rule(ABC):
     def step(self, cohort: Cohort, aggregate: Floats) -> tuple[Floats, dict[str, float]]:
         """Turn the opened aggregate into the step to take, and give numbers to log about it."""
         return aggregate, {}
+
+
+class BuiltInRule(Rule):
+    """Needs nothing until it says so. A user's rule starts from the opposite, so that it works undeclared."""
+
+    uses_distances = uses_statistic = False
+    uses_inner_products = 0

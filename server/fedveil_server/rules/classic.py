@@ -8,21 +8,22 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config import Config
 from fedveil_core.statistics import TIE, Statistic
 from fedveil_server.cohort import Cohort
-from fedveil_server.rules.base import NEGLIGIBLE, Decision, Rule
+from fedveil_server.rules.base import NEGLIGIBLE, BuiltInRule, Decision
 
 _FAR = "farther from its nearest neighbours than the updates that were kept"
 
 
-class FedAvg(Rule):
+class FedAvg(BuiltInRule):
     """Average by sample count (McMahan et al., 2017)."""
 
     def decide(self, cohort: Cohort) -> Decision:
         return Decision(cohort.samples)
 
 
-class Oracle(Rule):
+class Oracle(BuiltInRule):
     """FedAvg over the honest clients: the yardstick of a simulation, and the only rule told who attacks."""
 
+    knows_attackers = True
     weighs_by_trust = True
 
     def __init__(self, config: Config) -> None:
@@ -43,15 +44,19 @@ class Oracle(Rule):
         return Decision(cohort.samples * ~attacks, reasons=reasons)
 
 
-class Median(Rule):
+class Median(BuiltInRule):
     """The coordinate-wise median (Yin et al., 2018)."""
+
+    uses_statistic = True
 
     def decide(self, cohort: Cohort) -> Decision:
         return Decision(np.ones(len(cohort)), statistic=Statistic("median"))
 
 
-class TrimmedMean(Rule):
+class TrimmedMean(BuiltInRule):
     """The coordinate-wise mean without the f largest and f smallest values (Yin et al., 2018)."""
+
+    uses_statistic = True
 
     @property
     def min_clients(self) -> int:
@@ -61,8 +66,10 @@ class TrimmedMean(Rule):
         return Decision(np.ones(len(cohort)), statistic=Statistic("trimmed-mean", self.settings.tolerate))
 
 
-class MultiKrum(Rule):
+class MultiKrum(BuiltInRule):
     """Average the n − f updates closest to their n − f − 2 nearest neighbours (Blanchard et al., 2017)."""
+
+    uses_distances = True
 
     @property
     def min_clients(self) -> int:
@@ -88,13 +95,17 @@ class MultiKrum(Rule):
 class Krum(MultiKrum):
     """Take the one update closest to its nearest neighbours."""
 
+    small_aggregate_advice = "use multi-krum"
+
     def most_contributors(self, clients: int) -> int:
         return 1
 
 
-class Bulyan(Rule):
+class Bulyan(BuiltInRule):
     """Pick n − 2f updates by repeated Krum, then average the n − 4f values nearest each coordinate's median
     (El Mhamdi et al., 2018)."""
+
+    uses_distances = uses_statistic = True
 
     @property
     def min_clients(self) -> int:
@@ -122,9 +133,12 @@ class Bulyan(Rule):
         return _central_trimmed_mean(cohort, self.settings.tolerate, self.most_contributors(len(cohort)))
 
 
-class BulyanTrimmed(Rule):
+class BulyanTrimmed(BuiltInRule):
     """Keep the K updates closest to their k nearest neighbours, and take their γ-trimmed mean: our reading
     of Pandey et al., 2025."""
+
+    uses_distances = uses_statistic = True
+    size_keys = ("neighbours", "keep")
 
     @property
     def min_clients(self) -> int:

@@ -2,18 +2,37 @@
 
 import numpy as np
 
+from fedveil_core.config import Needs
+from fedveil_core.errors import InputError
 from fedveil_server.cohort import Cohort
-from fedveil_server.rules.base import Decision, Rule
+from fedveil_server.rules.base import BuiltInRule, Decision
 
 _MEMORY = 30
 _CLOSEST = 1e-3
 
 
-class PublishedShields(Rule):
+class PublishedShields(BuiltInRule):
     """Weight by closeness to a perfect model and to the other clients' counterfactuals, over 30 rounds."""
 
     uses_planes = True
     weighs_by_trust = True
+
+    @property
+    def uses_generator(self) -> bool:
+        return self.settings.planes != "error"
+
+    def check_needs(self, needs: Needs) -> None:
+        if needs.disclosure == "sums":
+            raise InputError(
+                'fbs-paper needs softmax and sorting on each row, which planes.disclosure = "sums" rules '
+                "out.\n"
+                'Use planes.disclosure = "rows", or aggregation.rule = "fbs".'
+            )
+        if self.uses_generator and not needs.generator:
+            raise InputError(
+                "fbs-paper scores counterfactuals, and model.generator = false leaves none.\n"
+                'Set aggregation.planes = "error", or model.generator = true.'
+            )
 
     def decide(self, cohort: Cohort) -> Decision:
         seen = cohort.behaviour()

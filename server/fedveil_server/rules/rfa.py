@@ -5,7 +5,7 @@ import numpy as np
 from fedveil_core.arrays import Floats
 from fedveil_server.cohort import Cohort
 from fedveil_server.guards.min_cohort import levelled, reaches
-from fedveil_server.rules.base import NEGLIGIBLE, Decision, Rule
+from fedveil_server.rules.base import NEGLIGIBLE, BuiltInRule, Decision
 
 _MOST_WEIGHT = 0.501
 """Just over half, so that noise does not decide between two equal halves."""
@@ -15,11 +15,13 @@ _USUAL_LENGTH = (0.5, 4)
 """Times the median norm. A large client with an update of such a length keeps its rows."""
 
 
-class Rfa(Rule):
+class Rfa(BuiltInRule):
     """The median can lie at or near a single update, which then is most of the step.
 
     A client must not bring that about by the rows that it claims, nor with an update of next to nothing.
     """
+
+    uses_distances = True
 
     def decide(self, cohort: Cohort) -> Decision:
         weights, warnings = _weights_despite_claims(cohort)

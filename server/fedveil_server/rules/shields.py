@@ -7,7 +7,7 @@ import numpy as np
 from fedveil_core.arrays import Floats
 from fedveil_core.planes.axes import softmax
 from fedveil_server.cohort import Cohort
-from fedveil_server.rules.base import Decision, Rule
+from fedveil_server.rules.base import BuiltInRule, Decision
 from fedveil_server.rules.shields_evidence import gather_evidence
 
 # These two are multiples of the median norm.
@@ -29,7 +29,7 @@ _DISTRUSTED = "its recent updates did not lower the validation error, or were to
 _IMPLAUSIBLE = "generator only: its counterfactuals fall short of the other clients'"
 
 
-class Shields(Rule):
+class Shields(BuiltInRule):
     """Weigh each client by two reputations between −1 and 1, one for each behavioural plane.
 
     `reputation` follows whether its steps correct the global model's errors, and `plausibility` whether its
@@ -37,6 +37,7 @@ class Shields(Rule):
     """
 
     uses_planes = True
+    planes_disclosure = "sums"
     weighs_by_trust = True
 
     def decide(self, cohort: Cohort) -> Decision:

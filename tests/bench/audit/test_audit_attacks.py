@@ -18,9 +18,9 @@ from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.scoring import area_under_curve, cosine
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_bench.audit.views import Mixture, View
+from fedveil_bench.networks import initial_network
 from fedveil_core.config import build_config
 from fedveil_core.data.scenario import load_scenario
-from fedveil_core.models import build_network
 
 CONFIG = audit_config(None, {"seed": 100, "data.features": "raw", "data.partition": "iid"})
 
@@ -49,7 +49,7 @@ def test_attacks_import_nothing_that_holds_the_truth():
 
 @pytest.mark.parametrize("count", [1, 4, 8])
 def test_a_sum_of_single_record_gradients_is_separated_into_its_records(digits, count):
-    network, rows = build_network(CONFIG, digits.task), digits.train.take(np.arange(count))
+    network, rows = initial_network(CONFIG, digits.task), digits.train.take(np.arange(count))
     step = -gradient(network, rows).astype(float)
     found, labels = unmix(network.vector(), step, network.tensor_sizes, count)
     distances = cdist(rows.x.reshape(count, -1), found)
@@ -58,14 +58,14 @@ def test_a_sum_of_single_record_gradients_is_separated_into_its_records(digits, 
 
 
 def test_a_sum_of_more_records_than_expected_is_not_passed_off_as_solved(digits):
-    network = build_network(CONFIG, digits.task)
+    network = initial_network(CONFIG, digits.task)
     step = -gradient(network, digits.train.take(np.arange(40))).astype(float)
     assert unmix(network.vector(), step, network.tensor_sizes, 4) is None
 
 
 def test_a_noisy_update_still_tells_something_about_its_record(digits):
     config = build_config(CONFIG.model_dump(), {"dp.sigma": 0.1, "model.generator": False})
-    network, random = build_network(config, digits.task), np.random.default_rng(100)
+    network, random = initial_network(config, digits.task), np.random.default_rng(100)
     attack = Reconstructor(View(config, digits.task, digits.validation, [], {}, {}))
     centre, cosines = digits.validation.x.mean(axis=0).ravel(), []
     for row in range(10):
@@ -80,7 +80,7 @@ def test_a_noisy_update_still_tells_something_about_its_record(digits):
 
 @pytest.mark.parametrize("model", ["quadratic", "groupnorm-cnn"])
 def test_row_gradients_equal_autograd_on_each_row(digits, model):
-    network = build_network(build_config({"model.name": model}), digits.task)
+    network = initial_network(build_config({"model.name": model}), digits.task)
     rows, columns = digits.train.take(np.arange(3)), np.arange(0, network.predictor_size, 7)
     found, norms = row_gradients(network, network.vector(), rows, columns)
     expected = np.array([gradient(network, rows.take(np.array([row]))) for row in range(3)])
@@ -105,7 +105,7 @@ def test_membership_finds_members_and_cannot_tell_two_sets_of_strangers_apart(di
 
 @pytest.mark.parametrize(("varying", "least", "most"), [(True, 0.99, 1.0), (False, -0.1, 0.1)])
 def test_steady_updates_are_separated_if_and_only_if_the_weights_vary(digits, varying, least, most):
-    random, network = np.random.default_rng(100), build_network(CONFIG, digits.task)
+    random, network = np.random.default_rng(100), initial_network(CONFIG, digits.task)
     updates, mixtures = random.normal(size=(3, network.size)), []
     for number in range(1, 9):
         shares = random.dirichlet(np.ones(3)) if varying else np.full(3, 1 / 3)

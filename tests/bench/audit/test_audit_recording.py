@@ -8,7 +8,7 @@ from fedveil_bench.audit.attacks.reconstruction import Reconstructor
 from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_core.data.scenario import load_scenario
-from fedveil_crypto.protocol.uploads import challenge_directions
+from fedveil_crypto.protocol.admission import challenge_directions
 
 KEYS = {"seed": 100, "clients": 3, "participation": 1.0, "rounds": 2, "data.features": "raw"}
 CONFIG = audit_config(None, KEYS | {"training.steps": 1, "training.server_momentum": 0.5})

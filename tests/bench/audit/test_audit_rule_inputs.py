@@ -15,7 +15,7 @@ from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.scoring import compare_clients
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_core.data.scenario import load_scenario
-from fedveil_crypto.protocol.uploads import challenge_directions
+from fedveil_crypto.protocol.admission import challenge_directions
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 

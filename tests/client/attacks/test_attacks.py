@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from fedveil_bench.networks import initial_network
 from fedveil_client.attacks.kinds import (
     BACKDOOR_CLASS,
     NEEDS_HONEST_UPDATES,
@@ -13,7 +14,6 @@ from fedveil_core.config import build_config
 from fedveil_core.config.schema import ATTACKS
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.errors import InputError
-from fedveil_core.models import build_network
 
 TASK = Task((8,), 3)
 
@@ -30,7 +30,7 @@ class Stage:
     def __init__(self, kind, memory, peers=None, **settings):
         keys = {key.replace("__", "."): value for key, value in settings.items()}
         config = build_config({"attack.kind": kind}, keys)
-        self.network = build_network(config, TASK)
+        self.network = initial_network(config, TASK)
         self.model = self.network.vector()
         self.rows, self.trained_on = blobs(0), []
 

@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch import nn
 
+from fedveil_bench.networks import initial_network
 from fedveil_client.dp.opacus_gradients import OpacusGradients
 from fedveil_client.dp.quadratic_gradients import QuadraticGradients
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Task
 from fedveil_core.errors import InputError
-from fedveil_core.models import Network, build_network
+from fedveil_core.models import Network
 
 CASES = [
     (QuadraticGradients, "quadratic", (6,)),
@@ -22,7 +23,7 @@ every_model = pytest.mark.parametrize(("engine", "name", "shape"), CASES)
 
 
 def problem(name, shape, *, rows=7, generator=True):
-    network = build_network(build_config({"model": {"name": name, "generator": generator}}), Task(shape, 3))
+    network = initial_network(build_config({"model": {"name": name, "generator": generator}}), Task(shape, 3))
     random = np.random.default_rng(1)
     labels = random.integers(3, size=rows)
     return network, random.normal(size=(rows, *shape)).astype(np.float32), labels, (labels + 1) % 3

@@ -12,12 +12,12 @@ from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
 from scipy import stats
 
+from fedveil_bench.networks import initial_network
 from fedveil_client.dp import BudgetExhausted, PrivateTrainer
 from fedveil_client.training.local import LocalTrainer
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.models import build_network
 from fedveil_core.privacy import plan_privacy
 
 both_mechanisms = pytest.mark.parametrize("mechanism", ["dp-sgd", "update"])
@@ -33,7 +33,7 @@ class Client:
         defaults = {"rounds": 4, "dp": {"mechanism": "dp-sgd", "sigma": 2.0, "reproducible": True}}
         self.config = build_config(defaults, dict(settings))
         self.plan, self.ledger = plan_privacy(self.config), folder / "ledgers" / f"{name}.json"
-        self.network = build_network(self.config, Task((6,), 2))
+        self.network = initial_network(self.config, Task((6,), 2))
         self.model, self.rows = self.network.vector(), some_rows() if rows is None else rows
         self.trainer = PrivateTrainer(
             self.config, self.plan, self.network, self.rows, name=name, ledger=self.ledger

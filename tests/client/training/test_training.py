@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from torch.nn.functional import cross_entropy
 
+from fedveil_bench.networks import initial_network
 from fedveil_client.training.local import LocalTrainer, inverse_cross_entropy
 from fedveil_client.training.quadratic import is_quadratic
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows, Task
-from fedveil_core.models import build_network
 
 
 def blobs(task, count=90):
@@ -18,7 +18,7 @@ def blobs(task, count=90):
 
 def trainer_for(task, settings, **losses):
     config = build_config(settings)
-    network = build_network(config, task)
+    network = initial_network(config, task)
     return network, LocalTrainer(network, blobs(task), config.training, seed=1, name="a", **losses)
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from fedveil_bench.networks import initial_network
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Task
 from fedveil_core.errors import InputError
-from fedveil_core.models import build_network
 from fedveil_core.models.building import training_device
 
 TASK = Task((4,), 3)
@@ -19,11 +19,11 @@ def custom(monkeypatch, *layers):
     monkeypatch.setitem(
         sys.modules, "mine", SimpleNamespace(make=lambda shape, classes: nn.Sequential(*layers))
     )
-    return build_network(build_config({"model.name": "mine:make"}), TASK)
+    return initial_network(build_config({"model.name": "mine:make"}), TASK)
 
 
 def test_the_quadratic_predictor_is_the_stated_polynomial():
-    network = build_network(build_config({"model.hidden": 5}), TASK)
+    network = initial_network(build_config({"model.hidden": 5}), TASK)
     w1, b1, w2, b2, _ = np.split(network.vector(), np.cumsum([20, 5, 15, 3]))
     x = np.random.default_rng(0).normal(size=(6, 4))
     z = x @ w1.reshape(5, 4).T + b1
@@ -31,7 +31,7 @@ def test_the_quadratic_predictor_is_the_stated_polynomial():
 
 
 def test_the_seed_alone_decides_the_initial_model():
-    first, same, other = (build_network(build_config({"seed": seed}), TASK).vector() for seed in (1, 1, 2))
+    first, same, other = (initial_network(build_config({"seed": seed}), TASK).vector() for seed in (1, 1, 2))
     assert (first == same).all() and (first != other).any()
 
 

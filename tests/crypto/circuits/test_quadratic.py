@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 
 from fedveil_bench.admission.forgeries import add_garbage, fraction
+from fedveil_bench.networks import initial_network
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows, Task
-from fedveil_core.models import build_network
 from fedveil_core.planes.axes import Readout
 from fedveil_crypto.circuits.quadratic import QuadraticCircuit, largest_safe_norm
 from fedveil_crypto.ckks.packing import plan_layout
 from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.protocol.admission import encrypt_update
 from fedveil_crypto.protocol.masking import unpair
-from fedveil_crypto.protocol.uploads import encrypt_update
+from fedveil_server.rules import needs_of
 from fedveil_server.validation import Validation
 from support.harness import shared_ckks, shared_decryptor
 
@@ -22,11 +23,11 @@ class Case:
         settings = {"model.hidden": hidden, "model.generator": generator, "planes.disclosure": disclosure}
         config, task = build_config(settings), Task((features,), classes)
         self.random, self.rows = np.random.default_rng(0), rows
-        network = build_network(config, task)
-        self.model, self.plan = network.vector(), plan_keys(config)
+        network = initial_network(config, task)
+        self.model, self.plan = network.vector(), plan_keys(needs_of(config), config.model)
         x = self.random.normal(size=(rows, features)).clip(-3, 3).astype(np.float32)
         self.validation = Validation(network, Rows(x, np.arange(rows) % classes))
-        self.layout = plan_layout(config, self.plan, task, network.size)
+        self.layout = plan_layout(self.plan, task, network.size, hidden=hidden, generator=generator)
         self.ckks, self.decryptor = shared_ckks(self.plan), shared_decryptor(self.plan)
         self.evaluator = QuadraticCircuit(self.ckks, self.plan, self.layout, self.validation.inputs())
         self.update = self.random.normal(0, 0.05, network.size)

@@ -14,6 +14,7 @@ from fedveil_core.errors import FedveilError
 from fedveil_crypto.ckks import parameters, wire
 from fedveil_crypto.ckks.parameters import ONE_PRODUCT, KeyPlan, Parameters, plan_keys
 from fedveil_crypto.ckks.scheme import Context
+from fedveil_server.rules import needs_of
 from support.harness import edit_residues, shared_ckks, shared_decryptor
 
 PLAN = KeyPlan(ONE_PRODUCT)
@@ -112,7 +113,8 @@ def test_parameters_keep_to_the_limits_for_128_bits_and_others_are_refused():
     ("settings", "keys"), [({"aggregation.rule": "bulyan"}, 1), ({"planes.disclosure": "rows"}, 9)]
 )
 def test_only_the_galois_keys_needed_are_made(settings, keys):
-    plan = plan_keys(build_config(settings))
+    config = build_config(settings)
+    plan = plan_keys(needs_of(config), config.model)
     galois = wire.load_into(
         sealapi.GaloisKeys(), shared_ckks(plan).seal, shared_decryptor(plan).public_keys.galois
     )

@@ -11,27 +11,29 @@ from fedveil_core.storage.files import read_records
 from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import plan_keys
-from fedveil_crypto.keyholder.disclosure_log import ATTEMPTS_PER_ROUND, VALUE_GRID
-from fedveil_crypto.keyholder.service import KeyHolder
+from fedveil_crypto.keyholder.assembly import build_keyholder
+from fedveil_crypto.keyholder.disclosure_log import VALUE_GRID
+from fedveil_crypto.keyholder.policy import ATTEMPTS_PER_ROUND
 from fedveil_crypto.pki.certificates import Authority
-from fedveil_crypto.protocol.admission import make_probes
+from fedveil_crypto.protocol.admission import answer_challenge, encrypt_update, make_probes
 from fedveil_crypto.protocol.masking import mask_uniformly
-from fedveil_crypto.protocol.uploads import answer_challenge, encrypt_update
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.errors import Code, Refused
 from fedveil_proto.transport.service import KEYHOLDER, PROTOCOL, SERVER, LocalLink, Peer
+from fedveil_server.rules import needs_of
 from support.harness import SMALL, shared_ckks, shared_decryptor
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
 
-class Desk:
+class Caller:
     """Calls a key holder as the server would, with two clients admitted."""
 
-    def __init__(self, ledger=None, **keys):
+    def __init__(self, log=None, **keys):
         config = build_config(SMALL, {"rounds": 2}, keys)
-        self.plan = plan_keys(config)
-        self.keyholder = KeyHolder(config, Authority().issue(KEYHOLDER), ledger)
+        needs = needs_of(config)
+        self.plan = plan_keys(needs, config.model)
+        self.keyholder = build_keyholder(config, needs, Authority().issue(KEYHOLDER), log)
         self.link, self.ckks = LocalLink(self.keyholder.service, SERVER), shared_ckks(self.plan)
         self.begin(1)
         layout, update = Layout.flat(self.ckks.slots, 2), np.array([3.0, 4.0])
@@ -55,57 +57,57 @@ class Desk:
 
 
 def test_a_client_cannot_call_any_operation():
-    service = Desk().keyholder.service
+    service = Caller().keyholder.service
     for method, endpoint in service.endpoints.items():
         with pytest.raises(Refused, match="only a server"):
             LocalLink(service, Peer("client", "client-1")).call(method, endpoint.request(), pb.Nothing)
 
 
-def test_a_release_is_noised_rounded_and_in_the_ledger(tmp_path):
-    desk = Desk(tmp_path / "ledger")
-    assert desk.verdicts[0].norm == pytest.approx(5, abs=1e-5)
-    opened = desk.numbers("OpenSum", pb.Blinded, ciphertexts=[desk.masked])
+def test_a_release_is_noised_rounded_and_in_the_log(tmp_path):
+    caller = Caller(tmp_path / "log")
+    assert caller.verdicts[0].norm == pytest.approx(5, abs=1e-5)
+    opened = caller.numbers("OpenSum", pb.Blinded, ciphertexts=[caller.masked])
     assert (opened / VALUE_GRID == (opened / VALUE_GRID).round()).all()
     assert (opened - 0.3).std() == pytest.approx(VALUE_GRID * np.sqrt(1 + 1 / 12), rel=0.1)
-    entries = [
-        (entry["kind"], entry["client"], entry["numbers"]) for entry in read_records(tmp_path / "ledger")
-    ]
+    entries = [(entry["kind"], entry["client"], entry["numbers"]) for entry in read_records(tmp_path / "log")]
     assert entries[1:] == [
         ("admission", "client-2", {"keyholder": 5, "server": 1}),
         ("aggregate", None, {"keyholder": 0, "server": 4096}),
     ]
 
 
-def test_a_sum_under_a_uniform_mask_is_noised_in_the_ledger_and_shares_the_quota(tmp_path):
-    desk = Desk(tmp_path / "ledger")
-    masked, mask = mask_uniformly(desk.ckks, desk.ckks.encrypt(0.3, 1))
-    request = pb.Blinded(epoch=desk.epoch, ciphertexts=[masked], paired=True)
-    noise = mask.remove(desk.ckks, desk.link.call("OpenMaskedSum", request, pb.Residues).values) - 0.3
+def test_a_sum_under_a_uniform_mask_is_noised_in_the_log_and_shares_the_quota(tmp_path):
+    caller = Caller(tmp_path / "log")
+    masked, mask = mask_uniformly(caller.ckks, caller.ckks.encrypt(0.3, 1))
+    request = pb.Blinded(epoch=caller.epoch, ciphertexts=[masked], paired=True)
+    noise = mask.remove(caller.ckks, caller.link.call("OpenMaskedSum", request, pb.Residues).values) - 0.3
     assert [noise.real.std(), noise.imag.std()] == pytest.approx([VALUE_GRID] * 2, rel=0.1)
-    assert read_records(tmp_path / "ledger")[-1]["numbers"] == {"keyholder": 0, "server": 8192}
+    assert read_records(tmp_path / "log")[-1]["numbers"] == {"keyholder": 0, "server": 8192}
     for method in ("OpenMaskedSum", "OpenSum"):
         with pytest.raises(Refused, match="quota"):
-            desk.link.call(method, request, pb.Nothing)
+            caller.link.call(method, request, pb.Nothing)
 
 
 def test_a_sum_of_real_updates_gives_the_server_no_imaginary_parts(tmp_path):
-    desk = Desk(tmp_path / "ledger")
-    masked, mask = mask_uniformly(desk.ckks, desk.ckks.encrypt(0.3, 1))
-    request = pb.Blinded(epoch=desk.epoch, ciphertexts=[masked])
-    opened = mask.remove(desk.ckks, desk.link.call("OpenMaskedSum", request, pb.Residues).values)
+    caller = Caller(tmp_path / "log")
+    masked, mask = mask_uniformly(caller.ckks, caller.ckks.encrypt(0.3, 1))
+    request = pb.Blinded(epoch=caller.epoch, ciphertexts=[masked])
+    opened = mask.remove(caller.ckks, caller.link.call("OpenMaskedSum", request, pb.Residues).values)
     assert opened.real == pytest.approx(0.3, abs=2e-5) and np.median(np.abs(opened.imag)) > 1e5
-    assert read_records(tmp_path / "ledger")[-1]["numbers"] == {"keyholder": 0, "server": 4096}
+    assert read_records(tmp_path / "log")[-1]["numbers"] == {"keyholder": 0, "server": 4096}
 
 
 def test_a_key_is_signed_for_its_run_and_rounds_and_replaced_for_others(monkeypatch):
-    desk, made = Desk(**{"rounds": 5, "encryption.rotate_every": 3}), []
+    made = []
     monkeypatch.setattr(
-        "fedveil_crypto.keyholder.service.Decryptor", lambda plan: made.append(1) or shared_decryptor(plan)
+        "fedveil_crypto.keyholder.assembly.Decryptor", lambda plan: made.append(1) or shared_decryptor(plan)
     )
+    caller = Caller(**{"rounds": 5, "encryption.rotate_every": 3})
+    made.clear()
 
     def scope(number, run):
-        desk.begin(number, run=run * 16)
-        signed = desk.link.call("FetchKeys", pb.Epoch(epoch=desk.epoch), pb.Keys).public_key.scope
+        caller.begin(number, run=run * 16)
+        signed = caller.link.call("FetchKeys", pb.Epoch(epoch=caller.epoch), pb.Keys).public_key.scope
         return signed.run[:1], signed.first_round, signed.last_round, len(made)
 
     assert [scope(2, b"a"), scope(3, b"a"), scope(3, b"b"), scope(4, b"b")] == [
@@ -118,51 +120,53 @@ def test_a_key_is_signed_for_its_run_and_rounds_and_replaced_for_others(monkeypa
 
 def test_a_server_with_another_seal_is_told_so():
     with pytest.raises(Refused, match=f"SEAL 4.0 and SEAL {wire.SEAL_VERSION} cannot read each other"):
-        Desk().begin(2, seal="4.0")
+        Caller().begin(2, seal="4.0")
 
 
 def test_a_server_without_a_range_probe_is_served_with_one_warning(caplog):
-    desk = Desk()
-    desk.probes = replace(desk.probes, range=b"")
-    assert [desk.admit(name).norm for name in ("client-3", "client-4")] == pytest.approx([5, 5], abs=1e-5)
+    caller = Caller()
+    caller.probes = replace(caller.probes, range=b"")
+    assert [caller.admit(name).norm for name in ("client-3", "client-4")] == pytest.approx([5, 5], abs=1e-5)
     assert caplog.text.count("a forged upload can pass") == 1
 
 
 @pytest.mark.parametrize("method", ["OpenSum", "OpenMaskedSum"])
-def test_nothing_is_released_if_the_ledger_cannot_be_written(tmp_path, method):
-    desk = Desk(tmp_path / "ledger")
-    (tmp_path / "ledger").unlink()
-    (tmp_path / "ledger").mkdir()
+def test_nothing_is_released_if_the_log_cannot_be_written(tmp_path, method):
+    caller = Caller(tmp_path / "log")
+    (tmp_path / "log").unlink()
+    (tmp_path / "log").mkdir()
     with pytest.raises(Refused, match="cannot write"):
-        desk.numbers(method, pb.Blinded, ciphertexts=[desk.masked])
+        caller.numbers(method, pb.Blinded, ciphertexts=[caller.masked])
 
 
 def test_each_operation_has_a_quota_for_the_round():
-    desk = Desk(**{"aggregation.rule": "bulyan"})
+    caller = Caller(**{"aggregation.rule": "bulyan"})
     calls = [
-        lambda: desk.numbers("ReadDistances", pb.Distances, totals=[desk.masked]),
-        lambda: desk.numbers("OpenStatistic", pb.Blinded, ciphertexts=[desk.masked] * 2, statistic="median"),
-        lambda: desk.admit("client-3"),
+        lambda: caller.numbers("ReadDistances", pb.Distances, totals=[caller.masked]),
+        lambda: caller.numbers(
+            "OpenStatistic", pb.Blinded, ciphertexts=[caller.masked] * 2, statistic="median"
+        ),
+        lambda: caller.admit("client-3"),
     ]
     for call in calls[:2]:
         call()
         with pytest.raises(Refused, match="quota"):
             call()
     calls[2]()
-    for call in (calls[2], lambda: desk.numbers("OpenSum", pb.Blinded, ciphertexts=[desk.masked])):
+    for call in (calls[2], lambda: caller.numbers("OpenSum", pb.Blinded, ciphertexts=[caller.masked])):
         with pytest.raises(Refused, match="quota"):
             call()
 
 
 def test_quotas_cannot_be_renewed_without_end():
-    desk = Desk()
+    caller = Caller()
     for _ in range(ATTEMPTS_PER_ROUND):
-        desk.begin(2)
+        caller.begin(2)
     for number in (2, 1):
         with pytest.raises(Refused, match="over, or was begun too often"):
-            desk.begin(number)
+            caller.begin(number)
     with pytest.raises(Refused, match="fewer rounds"):
-        desk.begin(3)
+        caller.begin(3)
 
 
 @pytest.mark.parametrize(
@@ -172,46 +176,51 @@ def test_quotas_cannot_be_renewed_without_end():
         ("OpenStatistic", pb.Blinded),
         ("ReadRows", pb.RowValues),
         ("ReadSums", pb.Sums),
+        ("ReadProducts", pb.Sums),
     ],
 )
 def test_an_operation_that_the_config_does_not_need_is_refused(method, kind):
     with pytest.raises(Refused, match="does not use"):
-        Desk().numbers(method, kind)
+        Caller().numbers(method, kind)
 
 
 def test_sums_are_held_to_32_numbers_for_a_client_and_rows_are_refused():
-    desk = Desk(**{"aggregation.rule": "fbs", "planes.disclosure": "sums"})
+    caller = Caller(**{"aggregation.rule": "fbs", "planes.disclosure": "sums"})
     assert (
-        len(desk.numbers("ReadSums", pb.Sums, client="client-1", totals=[desk.masked] * 14, readouts=27))
+        len(caller.numbers("ReadSums", pb.Sums, client="client-1", totals=[caller.masked] * 14, readouts=27))
         == 27
     )
     with pytest.raises(Refused, match="quota"):
-        desk.numbers("ReadSums", pb.Sums, client="client-2", totals=[desk.masked] * 14, readouts=28)
+        caller.numbers("ReadSums", pb.Sums, client="client-2", totals=[caller.masked] * 14, readouts=28)
     with pytest.raises(Refused, match="does not use planes by rows"):
-        desk.numbers("ReadRows", pb.RowValues, client="client-2")
+        caller.numbers("ReadRows", pb.RowValues, client="client-2")
 
 
 @pytest.mark.parametrize("method", ["OpenSum", "OpenMaskedSum"])
 def test_nothing_is_opened_for_too_few_admitted_clients(method):
-    desk = Desk(**{"encryption.min_cohort": 3})
+    caller = Caller(**{"encryption.min_cohort": 3})
     with pytest.raises(Refused, match="min_cohort"):
-        desk.numbers(method, pb.Blinded, ciphertexts=[desk.masked])
+        caller.numbers(method, pb.Blinded, ciphertexts=[caller.masked])
 
 
 def test_a_client_that_failed_gets_no_second_verdict_and_no_norm_is_released():
-    desk = Desk()
-    assert desk.admit("client-3", [0.0, 0.0]) == pb.Verdict(failed="knowledge")
-    desk.begin(2)
-    assert desk.admit("client-3") == pb.Verdict(failed="knowledge")
+    caller = Caller()
+    assert caller.admit("client-3", [0.0, 0.0]) == pb.Verdict(failed="knowledge")
+    caller.begin(2)
+    assert caller.admit("client-3") == pb.Verdict(failed="knowledge")
 
 
 @pytest.mark.parametrize(
-    "keys", [{"aggregation.rule": "bulyan"}, {"aggregation.rule": "fbs", "planes.disclosure": "rows"}]
+    "keys",
+    [
+        {"aggregation.rule": "support.rules:Undeclared"},
+        {"aggregation.rule": "fbs", "planes.disclosure": "rows"},
+    ],
 )
 def test_any_request_gets_an_answer_or_a_clean_refusal(keys):
-    desk = Desk(**keys)
-    keyholder, admitted = desk.keyholder, {"client-1", "client-2"}
-    content = st.sampled_from([b"", b"junk", desk.masked, desk.probes.square, bytes(16)])
+    caller = Caller(**keys)
+    keyholder, admitted = caller.keyholder, {"client-1", "client-2"}
+    content = st.sampled_from([b"", b"junk", caller.masked, caller.probes.square, bytes(16)])
     values = {
         FieldDescriptor.TYPE_BYTES: content,
         FieldDescriptor.TYPE_STRING: st.sampled_from(["", "client-1", "client-3", "median"]),
@@ -224,8 +233,8 @@ def test_any_request_gets_an_answer_or_a_clean_refusal(keys):
     @given(st.sampled_from(sorted(set(keyholder.service.endpoints) - {"Finish", "FetchKeys"})), st.data())
     def call(method, data):
         # As at the start of a round, so that a spent quota does not hide the decoder behind it.
-        keyholder._log._used.clear()
-        keyholder._admitted |= admitted
+        keyholder._policy._used.clear()
+        keyholder._policy.admitted |= admitted
         kind = keyholder.service.endpoints[method].request
         fields = {
             field.name: data.draw(
@@ -234,9 +243,9 @@ def test_any_request_gets_an_answer_or_a_clean_refusal(keys):
             for field in kind.DESCRIPTOR.fields
         }
         if "epoch" in fields:
-            fields["epoch"] = desk.epoch
+            fields["epoch"] = caller.epoch
         try:
-            desk.link.call(method, kind(**fields), pb.Nothing)
+            caller.link.call(method, kind(**fields), pb.Nothing)
         except Refused as refusal:
             assert refusal.code not in (Code.INTERNAL, Code.UNAVAILABLE)
 

@@ -12,9 +12,8 @@ from fedveil_bench.admission.forgeries import FAMILIES, add_garbage, fraction
 from fedveil_bench.admission.soundness import ACCURACY, LAYOUTS, Arena, awkward_update
 from fedveil_crypto.ckks.parameters import ONE_PRODUCT, ROWS, SUMS, KeyPlan
 from fedveil_crypto.ckks.scheme import Context
-from fedveil_crypto.keyholder import verdicts
 from fedveil_crypto.protocol import admission
-from fedveil_crypto.protocol.uploads import answer_challenge, encrypt_update
+from fedveil_crypto.protocol.admission import answer_challenge, encrypt_update
 from fedveil_proto.transport.chunks import UPLOAD_BYTES
 from support.harness import shared_ckks, shared_decryptor
 
@@ -51,7 +50,7 @@ class Bench:
 
     def judge(self, opened, update=None):
         answer = answer_challenge(b"seed", self.update if update is None else update)
-        return verdicts.judge(*opened, answer, self.layout.chunks)
+        return admission.judge(*opened, answer, self.layout.chunks)
 
 
 bench = functools.cache(Bench)
@@ -59,7 +58,7 @@ bench = functools.cache(Bench)
 
 def in_range(opened):
     """For the range probe, the projections and the leftovers."""
-    return [verdicts._in_range(probe) for probe in opened[:3]]
+    return [admission._in_range(probe) for probe in opened[:3]]
 
 
 def one_over(context, denominator):
@@ -113,10 +112,11 @@ def test_garbage_that_passes_by_luck_is_doubled_away(even_factors, layout, power
 
 
 def test_without_doubling_that_garbage_ruins_a_round(even_factors, monkeypatch):
-    monkeypatch.setattr(
-        "fedveil_crypto.circuits.combining.load_admitted",
-        lambda ckks, content, depth: ckks.mod_switch(ckks.load(content, 0, None), depth),
-    )
+    for circuit in ("aggregates", "distances"):
+        monkeypatch.setattr(
+            f"fedveil_crypto.circuits.{circuit}.load_admitted",
+            lambda ckks, content, depth: ckks.mod_switch(ckks.load(content, 0, None), depth),
+        )
     arena = Arena("flat")
     outcome = arena.play(one_over(arena.bare.ckks, 2), 0, 0, median=True)
     assert outcome.refused is None and outcome.error > 1e3
@@ -213,8 +213,8 @@ def test_the_modulus_is_large_enough_for_each_step_of_the_proof(parameters):
     modulus = math.prod(Context(parameters).primes)
     chunks = UPLOAD_BYTES / (2 * parameters.degree * sum(parameters.prime_bits[:-1]) / 8)
     factor_gap = math.sqrt(2) * admission._WIDE + parameters.degree * admission._NARROW
-    probe_gap = 2 * verdicts._LINEAR_RANGE * 4 * parameters.scale * admission._DIRECTION_SCALE
-    doubled_upload = 4 * verdicts._LINEAR_RANGE * parameters.scale * admission.RANGE_SCALE
+    probe_gap = 2 * admission._LINEAR_RANGE * 4 * parameters.scale * admission._DIRECTION_SCALE
+    doubled_upload = 4 * admission._LINEAR_RANGE * parameters.scale * admission.RANGE_SCALE
     assert 2 * factor_gap * probe_gap < modulus
     assert 2 * chunks * 8 * admission._DIRECTION_SCALE * doubled_upload < modulus
-    assert verdicts._SQUARE_RANGE * (4 * parameters.scale) ** 2 < modulus / 2**16
+    assert admission._SQUARE_RANGE * (4 * parameters.scale) ** 2 < modulus / 2**16

@@ -5,7 +5,8 @@ import pytest
 from scipy.stats import kstest
 from tenseal import sealapi
 
-from fedveil_crypto.circuits.combining import Combiner
+from fedveil_crypto.circuits.aggregates import AggregateCircuit
+from fedveil_crypto.circuits.distances import squared_distances
 from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import ONE_PRODUCT, KeyPlan
@@ -106,17 +107,15 @@ def opened(masked, paired):
     return slots.view(float) if paired else slots.real
 
 
-def combiner(paired):
-    return Combiner(CKKS, Layout.flat(CKKS.slots, CKKS.slots * (1 + paired)))
+def circuit(paired):
+    return AggregateCircuit(CKKS, Layout.flat(CKKS.slots, CKKS.slots * (1 + paired)))
 
 
 @pytest.mark.parametrize("paired", [False, True])
 def test_a_weighted_sum_is_blinded_afresh_each_time(paired):
     chunk, values = wire.to_bytes(CKKS.encrypt(VALUES + 1j * VALUES)), np.repeat(VALUES, 1 + paired)
     varying = np.linspace(0, 1, len(values))
-    results = [
-        combiner(paired).weighted_sum([(chunk, 0.5), (chunk, varying), (chunk, 0.0)]) for _ in range(2)
-    ]
+    results = [circuit(paired).blinded_sum([(chunk, 0.5), (chunk, varying), (chunk, 0.0)]) for _ in range(2)]
     first, second = (opened(masked, paired)[0] for masked, _ in results)
     assert hidden(first) and hidden(first - second) and hidden(VAULT.decrypt(results[0][0][0]).imag)
     assert results[0][1].undo(first) == pytest.approx((0.5 + varying) * values, abs=1e-5)
@@ -127,7 +126,7 @@ def test_a_masked_sum_agrees_with_its_twin_and_has_a_fresh_mask_each_time(paired
     chunk, values = wire.to_bytes(CKKS.encrypt(VALUES + paired * 1j * VALUES)), np.repeat(VALUES, 1 + paired)
     varying = np.linspace(0, 1, len(values))
     (masked, mask), (again, _) = (
-        combiner(paired).masked_sum([(chunk, 0.5), (chunk, varying)]) for _ in range(2)
+        circuit(paired).masked_sum([(chunk, 0.5), (chunk, varying)]) for _ in range(2)
     )
     assert hidden(VAULT.decrypt(masked) - VAULT.decrypt(again))
     slots = mask.remove(CKKS, VAULT.decrypt_residues(masked))
@@ -137,7 +136,7 @@ def test_a_masked_sum_agrees_with_its_twin_and_has_a_fresh_mask_each_time(paired
 @pytest.mark.parametrize("paired", [False, True])
 def test_each_coordinate_has_its_own_permutation_sign_stretch_and_shift(paired):
     chunks = [wire.to_bytes(CKKS.encrypt(np.full(CKKS.slots, v + 1j * v))) for v in (0, 1, 3)]
-    masked, blinding = combiner(paired).shuffled(chunks, 2)
+    masked, blinding = circuit(paired).shuffled(chunks, 2)
     seen = opened(masked, paired)
     true = blinding.undo(seen).round(3)
     assert (np.sort(true, axis=0) == [[0], [1], [3]]).all()
@@ -153,7 +152,13 @@ def test_each_coordinate_has_its_own_permutation_sign_stretch_and_shift(paired):
 @pytest.mark.parametrize("paired", [False, True])
 def test_the_distance_between_the_very_same_ciphertexts_is_zero(paired):
     upload, other = ([wire.to_bytes(CKKS.encrypt(v + paired * 1j * v))] for v in (VALUES, VALUES + 0.5))
-    masked = combiner(paired).distances({0: upload, 1: upload, 2: other}, [(0, 1), (0, 2)], np.full(3, 100.0))
+    masked = squared_distances(
+        CKKS,
+        Layout.flat(CKKS.slots, CKKS.slots * (1 + paired)),
+        {0: upload, 1: upload, 2: other},
+        [(0, 1), (0, 2)],
+        np.full(3, 100.0),
+    )
     assert opened(masked, False).sum(axis=1) == pytest.approx([0, CKKS.slots * (1 + paired) / 4], abs=1e-3)
 
 
@@ -164,9 +169,9 @@ def test_two_clients_whose_ciphertexts_cancel_do_not_trip_seal(paired):
         [wire.to_bytes(each) for each in (ciphertext, CKKS.negate(ciphertext))],
         np.repeat(VALUES, 1 + paired),
     )
-    masked, blinding = combiner(paired).weighted_sum([(chunks[0], 0.5), (chunks[1], 0.5), (chunks[0], 1.0)])
+    masked, blinding = circuit(paired).blinded_sum([(chunks[0], 0.5), (chunks[1], 0.5), (chunks[0], 1.0)])
     assert blinding.undo(opened(masked, paired)[0]) == pytest.approx(values, abs=1e-5)
-    masked, blinding = combiner(paired).shuffled(chunks, 1)
+    masked, blinding = circuit(paired).shuffled(chunks, 1)
     assert blinding.undo(opened(masked, paired)).max(axis=0) == pytest.approx(np.abs(values), abs=1e-5)
 
 

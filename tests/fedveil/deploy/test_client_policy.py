@@ -8,13 +8,14 @@ import pytest
 import fedveil
 from fedveil._parties.credentials import load_credentials
 from fedveil._run.run_folder import stored_config, stored_schema
-from fedveil_core.models import build_network
+from fedveil_bench.networks import initial_network
 from fedveil_crypto.ckks.parameters import plan_keys
 from fedveil_crypto.pki.signed_keys import sign_public_key
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
 from fedveil_proto.transport.channels import serving
 from fedveil_proto.transport.service import Endpoint, Service
+from fedveil_server.rules import needs_of
 from support.harness import shared_decryptor
 from support.parties import make_kits
 from support.sabotage import ledger_sigmas
@@ -27,7 +28,7 @@ PRIVATE = {"dp.mechanism": "update", "dp.epsilon": 2.0}
 def mock_server(kits, rounds, key=None, *, same_model=False):
     """Ask for these rounds in turn, and yield the list of uploads."""
     config, uploads = stored_config(kits / "server"), []
-    model = build_network(config, stored_schema(kits / "server").task).vector()
+    model = initial_network(config, stored_schema(kits / "server").task).vector()
 
     def next_task(*_):
         if len(uploads) == len(rounds):
@@ -50,7 +51,8 @@ def mock_server(kits, rounds, key=None, *, same_model=False):
 
 
 def key_signed_by(kit, run=b"run", first=1, last=3):
-    public = shared_decryptor(plan_keys(stored_config(kit))).public_keys.public
+    config = stored_config(kit)
+    public = shared_decryptor(plan_keys(needs_of(config), config.model)).public_keys.public
     return sign_public_key(
         b"epoch", public, pb.KeyScope(run=run, first_round=first, last_round=last), load_credentials(kit)
     )

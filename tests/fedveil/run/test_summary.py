@@ -4,16 +4,16 @@ import torch
 
 import fedveil
 from fedveil._simulation.metrics import counterfactual_quality
+from fedveil_bench.networks import initial_network
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows, Task
-from fedveil_core.models import build_network
 from fedveil_core.storage.files import read_records
 
 QUICK = {"transport": "inprocess", "encryption.scheme": "none"}
 
 
 def test_counterfactual_metrics_worked_by_hand():
-    network = build_network(build_config({"model.hidden": 1}), Task((2,), 2))
+    network = initial_network(build_config({"model.hidden": 1}), Task((2,), 2))
     network.load_vector(np.zeros(network.size))
     with torch.no_grad():
         # It predicts class 1 where the first feature is positive, and moves every row by (+1, +0.05).

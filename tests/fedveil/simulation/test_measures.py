@@ -6,10 +6,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fedveil._run.flops import count_flops
 from fedveil._run.runner import experiment
+from fedveil_bench.networks import initial_network
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Task
 from fedveil_core.data.scenario import load_scenario
-from fedveil_core.models import build_network
 from fedveil_core.storage.files import read_records
 
 QUICK = {"transport": "inprocess", "encryption.scheme": "none", "evaluation.baselines": False, "rounds": 5}
@@ -21,7 +21,7 @@ def test_flops_worked_by_hand():
     # A layer is multiplied once forwards, once for its weights' gradient, and once for its input's.
     predictor = 2 * first + 3 * second
     generator = 2 * generator_first + 3 * generator_second + 2 * (first + second)
-    assert count_flops(build_network(build_config({"model.hidden": 4}), Task((3,), 2))) == {
+    assert count_flops(initial_network(build_config({"model.hidden": 4}), Task((3,), 2))) == {
         "training": 2 * (predictor + generator),
         "training_without_generator": 2 * predictor,
         "inference": 2 * (first + second + generator_first + generator_second),
@@ -30,7 +30,7 @@ def test_flops_worked_by_hand():
 
 
 def test_a_convolutional_models_flops_are_torchs_own_count():
-    network = build_network(build_config({"model.name": "groupnorm-cnn"}), Task((3, 16, 16), 10))
+    network = initial_network(build_config({"model.name": "groupnorm-cnn"}), Task((3, 16, 16), 10))
     with FlopCounterMode(display=False) as counter:
         network.predictor(torch.zeros(1, 3, 16, 16)).sum().backward()
     assert count_flops(network)["training"] == counter.get_total_flops()

@@ -5,13 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedveil_core.config import build_config
 from fedveil_crypto.ckks.wire import SEAL_VERSION
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.chunks import split
 from fedveil_proto.transport.errors import Code, Refused
 from fedveil_proto.transport.service import PROTOCOL, LocalLink, Peer
-from fedveil_server.coordinator.service import Coordinator
+from support.harness import coordinator_for
 
 HELLO = pb.Hello(protocol=PROTOCOL, schema="s", model="m")
 KEY = pb.SignedKey(epoch=b"e", public_key=b"k")
@@ -21,7 +20,7 @@ class Table:
     """Plays rounds in which client-1 and client-2 are asked and client-3 is not."""
 
     def __init__(self):
-        self.coordinator = Coordinator(build_config({"clients": 3}), HELLO, 10_000, lambda _: self.script())
+        self.coordinator = coordinator_for({"clients": 3}, HELLO, 10_000, lambda _: self.script())
 
     def play(self, script, key=KEY):
         self.script = script
@@ -44,7 +43,7 @@ class Table:
 
 def test_a_client_with_another_seal_is_turned_away_and_one_that_does_not_say_is_not():
     expected = pb.Hello(protocol=PROTOCOL, schema="s", model="m", seal=SEAL_VERSION)
-    coordinator = Coordinator(build_config({"clients": 3}), expected, 10_000, lambda _: None)
+    coordinator = coordinator_for({"clients": 3}, expected, 10_000, lambda _: None)
     link = LocalLink(coordinator.service, Peer("client", "client-1"))
     assert link.call("NextTask", HELLO, pb.Task).kind == pb.Task.WAIT
     with pytest.raises(Refused, match=r"SEAL 5\.0 .* install the same tenseal"):

@@ -6,13 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedveil_core.config import build_config
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.errors import Refused
 from fedveil_proto.transport.service import PROTOCOL, LocalLink, Peer
 from fedveil_server.coordinator import pauses
 from fedveil_server.coordinator import service as coordinator_module
-from fedveil_server.coordinator.service import Coordinator
+from support.harness import coordinator_for
 from support.parties import LIMIT, in_background, until
 
 HELLO = pb.Hello(protocol=PROTOCOL)
@@ -34,7 +33,7 @@ def test_an_upload_just_before_the_deadline_has_time_for_its_answer_and_a_later_
 
     monkeypatch.setattr(coordinator_module, "wait_awake", waiting)
     coordinator, strikes = (
-        Coordinator(build_config({"clients": 2, "network.deadline": deadline}), HELLO, 999),
+        coordinator_for({"clients": 2, "network.deadline": deadline}, HELLO, 999),
         [],
     )
     key = pb.SignedKey(epoch=b"e")
@@ -55,7 +54,7 @@ def test_an_upload_just_before_the_deadline_has_time_for_its_answer_and_a_later_
 def test_under_dp_a_client_that_died_since_it_connected_does_not_count_towards_the_quorum():
     private = {"dp.mechanism": "update", "dp.epsilon": 1.0}
     network = {"network.deadline": 0.2, "network.patience": 0.2}
-    coordinator = Coordinator(build_config({"clients": 2} | private | network), HELLO, 999)
+    coordinator = coordinator_for({"clients": 2} | private | network, HELLO, 999)
 
     def keep_calling():
         while True:
@@ -71,7 +70,7 @@ def test_under_dp_a_client_that_died_since_it_connected_does_not_count_towards_t
 
 def test_a_client_that_keeps_missing_the_roll_call_cannot_hold_the_server_for_ever(monkeypatch):
     settings = {"clients": 2, "dp.mechanism": "update", "dp.epsilon": 1.0, "network.patience": 123}
-    coordinator, calls = Coordinator(build_config(settings), HELLO, 999), iter(range(20))
+    coordinator, calls = coordinator_for(settings, HELLO, 999), iter(range(20))
 
     def waiting(condition, predicate, seconds, *, grace):
         # The second client calls within the server's patience, and never within the grace.

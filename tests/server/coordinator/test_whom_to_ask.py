@@ -2,10 +2,9 @@
 
 import pytest
 
-from fedveil_core.config import build_config
 from fedveil_core.errors import FedveilError
 from fedveil_server.checkpoint import Checkpoint, amend
-from fedveil_server.coordinator.attendance import Attendance
+from fedveil_server.coordinator.sampling import ClientSampler
 from support.harness import Trial
 from support.sabotage import ledger_sigmas
 
@@ -93,6 +92,6 @@ def test_nobody_trains_on_a_model_that_has_outgrown_encrypted_evaluation(tmp_pat
     ],
 )
 def test_the_next_in_line_stand_in_only_if_too_few_of_the_sample_can_take_part(present, spent, asked):
-    attendance = Attendance(build_config({"clients": 6, "participation": 0.5, "network.quorum": 2}), 1)
-    attendance.spent.update(spent)
-    assert attendance.sample(list("abcdef"), set(present)) == list(asked)
+    sampler = ClientSampler(names=[f"client-{n}" for n in range(1, 7)], per_round=3, seed=0, quorum=2)
+    sampler.spent.update(spent)
+    assert sampler.sample(list("abcdef"), set(present)) == list(asked)

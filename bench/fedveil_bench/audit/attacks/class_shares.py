@@ -15,7 +15,7 @@ from fedveil_bench.audit.attacks.geometry import products_with_aggregate
 from fedveil_bench.audit.attacks.shadows import Shadows, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
-from fedveil_crypto.protocol.uploads import challenge_directions
+from fedveil_crypto.protocol.admission import challenge_directions
 
 Features = Iterator[tuple[str, Floats, Floats]]
 """A client, some (shadows, numbers) features, and how far the client's own lie from the round's mean."""

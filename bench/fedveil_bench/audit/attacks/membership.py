@@ -11,9 +11,9 @@ import scipy.linalg
 
 from fedveil_bench.audit.attacks.gradients import row_gradients
 from fedveil_bench.audit.views import Mixture, View
+from fedveil_bench.networks import initial_network
 from fedveil_core.arrays import Floats
 from fedveil_core.data.rows import Rows
-from fedveil_core.models import build_network
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.seeds import seeded
 
@@ -25,7 +25,7 @@ to each row's gradient, allow for that."""
 
 def membership_scores(view: View, candidates: Mapping[str, Rows]) -> dict[str, Floats]:
     """For each client's candidates, a score that is higher for a likelier member."""
-    network = build_network(view.config, view.task)
+    network = initial_network(view.config, view.task)
     columns = np.sort(seeded(0, "coordinates").permutation(network.predictor_size)[:_MOST_COORDINATES])
     everyone = Rows(
         *map(np.concatenate, zip(*((rows.x, rows.y) for rows in candidates.values()), strict=True))

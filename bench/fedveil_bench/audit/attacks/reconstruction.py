@@ -7,13 +7,13 @@ from scipy.optimize import linear_sum_assignment
 
 from fedveil_bench.audit.attacks.unmixing import unmix
 from fedveil_bench.audit.views import Admission, Mixture, View
+from fedveil_bench.networks import initial_network
 from fedveil_client.dp.quadratic_gradients import QuadraticGradients
 from fedveil_client.training.quadratic import train_quadratic
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.models import build_network
 from fedveil_core.planes.axes import counterfactual_targets, softmax
 from fedveil_core.privacy import plan_privacy
-from fedveil_crypto.protocol.uploads import challenge_directions
+from fedveil_crypto.protocol.admission import challenge_directions
 
 _RIDGE = 0.1
 """Keeps a regression on a few hundred reference rows from fitting them too closely."""
@@ -32,7 +32,7 @@ class Reconstructor:
 
     def __init__(self, view: View) -> None:
         self._view, self._config = view, view.config
-        self._network = build_network(view.config, view.task)
+        self._network = initial_network(view.config, view.task)
         self._x = view.reference.x.reshape(len(view.reference), -1).astype(np.float64)
         plan = plan_privacy(view.config)
         self._noise = plan.sigma * view.config.dp.clip * view.config.training.learning_rate if plan else 0.0

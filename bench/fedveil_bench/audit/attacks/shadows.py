@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from fedveil_bench.audit.views import Mixture, View
+from fedveil_bench.networks import initial_network
 from fedveil_client.dp import PrivateTrainer
 from fedveil_client.training.local import LocalTrainer, Trainer
 from fedveil_core.arrays import Floats
-from fedveil_core.models import build_network
 from fedveil_core.planes.axes import Readout
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.seeds import seeded
 from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.cohort import RoundContext
-from fedveil_server.rules import make_rule
+from fedveil_server.rules import make_rule, needs_of
 from fedveil_server.validation import Validation
 
 _CONCENTRATION = 0.5
@@ -30,7 +30,7 @@ class Shadows:
     """`count` clients with known `class_shares`, who hold the same rows in every round."""
 
     def __init__(self, view: View, count: int) -> None:
-        self._view, self._network = view, build_network(view.config, view.task)
+        self._view, self._network = view, initial_network(view.config, view.task)
         random, labels, classes = seeded(0, "shadows"), view.reference.y, view.task.classes
         size = min(int(np.median(list(view.samples.values()))), _MOST_ROWS)
         chances = (random.dirichlet(np.full(classes, _CONCENTRATION), count) + 1e-9)[:, labels]
@@ -63,7 +63,7 @@ class Shadows:
         """What the key holder would have released about each of `updates` in that round."""
         config = self._view.config
         context = RoundContext(
-            mixture.model, Validation(self._network, self._view.reference), config.disclosure
+            mixture.model, Validation(self._network, self._view.reference), needs_of(config).disclosure
         )
         cohort = _Overheard([str(row) for row in range(len(updates))], [1] * len(updates), updates, context)
         make_rule(config).decide(cohort)

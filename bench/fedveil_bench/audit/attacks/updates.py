@@ -13,9 +13,9 @@ import numpy as np
 from fedveil_bench.audit.attacks.geometry import inner_products, products_with_aggregate
 from fedveil_bench.audit.attacks.shadows import Shadows, regress
 from fedveil_bench.audit.views import Mixture, View
+from fedveil_bench.networks import initial_network
 from fedveil_core.arrays import Floats
-from fedveil_core.models import build_network
-from fedveil_crypto.protocol.uploads import challenge_directions
+from fedveil_crypto.protocol.admission import challenge_directions
 
 _DRIFT_ROUNDS = (1.0, 4.0, 16.0, 64.0)
 _VARIANCES = (0.03, 0.3, 3.0, 30.0)
@@ -45,7 +45,7 @@ def _separate(view: View, slots: list[tuple[int, str]]) -> Floats:
     rows, names = np.array([row for row, _ in slots]), list(dict.fromkeys(name for _, name in slots))
     owners = np.array([names.index(name) for _, name in slots])
 
-    split, parts = build_network(view.config, view.task).predictor_size, []
+    split, parts = initial_network(view.config, view.task).predictor_size, []
     likeness = _likeness(view, names)
     for part, shares in (
         (values[:, :split], [mixtures[row].weights[name] for row, name in slots]),

@@ -10,10 +10,10 @@ from fedveil_bench.audit.scoring import compare_clients, membership_figures
 from fedveil_bench.audit.settings import protected
 from fedveil_bench.audit.views import View
 from fedveil_bench.experiment import Experiment
+from fedveil_bench.networks import initial_network
 from fedveil_core.config import Config
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.errors import InputError
-from fedveil_core.models import build_network
 from fedveil_core.seeds import seeded
 
 _MOST_CANDIDATES = 1200
@@ -27,7 +27,7 @@ class ManyRoundsStudy:
     def __init__(self, config: Config) -> None:
         self.config = config
         scenario = load_scenario(config)
-        size = build_network(config, scenario.task).size
+        size = initial_network(config, scenario.task).size
         numbers = config.rounds * config.clients * size
         if numbers > _MOST_NUMBERS:
             raise InputError(

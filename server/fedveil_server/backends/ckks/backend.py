@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config
+from fedveil_core.config import EncryptionConfig
 from fedveil_core.costs import CostMeter, Costs
 from fedveil_core.errors import FedveilError
 from fedveil_core.parallel.local import usable_cores
@@ -16,15 +16,16 @@ from fedveil_core.planes.axes import Part
 from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
 from fedveil_crypto.circuits.quadratic import largest_safe_norm
 from fedveil_crypto.ckks.packing import Layout
-from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.scheme import Context, PublicKeys
 from fedveil_crypto.ckks.wire import SEAL_VERSION, Malformed
 from fedveil_crypto.pki.signed_keys import RUN_NAME_BYTES
 from fedveil_crypto.protocol.admission import Probes
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.transport.service import PROTOCOL, REVISION, Link
-from fedveil_server.admission import ENVELOPE_BYTES, Backend, BackendCosts, Drop, Submission, check_norm
-from fedveil_server.backends.ckks.cohort import EncryptedCohort, Session
+from fedveil_proto.transport.service import PROTOCOL, REVISION
+from fedveil_server.admission import Drop, Submission, check_norm
+from fedveil_server.backends.base import ENVELOPE_BYTES, Backend, BackendCosts
+from fedveil_server.backends.ckks.cohort import EncryptedCohort, EncryptedRound
 from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient, RoundLost
 from fedveil_server.backends.ckks.pool import EvaluatorPool
 from fedveil_server.cohort import OpenableCohort, RoundContext
@@ -45,33 +46,41 @@ _NORM_ALLOWANCE = 2e-5
 _log = logging.getLogger(__name__)
 
 
-def upload_limit(config: Config, layout: Layout) -> int:
-    ciphertext = Context(plan_keys(config).parameters).form(0, None).most_bytes
-    return layout.chunks * ciphertext + ENVELOPE_BYTES
+def upload_limit(plan: KeyPlan, layout: Layout) -> int:
+    """The most bytes that one encrypted upload may take."""
+    return layout.chunks * Context(plan.parameters).form(0, None).most_bytes + ENVELOPE_BYTES
 
 
 class EncryptedBackend(Backend):
-    """`inputs` are the validation rows as each network takes them; empty if no model is evaluated.
+    """Admits ciphertexts with the key holder's help, and holds the workers that compute on them.
 
-    `run` is the name that the key holder signs into its keys; by default a fresh one.
+    Args:
+        inputs: The validation rows as each network takes them; empty if no model is evaluated.
+        clients: How many take part in a round; more workers than that would be idle.
+        run: The name that the key holder signs into its keys; by default a fresh one.
     """
 
     def __init__(
         self,
-        config: Config,
+        plan: KeyPlan,
         layout: Layout,
         inputs: dict[Part, Floats],
-        keyholder: Link,
+        keyholder: KeyHolderClient,
         meter: CostMeter,
+        *,
+        settings: EncryptionConfig,
+        max_norm: float,
+        clients: int,
         run: bytes | None = None,
     ) -> None:
+        self._plan, self._layout, self._inputs = plan, layout, inputs
+        self._keyholder, self._meter = keyholder, meter
+        self._settings, self._max_norm = settings, max_norm
+        self._workers = _worker_count(settings, clients)
         self._run = run or os.urandom(RUN_NAME_BYTES)
-        self._config, self._layout, self._inputs, self._meter = config, layout, inputs, meter
-        self._plan = plan_keys(config)
-        self._line = KeyHolderClient(keyholder, meter)
         self._pool: EvaluatorPool | None = None
         self._round = self._key_bytes = 0
-        self.upload_limit = upload_limit(config, layout)
+        self.upload_limit = upload_limit(plan, layout)
 
     def begin(self, round_number: int) -> pb.SignedKey:
         self._round = round_number
@@ -83,15 +92,15 @@ class EncryptedBackend(Backend):
             run=self._run,
             seal=SEAL_VERSION,
         )
-        epoch = self._line.call("BeginRound", beginning, pb.Epoch, patience=self._config.network.patience)
-        if epoch.revision < REVISION <= self._line.revision:
+        epoch = self._keyholder.call("BeginRound", beginning, pb.Epoch, retry=True)
+        if epoch.revision < REVISION <= self._keyholder.revision:
             _log.warning(
                 "warning: the key holder skips the range probe, so a forged upload can pass. Upgrade it."
             )
-        self._line.revision = epoch.revision
-        if epoch.epoch != self._line.epoch:
+        self._keyholder.revision = epoch.revision
+        if epoch.epoch != self._keyholder.epoch:
             self.close()
-            keys = self._line.call("FetchKeys", epoch, pb.Keys)
+            keys = self._keyholder.call("FetchKeys", epoch, pb.Keys)
             self._key_bytes += keys.ByteSize()
             # A copy, so that the large message around it can be freed.
             self._signed_key = pb.SignedKey.FromString(keys.public_key.SerializeToString())
@@ -99,8 +108,8 @@ class EncryptedBackend(Backend):
                 keys.public_key.public_key, keys.relinearisation, keys.galois, self._plan.rotations
             )
             setup = EvaluatorSetup(self._plan, public, self._layout, self._inputs)
-            self._pool = EvaluatorPool(setup, self._workers(), self._meter, self._config.encryption.scheduler)
-            self._line.epoch = epoch.epoch
+            self._pool = EvaluatorPool(setup, self._workers, self._meter, self._settings.scheduler)
+            self._keyholder.epoch = epoch.epoch
         return self._signed_key
 
     def check_model(self, context: RoundContext) -> None:
@@ -111,9 +120,7 @@ class EncryptedBackend(Backend):
     ) -> tuple[OpenableCohort | None, dict[str, Drop]]:
         assert self._pool is not None
         cap = self._norm_cap(context)
-        # The ciphertexts stay in their messages, and are copied only for a job, or memory would double.
-        uploads = {name: submission.upload.ciphertexts for name, submission in submissions.items()}
-        jobs = ((list(uploads[name]), submission.seed) for name, submission in submissions.items())
+        jobs = ((submission.ciphertexts, submission.seed) for submission in submissions.values())
         norms, drops = {}, {}
         for name, probes in zip(
             submissions, self._pool.map("admission", Evaluator.probes, jobs), strict=True
@@ -127,12 +134,13 @@ class EncryptedBackend(Backend):
                 norms[name] = verdict
         if not norms:
             return None, drops
-        session = Session(self._round, Context(self._plan.parameters), self._layout, self._pool, self._line)
-        samples = [submissions[name].upload.samples for name in norms]
-        cohort = EncryptedCohort(
-            session, {name: uploads[name] for name in norms}, samples, np.array([*norms.values()]), context
+        round_ = EncryptedRound(
+            self._round, Context(self._plan.parameters), self._layout, self._pool, self._keyholder
         )
-        cohort.require_cohort(self._config.encryption.min_cohort)
+        uploads = {name: submissions[name].ciphertexts for name in norms}
+        samples = [submissions[name].upload.samples for name in norms]
+        cohort = EncryptedCohort(round_, uploads, samples, np.array([*norms.values()]), context)
+        cohort.require_cohort(self._settings.min_cohort)
         return cohort, drops
 
     def end(self) -> BackendCosts:
@@ -140,15 +148,15 @@ class EncryptedBackend(Backend):
         keyholder = None
         # The aggregate is open by now. Playing the round again for want of its costs would open a second.
         with suppress(RoundLost):
-            costs = self._line.call("EndRound", pb.Epoch(epoch=self._line.epoch), pb.Costs)
+            costs = self._keyholder.call("EndRound", pb.Epoch(epoch=self._keyholder.epoch), pb.Costs)
             keyholder = Costs(dict(costs.wall), dict(costs.cpu), costs.peak_memory)
         key_bytes, self._key_bytes = self._key_bytes, 0
-        return BackendCosts(keyholder, self._line.take_traffic(), key_bytes, self._pool.peak_memory)
+        return BackendCosts(keyholder, self._keyholder.take_traffic(), key_bytes, self._pool.peak_memory)
 
     def finish(self) -> None:
         # The run is complete whether or not the key holder hears of it.
         with suppress(FedveilError):
-            self._line.call("Finish", pb.Nothing(), pb.Nothing)
+            self._keyholder.call("Finish", pb.Nothing(), pb.Nothing)
 
     def close(self) -> None:
         if self._pool is not None:
@@ -159,16 +167,16 @@ class EncryptedBackend(Backend):
         if isinstance(probes, Malformed):
             return Drop("form", str(probes))
         request = pb.Probes(
-            epoch=self._line.epoch, client=name, claimed=submission.projections, **vars(probes)
+            epoch=self._keyholder.epoch, client=name, claimed=submission.projections, **vars(probes)
         )
-        verdict = self._line.call("Admit", request, pb.Verdict)
+        verdict = self._keyholder.call("Admit", request, pb.Verdict)
         # Each of these verdicts tells one bit about a decryption, so a client gets to fail only once.
         return (
             Drop(verdict.failed, _FAILURES[verdict.failed], evicts=True) if verdict.failed else verdict.norm
         )
 
     def _norm_cap(self, context: RoundContext | None) -> float:
-        cap = self._config.aggregation.max_norm
+        cap = self._max_norm
         if context is None or not self._inputs:
             return cap
         safe = largest_safe_norm(self._plan, self._inputs, context.model)
@@ -180,10 +188,11 @@ class EncryptedBackend(Backend):
             )
         return min(cap, safe)
 
-    def _workers(self) -> int:
-        if self._config.encryption.workers is not None:
-            return self._config.encryption.workers
-        if self._config.encryption.scheduler is not None:
-            return _MOST_WORKERS
-        workers = min(usable_cores(), self._config.clients_per_round, _MOST_WORKERS)
-        return workers if workers > 1 else 0
+
+def _worker_count(settings: EncryptionConfig, clients: int) -> int:
+    if settings.workers is not None:
+        return settings.workers
+    if settings.scheduler is not None:
+        return _MOST_WORKERS
+    workers = min(usable_cores(), clients, _MOST_WORKERS)
+    return workers if workers > 1 else 0

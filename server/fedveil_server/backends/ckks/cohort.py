@@ -10,10 +10,11 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.errors import FedveilError
 from fedveil_core.planes.axes import Readout
 from fedveil_core.statistics import Statistic
-from fedveil_crypto.circuits.combining import Blinding, Weight
-from fedveil_crypto.circuits.evaluator import Evaluator, Upload
+from fedveil_crypto.circuits.aggregates import Blinding, Weight
+from fedveil_crypto.circuits.evaluator import Evaluator
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.scheme import Context
+from fedveil_crypto.protocol.admission import Upload
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
 from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient
@@ -22,16 +23,20 @@ from fedveil_server.cohort import OpenableCohort, RoundContext
 from fedveil_server.guards.min_cohort import NORM_FLOOR
 
 DISTANCE_GROUP = 16
+_PRODUCT_GROUP = 4
+"""Clients in one job. They share the encoding of the vectors, and each holds a ciphertext for each."""
 _NORM_NOISE = 1e-3
 
 
 @dataclass(frozen=True)
-class Session:
-    round: int
-    context: Context
+class EncryptedRound:
+    """What a cohort computes with."""
+
+    number: int
+    ckks: Context
     layout: Layout
     pool: EvaluatorPool
-    line: KeyHolderClient
+    keyholder: KeyHolderClient
 
 
 class EncryptedCohort(OpenableCohort):
@@ -40,20 +45,18 @@ class EncryptedCohort(OpenableCohort):
 
     def __init__(
         self,
-        session: Session,
+        round_: EncryptedRound,
         uploads: Mapping[str, Upload],
         samples: Sequence[int],
         norms: Floats,
         context: RoundContext | None,
     ) -> None:
-        super().__init__(list(uploads), samples, norms, context)
-        self._session, self._uploads = session, list(uploads.values())
-        self._pool, self._line, self._layout = session.pool, session.line, session.layout
+        super().__init__(list(uploads), samples, norms, len(round_.layout.positions), context)
+        self._round, self._uploads = round_, list(uploads.values())
+        self._pool, self._keyholder, self._layout = round_.pool, round_.keyholder, round_.layout
 
     def open_sum(self, predictor: Floats, generator: Floats) -> Floats:
-        size = len(self._layout.positions)
-        split = self._context.validation.predictor_size if self._context else size
-        packed = self._layout.pack((np.arange(size) >= split).astype(float))
+        packed = self._layout.pack((np.arange(self.parameters) >= self._predictor_size).astype(float))
         in_generator = (packed.view(float) if self._layout.paired else packed.real) > 0
 
         def weight(client: int, chunk: int) -> Weight:
@@ -66,20 +69,22 @@ class EncryptedCohort(OpenableCohort):
             ([(self._uploads[client][chunk], weight(client, chunk)) for client in members],)
             for chunk in range(self._layout.chunks)
         )
-        if not self._line.revision:
-            blinded = self._pool.map("aggregation", Evaluator.weighted_sum, jobs)
+        if not self._keyholder.revision:
+            blinded = self._pool.map("aggregation", Evaluator.blinded_sum, jobs)
             return self._open("OpenSum", blinded, Statistic(""))
         chunks = []
         for masked, mask in self._pool.map("aggregation", Evaluator.masked_sum, jobs):
-            request = pb.Blinded(epoch=self._line.epoch, ciphertexts=[masked], paired=self._layout.paired)
-            opened = self._line.call("OpenMaskedSum", request, pb.Residues).values
-            slots = mask.remove(self._session.context, opened)
+            request = pb.Blinded(
+                epoch=self._keyholder.epoch, ciphertexts=[masked], paired=self._layout.paired
+            )
+            opened = self._keyholder.call("OpenMaskedSum", request, pb.Residues).values
+            slots = mask.remove(self._round.ckks, opened)
             chunks.append(slots.view(float) if self._layout.paired else slots.real)
         return self._layout.unpack(np.array(chunks))
 
     def open_statistic(self, members: Ints, statistic: Statistic) -> Floats:
         # From all of the norms, which the key holder knows, so that it does not show who was chosen.
-        typical = max(float(np.median(self.norms)), _NORM_NOISE) / np.sqrt(len(self._layout.positions))
+        typical = max(float(np.median(self.norms)), _NORM_NOISE) / np.sqrt(self.parameters)
         jobs = (
             ([self._uploads[client][chunk] for client in members], typical)
             for chunk in range(self._layout.chunks)
@@ -92,19 +97,29 @@ class EncryptedCohort(OpenableCohort):
         chunks = []
         for masked, blinding in blinded:
             request = pb.Blinded(
-                epoch=self._line.epoch,
+                epoch=self._keyholder.epoch,
                 ciphertexts=masked,
                 statistic=statistic.kind,
                 count=statistic.count,
                 paired=self._layout.paired,
             )
-            chunks.append(blinding.undo(self._line.numbers(method, request, self._layout.per_chunk)))
+            chunks.append(blinding.undo(self._keyholder.numbers(method, request, self._layout.per_chunk)))
         return self._layout.unpack(np.array(chunks))
+
+    def _inner_products(self, vectors: Floats) -> Floats:
+        starts = range(0, len(self), _PRODUCT_GROUP)
+        jobs = ((self._uploads[start : start + _PRODUCT_GROUP], vectors) for start in starts)
+        masked = itertools.chain.from_iterable(self._pool.map("planes", Evaluator.inner_products, jobs))
+        requests = (
+            pb.Sums(epoch=self._keyholder.epoch, client=name, totals=totals, readouts=len(vectors))
+            for name, totals in zip(self.names, masked, strict=True)
+        )
+        return np.array([self._keyholder.numbers("ReadProducts", each, len(vectors)) for each in requests])
 
     def _squared_distances(self) -> Floats:
         batches = list(self._pair_batches())
         jobs = (
-            ({i: list(self._uploads[i]) for i in set(itertools.chain(*pairs))}, pairs, self.norms)
+            ({i: self._uploads[i] for i in set(itertools.chain(*pairs))}, pairs, self.norms)
             for pairs in batches
         )
         distances = np.zeros((len(self), len(self)))
@@ -113,9 +128,9 @@ class EncryptedCohort(OpenableCohort):
         ):
             for start in range(0, len(pairs), len(self)):
                 part = slice(start, start + len(self))
-                request = pb.Distances(epoch=self._line.epoch, totals=masked[part])
+                request = pb.Distances(epoch=self._keyholder.epoch, totals=masked[part])
                 first, second = np.array(pairs[part]).T
-                distances[first, second] = self._line.numbers("ReadDistances", request, len(first))
+                distances[first, second] = self._keyholder.numbers("ReadDistances", request, len(first))
         return distances + distances.T
 
     def _pair_batches(self) -> Iterator[list[tuple[int, int]]]:
@@ -133,10 +148,10 @@ class EncryptedCohort(OpenableCohort):
         toward = b"" if key.toward is None else pack_floats(key.toward)
         numbers = []
         for name, masked in zip(
-            self.names, self._pool.map("planes", Evaluator.rows, self._jobs(readouts)), strict=True
+            self.names, self._pool.map("planes", Evaluator.plane_rows, self._jobs(readouts)), strict=True
         ):
             request = pb.RowValues(
-                epoch=self._line.epoch,
+                epoch=self._keyholder.epoch,
                 client=name,
                 ciphertexts=masked,
                 labels=key.labels.tolist(),
@@ -144,12 +159,12 @@ class EncryptedCohort(OpenableCohort):
                 toward=toward,
                 readouts=len(readouts),
             )
-            numbers.append(self._line.numbers("ReadRows", request, count))
+            numbers.append(self._keyholder.numbers("ReadRows", request, count))
         if key.toward is None:
             return np.array(numbers), None
         distances, upper = np.zeros((len(self), len(self))), np.triu_indices(len(self), 1)
-        clients = pb.Clients(epoch=self._line.epoch, names=self.names)
-        distances[upper] = np.maximum(self._line.numbers("CompareRows", clients, len(upper[0])), 0)
+        clients = pb.Clients(epoch=self._keyholder.epoch, names=self.names)
+        distances[upper] = np.maximum(self._keyholder.numbers("CompareRows", clients, len(upper[0])), 0)
         return np.array(numbers), distances + distances.T
 
     def _read_sums(self, sketches: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
@@ -157,17 +172,18 @@ class EncryptedCohort(OpenableCohort):
         jobs = ((*job, len(scored)) for job in self._jobs([*sketches, *scored]))
         numbers = []
         for name, (sums, squares) in zip(
-            self.names, self._pool.map("planes", Evaluator.sums, jobs), strict=True
+            self.names, self._pool.map("planes", Evaluator.plane_sums, jobs), strict=True
         ):
             request = pb.Sums(
-                epoch=self._line.epoch, client=name, totals=sums, block_totals=squares, readouts=count
+                epoch=self._keyholder.epoch, client=name, totals=sums, block_totals=squares, readouts=count
             )
-            numbers.append(self._line.numbers("ReadSums", request, count + len(squares)))
+            numbers.append(self._keyholder.numbers("ReadSums", request, count + len(squares)))
         return np.array(numbers)
 
     def _jobs(self, readouts: Sequence[Readout]) -> Iterator[tuple[Upload, int, Floats, Sequence[Readout]]]:
         if not self._layout.networks:
             raise FedveilError(
-                "under encryption, a rule that calls cohort.behaviour() needs the quadratic model."
+                "under encryption, a rule that calls cohort.behaviour() must set uses_planes = True on its "
+                'class, and needs model.name = "quadratic".'
             )
-        return ((list(upload), self._session.round, self.context.model, readouts) for upload in self._uploads)
+        return ((upload, self._round.number, self.context.model, readouts) for upload in self._uploads)

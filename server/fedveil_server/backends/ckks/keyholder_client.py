@@ -23,13 +23,14 @@ class RoundLost(FedveilError):
 class KeyHolderClient:
     """Time spent in a call is the key holder's work, and is charged to the server as waiting."""
 
-    def __init__(self, link: Link, meter: CostMeter) -> None:
-        self._link, self._meter = link, meter
+    def __init__(self, link: Link, meter: CostMeter, patience: float = 0) -> None:
+        self._link, self._meter, self._patience = link, meter, patience
         self.epoch = b""
         self.revision = REVISION
 
-    def call(self, method: str, request: Message, reply: type[M], *, patience: float = 0) -> M:
-        """Only a call that uses no quota may be given `patience`, which sends it again."""
+    def call(self, method: str, request: Message, reply: type[M], *, retry: bool = False) -> M:
+        """With `retry`, the call is repeated for up to `patience` seconds. It must then use no quota."""
+        patience = self._patience if retry else 0
         try:
             with self._meter.phase("waiting"):
                 return patiently(lambda: self._link.call(method, request, reply), patience=patience)

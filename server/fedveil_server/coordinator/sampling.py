@@ -2,37 +2,50 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from fedveil_core.config import Config
-from fedveil_core.privacy import plan_privacy
+from fedveil_core.privacy import PrivacyPlan
 from fedveil_core.seeds import seeded
 
 
-class Attendance:
-    """`fewest_clients` is the rule's. A round takes `needed` updates, which `need` explains."""
+@dataclass(kw_only=True)
+class ClientSampler:
+    """Samples `per_round` of the `names` for each round.
 
-    def __init__(self, config: Config, fewest_clients: int) -> None:
-        self._config = config
-        self.needed = max(config.network.quorum, fewest_clients)
+    A round needs the `quorum` and also the `fewest` updates with which the rule can work, which `fewest_for`
+    names in messages. `privacy` is the plan that the clients follow, if they use DP.
+    """
+
+    names: Sequence[str]
+    per_round: int
+    seed: int
+    quorum: int
+    fewest: int = 1
+    fewest_for: str = ""
+    privacy: PrivacyPlan | None = None
+
+    def __post_init__(self) -> None:
+        self.needed = max(self.quorum, self.fewest)
         self.need = f"network.quorum = {self.needed}"
-        if self.needed > config.network.quorum:
-            cohort = f" with encryption.min_cohort = {config.encryption.min_cohort:g}" * config.encrypted
-            self.need = f"{self.needed} (the fewest for {config.aggregation.rule}{cohort})"
+        if self.needed > self.quorum:
+            self.need = f"{self.needed} (the fewest for {self.fewest_for})"
         self.spent: set[str] = set()
         """The clients that declined their last turn for want of privacy budget."""
-        self._full_ledger = _least_epsilon_of_a_full_ledger(config) if self.needed > 1 else math.inf
+        self._full_ledger = math.inf
+        if self.privacy is not None and self.needed > 1:
+            self._full_ledger = _least_epsilon_of_a_full_ledger(self.privacy)
 
     def queue(self, round_number: int, turns: Mapping[str, int], evicted: Collection[str]) -> list[str]:
         """Those asked least often come first, so that no client spends more privacy than its share."""
-        names = [name for name in self._config.client_names if name not in evicted]
-        shuffled = seeded(self._config.seed, "sample", round_number).permutation(names).tolist()
+        names = [name for name in self.names if name not in evicted]
+        shuffled = seeded(self.seed, "sample", round_number).permutation(names).tolist()
         return sorted(shuffled, key=lambda name: turns.get(name, 0))
 
     def sample(self, queue: Sequence[str], present: Collection[str]) -> list[str]:
         """The head of the queue. If too few of those can take part, the next who can stand in for them."""
-        size = self._config.clients_per_round
+        size = self.per_round
         able = [name for name in queue if name in present and name not in self.spent][: self.needed]
         if not set(able) <= set(queue[:size]):
             queue = sorted(queue, key=lambda name: (name not in able, name not in present))
@@ -60,9 +73,6 @@ class Attendance:
         return [name for name, spent in reported.items() if spent >= decisive]
 
 
-def _least_epsilon_of_a_full_ledger(config: Config) -> float:
+def _least_epsilon_of_a_full_ledger(plan: PrivacyPlan) -> float:
     """A client that reports less has given fewer updates than the plan allows."""
-    plan = plan_privacy(config)
-    if plan is None:
-        return math.inf
     return min(plan.epsilon, plan.epsilon_of(sigmas=np.full(plan.releases, plan.sigma))) * (1 - 1e-6)

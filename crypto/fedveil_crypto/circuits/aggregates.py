@@ -1,8 +1,9 @@
-"""Operations that mix admitted updates: distances, weighted sums and blinded coordinate-wise values."""
+"""Prepares one chunk of the aggregate for the key holder: a weighted sum, or the values for a statistic."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import SupportsBytes
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from fedveil_crypto.protocol import masking
 from fedveil_crypto.protocol.admission import load_admitted
 from fedveil_crypto.randomness import SecureRandom
 
-_DISTANCE_MASK = 2.0**16
 _SUM_MASK = 2.0**30
 """Fixed, since its width shows: one that followed the sum's size would tell of the weights."""
 _SHIFT = 2.0**26
@@ -23,6 +23,8 @@ _WIDEST_STRETCH = 2.0**6
 
 Weight = float | Floats
 """One for a whole ciphertext, or one for each of its numbers."""
+Terms = Sequence[tuple[SupportsBytes, Weight]]
+"""The same chunk of several uploads, each with its weight."""
 
 
 @dataclass(frozen=True)
@@ -36,42 +38,23 @@ class Blinding:
         return (opened - self.shift) / self.stretch
 
 
-class Combiner:
+class AggregateCircuit:
     """Works on admitted uploads alone, and so with just the primes for one more product."""
 
     def __init__(self, ckks: Ckks, layout: Layout) -> None:
         self._ckks, self._layout, self._depth = ckks, layout, ckks.opening_depth - 1
         self._lanes = 1 + layout.paired
 
-    def distances(
-        self, uploads: Mapping[int, Sequence[bytes]], pairs: Sequence[tuple[int, int]], norms: Floats
-    ) -> list[bytes]:
-        """Reveal ‖a‖² + ‖b‖² − 2⟨a, b⟩ for each pair. Products are summed before they are relinearised."""
-        ckks = self._ckks
-        products: dict[tuple[int, int], Ciphertext] = dict.fromkeys([*pairs, *((i, i) for i in uploads)])
-        for chunk in range(self._layout.chunks):
-            loaded = {i: self._with_conjugate(upload[chunk]) for i, upload in uploads.items()}
-            for i, j in products:
-                products[i, j] = ckks.add_inplace(products[i, j], ckks.multiply(loaded[i][0], loaded[j][1]))
-        masked = []
-        for i, j in pairs:
-            lengths, cross = ckks.add(products[i, i], products[j, j]), products.pop((i, j))
-            square = ckks.rescale(ckks.subtract(lengths, ckks.add(cross, cross)))
-            masked.append(
-                masking.mask_total(ckks, square, _DISTANCE_MASK * max(norms[i] + norms[j], 1e-3) ** 2)
-            )
-        return masked
-
-    def masked_sum(self, terms: Iterable[tuple[bytes, Weight]]) -> tuple[bytes, masking.UniformMask]:
+    def masked_sum(self, terms: Terms) -> tuple[bytes, masking.UniformMask]:
         """Σ weight × chunk under a fresh mask that is uniform modulo Q."""
         return masking.mask_uniformly(self._ckks, self._sum(terms))
 
-    def weighted_sum(self, terms: Iterable[tuple[bytes, Weight]]) -> tuple[list[bytes], Blinding]:
+    def blinded_sum(self, terms: Terms) -> tuple[list[bytes], Blinding]:
         """The same under a bounded mask, for a key holder of the first release, which can only decode."""
         blinding = Blinding(1.0, masking.random_mask(self._layout.per_chunk, _SUM_MASK))
         return [self._mask(self._sum(terms), blinding)], blinding
 
-    def shuffled(self, chunks: Sequence[bytes], typical: float) -> tuple[list[bytes], Blinding]:
+    def shuffled(self, chunks: Sequence[SupportsBytes], typical: float) -> tuple[list[bytes], Blinding]:
         """The clients' values of each coordinate, under its own permutation, sign, stretch and shift.
 
         The permutation is essential: under a shared mask alone, differences between clients lie open.
@@ -96,27 +79,20 @@ class Combiner:
         outputs.append(ckks.add(base, ckks.subtract(every, ckks.add_many(picks))) if picks else base)
         return [self._mask(ckks.rescale(output), blinding) for output in outputs], blinding
 
-    def _with_conjugate(self, chunk: bytes) -> tuple[Ciphertext, Ciphertext]:
-        if not self._layout.paired:
-            real, _ = self._parts(chunk)
-            return real, real
-        whole = self._load(chunk)
-        return whole, self._ckks.conjugate(whole)
-
-    def _parts(self, chunk: bytes) -> tuple[Ciphertext, Ciphertext]:
+    def _parts(self, chunk: SupportsBytes) -> tuple[Ciphertext, Ciphertext]:
         return self._ckks.split_complex(self._load(chunk))
 
-    def _load(self, chunk: bytes) -> Ciphertext:
+    def _load(self, chunk: SupportsBytes) -> Ciphertext:
         return load_admitted(self._ckks, chunk, self._depth)
 
-    def _sum(self, terms: Iterable[tuple[bytes, Weight]]) -> Ciphertext:
+    def _sum(self, terms: Terms) -> Ciphertext:
         ckks = self._ckks
         total = ckks.add_many(self._weighted(terms))
         return ckks.encrypt(0.0, ckks.opening_depth) if total is None else ckks.rescale(total)
 
-    def _weighted(self, terms: Iterable[tuple[bytes, Weight]]) -> Iterator[Ciphertext | None]:
+    def _weighted(self, terms: Terms) -> Iterator[Ciphertext | None]:
         ckks = self._ckks
-        alike: dict[float, list[bytes]] = defaultdict(list)
+        alike: dict[float, list[SupportsBytes]] = defaultdict(list)
         for chunk, weight in terms:
             if isinstance(weight, float):
                 alike[weight].append(chunk)

@@ -1,0 +1,26 @@
+"""What an aggregation rule asks about the updates. Keys, quotas and disclosure all follow from this."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedveil_core.config.section import Section
+
+MOST_INNER_PRODUCTS = 256
+
+
+class Needs(Section):
+    """All that a rule learns beyond the updates' norms and one weighted sum. The key holder opens no more."""
+
+    planes: bool = False
+    """Each client's model is evaluated on the validation rows."""
+    disclosure: Literal["rows", "sums"] = "rows"
+    """Whether the key holder then sees a model's outputs on each row, or only sums over the rows."""
+    generator: bool = False
+    """The model has a counterfactual generator."""
+    distances: bool = False
+    statistic: bool = False
+    inner_products: int = Field(default=0, ge=0, le=MOST_INNER_PRODUCTS)
+    """How many, for each client in a round."""
+    attackers: bool = False
+    """The rule is told who attacks, so it runs in simulation only."""

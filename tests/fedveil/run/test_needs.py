@@ -1,0 +1,116 @@
+"""Keys, quotas and disclosure follow from what a rule declares, and not from its name."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fedveil
+from fedveil._deploy.kit import using_kit
+from fedveil._run.needs import NEEDS
+from fedveil_core.config import build_config
+from fedveil_core.config.schema import RULES
+from fedveil_crypto.ckks.parameters import ONE_PRODUCT, ROWS, SUMS, plan_keys
+from fedveil_server.rules import needs_of
+from support.harness import SMALL, Trial
+from support.parties import edit_config, make_kits
+
+pytestmark = pytest.mark.usefixtures("shared_keys")
+
+RELEASED = {
+    "planes": {"fbs", "fbs-paper"},
+    "distances": {"bulyan", "bulyan-trimmed", "krum", "multi-krum", "rfa"},
+    "statistic": {"bulyan", "bulyan-trimmed", "median", "trimmed-mean"},
+    "inner_products": set(),
+}
+
+
+def rule(name):
+    return {"aggregation.rule": f"support.rules:{name}"}
+
+
+@pytest.mark.parametrize("need", RELEASED)
+def test_built_in_rules_need_what_the_first_release_allowed_them(need):
+    needs = {name: needs_of(build_config({"aggregation.rule": name})) for name in RULES}
+    assert {name for name in RULES if getattr(needs[name], need)} == RELEASED[need]
+
+
+@pytest.mark.parametrize(
+    ("settings", "parameters"),
+    [
+        (rule("Undeclared"), ONE_PRODUCT),
+        (rule("Undeclared") | {"planes.record": True}, ROWS),
+        (rule("WithPlanes"), ROWS),
+        (rule("MyShields"), SUMS),
+        (rule("MyShields") | {"planes.disclosure": "rows"}, ROWS),
+    ],
+)
+def test_a_users_rule_gets_the_cheapest_keys_that_serve_it(settings, parameters):
+    config = build_config(settings)
+    assert plan_keys(needs_of(config), config.model).parameters == parameters
+
+
+@pytest.mark.parametrize(("name", "kind"), [("Undeclared", "distances"), ("Projecting", "inner-products")])
+def test_a_users_rule_matches_its_twin_and_the_log_shows_what_it_asked(tmp_path, name, kind):
+    trial, twin = (Trial(tmp_path, rule(name) | {"encryption.scheme": s}).run() for s in ("ckks", "none"))
+    assert np.abs(trial.model - twin.model).max() < 1e-4
+    assert {entry["kind"] for entry in trial.ledger} == {"admission", kind, "aggregate"}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("Overreaching", "does not use distances"), ("Greedy", "uses_inner_products a whole number from 0")],
+)
+def test_what_a_rule_has_not_declared_or_may_not_is_refused(tmp_path, name, message):
+    with pytest.raises(fedveil.FedveilError, match=message):
+        fedveil.run(SMALL | rule(name), out=tmp_path)
+
+
+def test_a_run_resumes_once_its_rule_declares_the_planes(tmp_path, monkeypatch):
+    small = {"clients": 2, "data.name": "synthetic", "model.hidden": 4, "encryption.min_cohort": 1}
+    with pytest.raises(fedveil.FedveilError, match="must set uses_planes = True"):
+        fedveil.run(SMALL | small | rule("ForgotPlanes"), out=tmp_path)
+    monkeypatch.setattr("support.rules.ForgotPlanes.uses_planes", True)
+    assert fedveil.resume(tmp_path).summary["encryption"].startswith("N=16384")
+
+
+@pytest.fixture
+def kits(tmp_path):
+    return make_kits(tmp_path, rule("Projecting") | {"encryption.scheme": "ckks"})
+
+
+def keys_of(kit):
+    with using_kit(kit, kit.name.partition("-")[0]) as opened:
+        return plan_keys(opened.needs, opened.config.model).parameters, opened.needs.inner_products
+
+
+def test_parties_know_the_needs_without_the_rules_code(kits, monkeypatch):
+    monkeypatch.setitem(sys.modules, "support.rules", None)
+    assert {keys_of(kit) for kit in kits.iterdir()} == {(ONE_PRODUCT, 3)}
+
+
+def test_a_kit_with_no_record_of_its_rule_keeps_the_released_keys(kits):
+    (kits / "keyholder" / NEEDS).unlink()
+    edit_config(kits / "server", "Projecting", "Undeclared")
+    assert keys_of(kits / "keyholder") == keys_of(kits / "server") == (ROWS, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format": 2}, "Upgrade fedveil"), ({"needs": {"planes": "no"}}, r"damaged: needs\.planes")],
+)
+def test_a_record_that_cannot_be_read_is_named(kits, change, message):
+    path = kits / "keyholder" / NEEDS
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(fedveil.InputError, match=message):
+        keys_of(path.parent)
+
+
+def test_a_run_loads_no_benchmark_and_a_key_holder_no_torch():
+    script = (
+        "import sys, fedveil._deploy.keyholder, fedveil._simulation.supervisor;"
+        "print('torch' in sys.modules); fedveil.run; fedveil.join; print('fedveil_bench' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False", "False"]

@@ -1,0 +1,46 @@
+"""Rules as users write them."""
+
+import numpy as np
+
+import fedveil
+from fedveil_server.rules.shields import Shields
+
+
+class Undeclared(fedveil.Rule):
+    """As written for the first release: it declares nothing, and asks for distances."""
+
+    def decide(self, cohort):
+        return fedveil.Decision(1 / (1 + cohort.squared_distances().sum(axis=1)))
+
+
+class WithPlanes(fedveil.Rule):
+    uses_planes = True
+
+    def decide(self, cohort):
+        return fedveil.Decision(1 / (1 + cohort.behaviour().counterfactual_distances.sum(axis=1)))
+
+
+class ForgotPlanes(WithPlanes):
+    uses_planes = False
+
+
+class MyShields(Shields):
+    pass
+
+
+class Projecting(fedveil.Rule):
+    uses_distances = uses_statistic = False
+    uses_inner_products = 3
+
+    def decide(self, cohort):
+        products = cohort.inner_products(np.random.default_rng(0).normal(size=(3, cohort.parameters)))
+        return fedveil.Decision(1 + np.abs(products).sum(axis=1))
+
+
+class Overreaching(Projecting):
+    def decide(self, cohort):
+        cohort.squared_distances()
+
+
+class Greedy(Projecting):
+    uses_inner_products = 10_000
