@@ -10,8 +10,9 @@ import safetensors.numpy
 from fedveil_core.errors import InputError
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.errors import Refused
-from fedveil_server.admission import Drop, PlainBackend
+from fedveil_server.admission import Drop
 from fedveil_server.backends.ckks.keyholder_client import RoundLost
+from fedveil_server.backends.plain import PlainBackend
 from fedveil_server.checkpoint import CHECKPOINT, read_checkpoint
 from support.harness import Trial
 
