@@ -1,4 +1,4 @@
-"""The rule, model and attack of docs/reference/python.md, from a user's own module."""
+"""The rule, model and attack of docs/how-to/extend.md, from a user's own module."""
 
 import re
 import sys
@@ -9,7 +9,7 @@ import pytest
 import fedveil
 from fedveil_core.storage.files import read_records
 
-PAGE = (Path(__file__).parents[2] / "docs/reference/python.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/how-to/extend.md").read_text()
 MINE = {
     "aggregation.rule": "mine:NearestHalf",
     "model.name": "mine:wide",

@@ -20,8 +20,8 @@ GUIDE = (ROOT / "docs/how-to/deploy.md").read_text()
 PROGRAMS = {"python": [sys.executable], "fedveil": [sys.executable, "-m", "fedveil"]}
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE)
+def blocks(language, page=GUIDE):
+    return re.findall(rf"^```{language}\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
 
 
 def run_side_by_side(block, folder):
@@ -73,5 +73,5 @@ def test_three_sites_train_a_model_that_predicts_new_rows(tmp_path):
 
 
 def test_the_guide_shows_the_example_loop_as_it_is():
-    (shown,) = blocks("python")
+    _, shown = blocks("python", (ROOT / "docs/how-to/extend.md").read_text())
     assert (ROOT / "examples/own_loop.py").read_text().endswith(shown)
