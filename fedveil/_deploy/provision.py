@@ -56,7 +56,7 @@ def provision(config: Config, out: Path) -> None:
 
 def _share_data(config: Config) -> tuple[Encoder, Holdings]:
     if config.data.name == "table":
-        encoder, validation = fit_table(config)
+        encoder, validation = fit_table(config.data)
         return encoder, {SERVER.name: {kit.VALIDATION: validation}}
     scenario = load_scenario(config)
     holdings = {name: {kit.OWN_ROWS: rows} for name, rows in scenario.clients.items()}

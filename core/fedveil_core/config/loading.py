@@ -37,6 +37,7 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 @functools.cache
 def known_keys() -> list[str]:
+    """Return every config key, in dotted form."""
     return list(flatten(Config().model_dump()))
 
 
@@ -120,6 +121,7 @@ def with_absolute_paths(tables: Mapping[str, Any], base: Path) -> dict[str, Any]
 
 
 def dump_config(config: Config) -> str:
+    """Return the config as TOML, with its format version."""
     return tomli_w.dumps({"format": FORMAT, **config.model_dump(exclude_none=True)})
 
 

@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.features import FeatureMap
 from fedveil_core.data.rows import Task
-from fedveil_core.data.tables.columns import Column, read_columns, read_labels
+from fedveil_core.data.tables.columns import Column, read_columns, read_labels, read_pixels
 from fedveil_core.data.tables.records import Dialect
 from fedveil_core.data.tables.table import read_table
-from fedveil_core.data.tables.text import quoted
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import require_format
 
@@ -43,6 +42,8 @@ class Backbone:
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
+    """Turns a table's rows or images into a model's input, and names the classes."""
+
     label: str
     class_names: list[str]
     schema: tuple[Column, ...]
@@ -81,8 +82,11 @@ class Encoder:
     def read(self, path: Path | str, *, labelled: bool) -> tuple[Floats, Ints | None]:
         """Read a new table file; warnings go to the `fedveil.data` logger.
 
-        With `labelled`, rows without a label are left out. Otherwise the label column is not looked at,
-        and every row of the file gives a row of features.
+        Args:
+            labelled: Whether to read the label column too, and leave out the rows without a label.
+
+        Returns:
+            Features of shape (rows, *task.input_shape), and class indices of shape (rows,) or None.
         """
         table = read_table(Path(path).expanduser(), [*self.columns, self.label], self.dialect)
         notes = list(table.notes)
@@ -91,18 +95,7 @@ class Encoder:
         if labelled:
             rows, labels = read_labels(table, self.label, self.class_names, notes)
         if self.image_shape:
-            asked_by = f"a model of images with the columns {self.columns[0]} to {self.columns[-1]}"
-            pixels = np.empty((len(rows), len(self.columns)), np.uint8)
-            for at, name in enumerate(self.columns):
-                cells = table.column(name, asked_by=asked_by)
-                levels = table.numbers(cells, rows)
-                if len(wrong := rows[~((levels >= 0) & (levels <= 255) & (levels % 1 == 0))]):
-                    raise InputError(
-                        f"{table.where(wrong[0], cells)}: a pixel is a whole number from 0 to 255, "
-                        f"not {quoted(cells.text(wrong[0]))}."
-                    )
-                pixels[:, at] = levels
-            images = pixels.reshape(len(rows), *self.image_shape)
+            images = read_pixels(table, self.columns, rows).reshape(len(rows), *self.image_shape)
             x = self.encode(self.backbone.extract(images) if self.backbone else images)
         else:
             x = self.encode(read_columns(table, self.schema, rows, notes))
@@ -149,6 +142,7 @@ class Encoder:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Encoder":
+        """Read what `to_bytes` wrote."""
         try:
             arrays = safetensors.numpy.load(content)
             fields = json.loads(arrays.pop("description").tobytes())

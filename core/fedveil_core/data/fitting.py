@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedveil_core.arrays import Ints
-from fedveil_core.config import Config
 from fedveil_core.config.data import DataConfig
 from fedveil_core.data import features
 from fedveil_core.data.dataset import Dataset
@@ -21,37 +20,24 @@ from fedveil_core.errors import InputError
 _INDICATOR_SCALE = 0.5
 
 
-def fit_table(config: Config) -> tuple[Encoder, Rows]:
-    """Read all of `data.path` as the validation rows, and take every site's schema from it."""
-    if config.data.name != "table":
-        raise InputError(
-            f'data.name = "{config.data.name}": sites that hold their own files need data.name = "table", '
-            "with the validation file as data.path and its label column as data.label."
-        )
-    dataset = load_dataset(config.data)
+def fit_table(data: DataConfig) -> tuple[Encoder, Rows]:
+    """Read all of `data.path` as the validation rows, and fit on them the encoder that every site gets."""
+    dataset = load_dataset(data)
     everything, notes = np.arange(len(dataset.labels)), list(dataset.notes)
-    encoder, values = fit_encoder(dataset, resolve_features(config, dataset), everything, everything, notes)
+    encoder, values = fit_encoder(dataset, data, everything, everything, notes)
     for note in notes:
         logging.getLogger("fedveil.data").warning("warning: %s", note)
     return encoder, Rows(encoder.encode(values), dataset.labels.copy())
-
-
-def resolve_features(config: Config, dataset: Dataset) -> DataConfig:
-    """Return the `[data]` table with a definite `features`."""
-    kind = config.data.features
-    if kind == "pretrained" and not dataset.holds_images:
-        raise InputError(
-            f'data.features = "pretrained" needs images, and {config.data.name} is a table. Use "auto".'
-        )
-    if kind == "auto":
-        kind = "pca" if dataset.holds_images and config.model.name == "quadratic" else "raw"
-    return config.data.model_copy(update={"features": kind})
 
 
 def fit_encoder(
     dataset: Dataset, data: DataConfig, used: Ints, validation: Ints, notes: list[str]
 ) -> tuple[Encoder, NDArray[Any]]:
     """Fit on the rows `used[validation]`. Also return all `used` rows, ready for `Encoder.encode`."""
+    if data.features == "pretrained" and not dataset.holds_images:
+        raise InputError(
+            f'data.features = "pretrained" needs images, and {data.name} is a table. Use "auto".'
+        )
     values = dataset.values[used]
     schema: tuple[Column, ...] = ()
     backbone = Backbone(data.pretrained, data.pixels) if data.features == "pretrained" else None
@@ -74,7 +60,7 @@ def fit_encoder(
         feature_map = replace(feature_map, scale=np.where(indicators, _INDICATOR_SCALE, feature_map.scale))
         if data.features == "pca":
             feature_map = features.principal_components(sample, data.components, scale=feature_map.scale)
-    elif data.features == "raw":
+    elif data.features in ("auto", "raw"):
         feature_map = features.standardise_channels(sample)
     else:
         feature_map = features.principal_components(sample, data.components)

@@ -16,13 +16,13 @@ _KMEANS_SAMPLE = 1000
 
 
 class Regions(Protocol):
-    """Each client's distribution."""
+    """The part of the data's distribution that each client draws its rows from."""
 
     def owners(self, rows: Rows) -> Ints:
         """Return the client that each row belongs to."""
 
-    def remoteness(self, rows: Rows, client: int) -> Floats:
-        """Return how untypical each row is of `client`."""
+    def distances(self, rows: Rows, client: int) -> Floats:
+        """Return how far each row lies from the region of `client`; smaller is more typical."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Clusters:
                 owners[members] = vq(rows.x[members], centres, check_finite=False)[0]
         return owners
 
-    def remoteness(self, rows: Rows, client: int) -> Floats:
+    def distances(self, rows: Rows, client: int) -> Floats:
         distances = np.full(len(rows), np.inf)
         for label, centres in self.centres.items():
             members = rows.y == label
@@ -65,7 +65,7 @@ class Sectors:
     def owners(self, rows: Rows) -> Ints:
         return self._position(rows).astype(np.int64) % self.clients
 
-    def remoteness(self, rows: Rows, client: int) -> Floats:
+    def distances(self, rows: Rows, client: int) -> Floats:
         apart = np.abs(self._position(rows) - (client + 0.5))
         return np.minimum(apart, self.clients - apart)
 
@@ -87,7 +87,7 @@ class ClassShares:
             owners[members] = np.searchsorted(np.cumsum(shares)[:-1], positions)
         return owners
 
-    def remoteness(self, rows: Rows, client: int) -> Floats:
+    def distances(self, rows: Rows, client: int) -> Floats:
         return -self.shares[rows.y, client]
 
 
@@ -102,7 +102,7 @@ class Even:
         owners[np.argsort(rows.y, kind="stable")] = np.arange(len(rows)) % self.clients
         return owners
 
-    def remoteness(self, rows: Rows, client: int) -> Floats:
+    def distances(self, rows: Rows, client: int) -> Floats:
         return np.zeros(len(rows))
 
 
@@ -111,7 +111,7 @@ def share_training_rows(regions: Regions, rows: Rows, clients: int) -> list[Ints
     owners = regions.owners(rows)
     sizes = np.bincount(owners, minlength=clients)
     for client in np.flatnonzero(sizes < FEWEST_ROWS):
-        for row in np.argsort(regions.remoteness(rows, int(client)), kind="stable"):
+        for row in np.argsort(regions.distances(rows, int(client)), kind="stable"):
             if sizes[owners[row]] > FEWEST_ROWS:
                 sizes[owners[row]] -= 1
                 sizes[client] += 1
@@ -124,7 +124,7 @@ def share_training_rows(regions: Regions, rows: Rows, clients: int) -> list[Ints
 def share_test_rows(regions: Regions, rows: Rows, clients: int) -> list[Ints]:
     """A client whose region holds no test row is given the most typical ones, which others keep too."""
     return [
-        own if len(own) else np.argsort(regions.remoteness(rows, client), kind="stable")[:FEWEST_ROWS]
+        own if len(own) else np.argsort(regions.distances(rows, client), kind="stable")[:FEWEST_ROWS]
         for client, own in enumerate(_members(regions.owners(rows), clients))
     ]
 

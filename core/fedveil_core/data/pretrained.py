@@ -3,22 +3,21 @@
 import hashlib
 import inspect
 import json
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pooch
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats
 from fedveil_core.errors import InputError
-from fedveil_core.storage.files import write_atomically, writing
+from fedveil_core.storage.cache import cache_folder
+from fedveil_core.storage.files import reading, write_atomically, writing
 
 FORMAT = 1
 
@@ -42,7 +41,7 @@ def extract_features(images: Images, *, model: str, pixels: int) -> Floats:
     if not 8 <= pixels <= 1024:
         raise InputError(f"data.pixels = {pixels} must be between 8 and 1024.")
     files = _model_folder(model)
-    cache = _cache_folder(files, pixels)
+    cache = _features_folder(files, pixels)
     keys = [hashlib.sha256(repr(image.shape).encode() + image.tobytes()).digest() for image in images]
     known = _read_cache(cache, set(keys))
     missing = list({key: at for at, key in enumerate(keys) if key not in known}.values())
@@ -91,12 +90,10 @@ def _download(model: str) -> Path:
         "model*.safetensors",
         "model.safetensors.index.json",
     ]
-    try:
+    with suppress(OSError):
         folder = Path(snapshot_download(model, allow_patterns=patterns, local_files_only=True))
         if _is_complete(folder):
             return folder
-    except OSError:
-        pass
     try:
         return Path(snapshot_download(model, allow_patterns=patterns))
     except Exception as error:
@@ -106,17 +103,13 @@ def _download(model: str) -> Path:
         ) from error
 
 
-def _cache_folder(files: Path, pixels: int) -> Path:
+def _features_folder(files: Path, pixels: int) -> Path:
     """Named after the model's content, so that new weights under an old name never meet stale features."""
     digest = hashlib.sha256()
     for path in sorted([*files.glob("*.safetensors"), *files.glob("*config.json")]):
-        try:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    root = Path(os.environ.get("FEDVEIL_CACHE") or pooch.os_cache("fedveil"))
-    return root / f"features-v{FORMAT}" / f"{digest.hexdigest()[:24]}-{pixels}px"
+        with reading(path), path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return cache_folder() / f"features-v{FORMAT}" / f"{digest.hexdigest()[:24]}-{pixels}px"
 
 
 def _read_cache(cache: Path, wanted: set[bytes]) -> dict[bytes, Floats]:

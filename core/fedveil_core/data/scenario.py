@@ -15,7 +15,7 @@ from fedveil_core.data import partition
 from fedveil_core.data.dataset import Dataset
 from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.features import principal_components
-from fedveil_core.data.fitting import fit_encoder, resolve_features
+from fedveil_core.data.fitting import fit_encoder
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.data.sources import load_dataset
 from fedveil_core.data.splits import split_rows
@@ -27,7 +27,10 @@ _CLUSTERING_COMPONENTS = 32
 
 @dataclass(frozen=True)
 class Scenario:
-    """Equal configs may get the very same scenario, so copy its arrays before changing them."""
+    """The rows that each party holds.
+
+    Equal configs may get the very same scenario, so copy its arrays before changing them.
+    """
 
     task: Task
     class_names: list[str]
@@ -47,21 +50,23 @@ class Scenario:
 
 
 def load_scenario(config: Config) -> Scenario:
-    if config.data.uncovered_client and config.data.partition != "cluster":
-        raise InputError(
-            f'data.uncovered_client needs data.partition = "cluster": under "{config.data.partition}" a '
-            "client has no region of its own to leave out of the validation rows."
-        )
-    if config.data.uncovered_client and config.clients - config.attackers < 2:
-        raise InputError("data.uncovered_client needs at least two honest clients. Raise clients.")
-    dataset = load_dataset(config.data)
-    data = resolve_features(config, dataset)
+    """Load the configured data set, split it, and share its training rows among the clients."""
+    data, dataset = config.data, load_dataset(config.data)
+    if data.features == "auto" and dataset.holds_images and config.model.name == "quadratic":
+        data = data.model_copy(update={"features": "pca"})
     return _build(dataset, data, config.seed, tuple(config.client_names), config.attackers)
 
 
 @functools.lru_cache(maxsize=2)
 def _build(dataset: Dataset, data: DataConfig, seed: int, names: tuple[str, ...], attackers: int) -> Scenario:
     honest = len(names) - attackers
+    if data.uncovered_client and data.partition != "cluster":
+        raise InputError(
+            f'data.uncovered_client needs data.partition = "cluster": under "{data.partition}" a '
+            "client has no region of its own to leave out of the validation rows."
+        )
+    if data.uncovered_client and honest < 2:
+        raise InputError("data.uncovered_client needs at least two honest clients. Raise clients.")
     split = split_rows(dataset, data, seed)
     if len(split.train) < honest * partition.FEWEST_ROWS:
         raise InputError(
@@ -78,15 +83,15 @@ def _build(dataset: Dataset, data: DataConfig, seed: int, names: tuple[str, ...]
 
     notes = list(dataset.notes)
     encoder, values = fit_encoder(dataset, data, used, validation, notes)
-    places = Rows(_places(data, encoder, values, validation), labels)
-    regions = _regions(data, places.take(train), honest, len(dataset.class_names), seed)
+    points = Rows(_coordinates(data, encoder, values, validation), labels)
+    regions = _regions(data, points.take(train), honest, len(dataset.class_names), seed)
     if data.uncovered_client:
-        _uncover(regions.owners(places) == 0, labels, validation, train)
+        _uncover(regions.owners(points) == 0, labels, validation, train)
         notes = list(dataset.notes)
         encoder, values = fit_encoder(dataset, data, used, validation, notes)
-    shares = partition.share_training_rows(regions, places.take(train), honest)
-    test_shares = partition.share_test_rows(regions, places.take(test), honest)
-    del places
+    shares = partition.share_training_rows(regions, points.take(train), honest)
+    test_shares = partition.share_test_rows(regions, points.take(test), honest)
+    del points
     size = len(train) // honest
     shares += [seeded(seed, "attacker", number).permutation(len(train))[:size] for number in range(attackers)]
 
@@ -108,8 +113,8 @@ def _build(dataset: Dataset, data: DataConfig, seed: int, names: tuple[str, ...]
     )
 
 
-def _places(data: DataConfig, encoder: Encoder, values: NDArray[Any], validation: Ints) -> NDArray[Any]:
-    """The coordinates in which the clients' regions are drawn."""
+def _coordinates(data: DataConfig, encoder: Encoder, values: NDArray[Any], validation: Ints) -> NDArray[Any]:
+    """Return the rows in the coordinates in which the clients' regions are drawn."""
     if data.partition != "cluster":
         return np.empty((len(values), 0))
     if data.name == "synthetic":

@@ -9,10 +9,10 @@ import numpy as np
 
 from fedveil_core.config.data import DataConfig
 from fedveil_core.data.dataset import Dataset
-from fedveil_core.data.sets import embedded
 from fedveil_core.data.sets.cifar import find_cifar, read_cifar
 from fedveil_core.data.sets.diabetes import LABEL, read_diabetes
 from fedveil_core.data.sets.downloads import OFFICIAL_FILES, fetch
+from fedveil_core.data.sets.embedded import breast_cancer, digits, synthetic
 from fedveil_core.data.sets.mnist import find_mnist, read_mnist
 from fedveil_core.data.tables.columns import find_classes, read_labels
 from fedveil_core.data.tables.records import Dialect
@@ -20,15 +20,13 @@ from fedveil_core.data.tables.table import read_table
 from fedveil_core.data.tables.text import name_key, quoted
 from fedveil_core.errors import InputError
 from fedveil_core.storage.cache import Stamp, stamp
+from fedveil_core.storage.files import reading
 
-_EMBEDDED = {
-    "breast-cancer": embedded.breast_cancer,
-    "digits": embedded.digits,
-    "synthetic": embedded.synthetic,
-}
+_EMBEDDED = {"breast-cancer": breast_cancer, "digits": digits, "synthetic": synthetic}
 
 
 def load_dataset(data: DataConfig) -> Dataset:
+    """Return the data set that `data` names, downloading it if need be."""
     _check_keys(data)
     if data.name in _EMBEDDED:
         return _EMBEDDED[data.name]()
@@ -39,20 +37,16 @@ def load_dataset(data: DataConfig) -> Dataset:
 
 
 def source_files(name: str, path: Path) -> tuple[Stamp, ...]:
-    """The files at or under `path` that the data set `name` is read from."""
-    try:
+    """Return the files at or under `path` that the data set `name` is read from."""
+    with reading(path):
         files = find_mnist(path) if name == "mnist" else find_cifar(path) if name == "cifar10" else [path]
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename or path}: {error.strerror}.") from error
     return tuple(map(stamp, files))
 
 
 def local_copies(folder: Path) -> dict[str, Path]:
-    """For each data set that would be downloaded, the entry of `folder` whose name begins with its own."""
-    try:
+    """Map each data set that would be downloaded to the entry of `folder` whose name begins with its own."""
+    with reading(folder):
         entries = sorted(folder.absolute().iterdir())
-    except OSError as error:
-        raise InputError(f"cannot read the folder {folder}: {error.strerror}.") from error
     copies = {}
     for name in OFFICIAL_FILES:
         found = [entry for entry in entries if re.sub(r"[-_ ]", "", entry.name.lower()).startswith(name)]
@@ -72,6 +66,7 @@ def local_copies(folder: Path) -> dict[str, Path]:
 
 
 def is_embedded(data: DataConfig) -> bool:
+    """Whether the data set comes with the installed packages, and so needs no file."""
     return data.name in _EMBEDDED
 
 

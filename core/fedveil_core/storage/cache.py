@@ -10,6 +10,8 @@ from fedveil_core.storage.files import reading
 
 
 class Stamp(NamedTuple):
+    """A file's path, size and time of last change: a cache key that changes when the file does."""
+
     path: Path
     size: int
     modified: int

@@ -47,9 +47,13 @@ def configure(tmp_path):
     def write(content, **data):
         path = tmp_path / f"table-{len(list(tmp_path.iterdir()))}"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return build_config({"data": {"name": "table", "path": path, "label": "Outcome", **data}})
+        return build_config({"data": {"name": "table", "path": path, "label": "Outcome", **data}}).data
 
     return write
+
+
+def scenario(data):
+    return load_scenario(build_config().model_copy(update={"data": data}))
 
 
 SAVED_AS = {
@@ -85,14 +89,14 @@ SAVED_AS = {
 
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(configure, form):
-    config = configure(SAVED_AS[form])
+    data = configure(SAVED_AS[form])
     pay = np.array([1200.5, -2.125, 3400.25, 10])
     expected = np.column_stack(
         [[-1, 1, -1, 1], [-1, 1, 1, -1], [1, -1, -1, 1], (pay - pay.mean()) / pay.std()]
     )
 
-    _, rows = fit_table(config)
-    at_another_site = fit_table(configure(text()))[0].read(config.data.path, labelled=True)
+    _, rows = fit_table(data)
+    at_another_site = fit_table(configure(text()))[0].read(data.path, labelled=True)
     for x, y in ((rows.x, rows.y), at_another_site):
         np.testing.assert_allclose(x, expected, atol=1e-6)
         assert y.tolist() == [0, 1, 1, 0]
@@ -186,7 +190,7 @@ def test_the_sheet_and_the_encoding_can_be_named(configure):
     assert len(fit_table(configure(workbook(A=[HEADER, *ROWS], B=[HEADER, *ROWS * 2]), sheet="b"))[1]) == 8
     assert (
         "was read as Windows-1252"
-        in read_table(Path(configure(SAVED_AS["windows"]).data.path), [], Dialect()).notes[0]
+        in read_table(Path(configure(SAVED_AS["windows"]).path), [], Dialect()).notes[0]
     )
     russian = text().replace("Zürich", "Москва").encode("cp1251")
     assert "City = Москва" in fit_table(configure(russian, encoding="cp1251"))[0].feature_names
@@ -201,7 +205,7 @@ def test_numbers_can_be_declared_categories(configure):
 
 def test_empty_and_unknown_cells_are_filled_with_a_warning(configure, caplog):
     encoder, _ = fit_table(configure(text()))
-    new = configure("Age,City,Net pay\n,Lima,10\n30,,10\n").data.path
+    new = configure("Age,City,Net pay\n,Lima,10\n30,,10\n").path
     x, y = encoder.read(new, labelled=False)
     assert y is None and encoder.original_units(x) == [[40, "", 10], [30, "", 10]]
     assert (
@@ -211,7 +215,7 @@ def test_empty_and_unknown_cells_are_filled_with_a_warning(configure, caplog):
 
 def test_a_label_that_the_validation_file_lacks_is_refused_only_for_training(configure):
     encoder, _ = fit_table(configure(text()))
-    new = configure(text().replace("well", "unsure", 1)).data.path
+    new = configure(text().replace("well", "unsure", 1)).path
     assert len(encoder.read(new, labelled=False)[0]) == 4
     with pytest.raises(InputError, match='row 3, column "Outcome": "unsure" is not among the classes'):
         encoder.read(new, labelled=True)
@@ -223,28 +227,28 @@ def patients(count):
 
 def test_columns_that_identify_rows_are_warned_about(configure):
     content = text(["number", "name", "dose", "Outcome"], patients(200))
-    found = load_scenario(configure(content))
+    found = scenario(configure(content))
     assert [note.split('"')[1] for note in found.notes if "looks like a row id" in note] == ["number", "name"]
     assert b"name 1" not in found.encoder.to_bytes()
-    assert load_scenario(configure(content, ignore=["number", "name"])).notes == []
+    assert scenario(configure(content, ignore=["number", "name"])).notes == []
 
 
 def test_only_validation_rows_shape_the_encoder(configure):
     rows = [[at, "north", "ab"[at % 2]] for at in range(200)]
-    before = load_scenario(configure(text(["n", "side", "Outcome"], rows), partition="iid"))
+    before = scenario(configure(text(["n", "side", "Outcome"], rows), partition="iid"))
     kept = {round(n) for n, _ in before.encoder.original_units(before.validation.x)}
     changed = [row if row[0] in kept else [-9999, "secret", row[2]] for row in rows]
-    after = load_scenario(configure(text(["n", "side", "Outcome"], changed), partition="iid"))
+    after = scenario(configure(text(["n", "side", "Outcome"], changed), partition="iid"))
     assert after.encoder.to_bytes() == before.encoder.to_bytes()
     assert "secret" not in str(after.notes)
 
 
 def test_a_changed_file_is_read_again(configure):
-    config = configure(text())
-    assert len(fit_table(config)[1]) == 4
-    with open(config.data.path, "w", encoding="utf-8") as file:
+    data = configure(text())
+    assert len(fit_table(data)[1]) == 4
+    with open(data.path, "w", encoding="utf-8") as file:
         file.write(text(rows=ROWS * 2))
-    assert len(fit_table(config)[1]) == 8
+    assert len(fit_table(data)[1]) == 8
 
 
 def test_a_table_of_many_blocks_keeps_its_rows_in_order(tmp_path, monkeypatch):

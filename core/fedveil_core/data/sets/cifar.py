@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import io
 import lzma
-import os
 import pickletools
 import re
 import tarfile
@@ -22,7 +21,7 @@ from PIL import Image
 from fedveil_core.data.dataset import Dataset
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.storage.cache import Stamp, cache_folder
-from fedveil_core.storage.files import write_atomically
+from fedveil_core.storage.files import reading, write_atomically
 
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 
@@ -54,27 +53,22 @@ def find_cifar(path: Path) -> list[Path]:
 def read_cifar(source: Path, files: Sequence[Stamp]) -> Dataset:
     """Decoding 60,000 image files is slow, so their pixels are kept in the cache folder."""
     packed = len(files) == 1 and not _IMAGE.fullmatch(files[0].path.as_posix())
-    try:
+    with reading(source):
         if packed:
             with files[0].path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256")
+            members = _unpack(files[0].path)
         else:
             digest = hashlib.sha256(repr(list(files)).encode())
+            members = ((image.path.as_posix(), image.path.read_bytes()) for image in files)
         cached = cache_folder() / f"images-v{_CACHE_FORMAT}" / f"{digest.hexdigest()[:32]}.safetensors"
-        if (arrays := _load(cached)) is None:
-            members = (
-                _unpack(files[0].path)
-                if packed
-                else ((f.path.as_posix(), f.path.read_bytes()) for f in files)
-            )
-            arrays = _decode(source, members, cached)
-    except (tarfile.TarError, gzip.BadGzipFile, EOFError, lzma.LZMAError, zlib.error) as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(
-            f"{source} is damaged, or is not a tar archive ({cause}). Download it again."
-        ) from error
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename or source}: {error.strerror or error}.") from error
+        try:
+            arrays = _load(cached) or _decode(source, members, cached)
+        except (tarfile.TarError, gzip.BadGzipFile, EOFError, lzma.LZMAError, zlib.error) as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(
+                f"{source} is damaged, or is not a tar archive ({cause}). Download it again."
+            ) from error
     training = int(arrays["training"][0])
     return Dataset(
         arrays["images"],
@@ -124,10 +118,8 @@ def _decode(source: Path, members: Iterator[tuple[str, bytes]], cached: Path) ->
         training = len(labels) - len(batches["test_batch"][1])
     elif pictures:
         keys = sorted(pictures)
-        images, labels = (
-            np.array([pictures.pop(key) for key in keys]),
-            np.array([key[1] for key in keys], np.uint8),
-        )
+        images = np.array([pictures.pop(key) for key in keys])
+        labels = np.array([label for _, label, _ in keys], np.uint8)
         training = sum(not is_test for is_test, _, _ in keys)
     else:
         raise _not_cifar(source)
@@ -140,7 +132,7 @@ def _decode(source: Path, members: Iterator[tuple[str, bytes]], cached: Path) ->
     if not batches:
         # A cache that cannot be written only costs time.
         with suppress(OSError, FedveilError):
-            os.makedirs(cached.parent, exist_ok=True)
+            cached.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(cached, safetensors.numpy.save({**arrays, "crc": np.array([_crc(arrays)])}))
     return arrays
 

@@ -53,17 +53,13 @@ def read_mnist(files: Sequence[Path]) -> Dataset:
         if y.max() > 9:
             raise InputError(f"{label_file} is not MNIST's: it has the label {y.max()}, and digits end at 9.")
     both = len(images) == 2
-    notes = (
-        ()
-        if both
-        else (f"MNIST was read from {files[0].name} alone; all rows come from its {len(x):,} images.",)
-    )
+    note = f"MNIST was read from {files[0].name} alone; all rows come from its {len(x):,} images."
     return Dataset(
         np.concatenate(images)[:, None],
         np.concatenate(labels).astype(np.int64),
         list("0123456789"),
         test_start=len(images[0]) if both else None,
-        notes=notes,
+        notes=() if both else (note,),
     )
 
 

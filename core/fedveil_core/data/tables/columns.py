@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config.data import DataConfig
@@ -34,6 +35,7 @@ class Column:
 
 
 def find_classes(table: Table, label: str) -> list[str]:
+    """Return the classes in the column `label`, sorted by name, or by value if all are integers."""
     cells = table.column(label, asked_by="data.label")
     counts = cells.categories(np.arange(len(table)))
     if not 2 <= len(counts) <= MAX_CLASSES:
@@ -162,3 +164,18 @@ def read_columns(table: Table, columns: Sequence[Column], rows: Ints, notes: lis
                 )
         at += len(column.feature_names)
     return matrix
+
+
+def read_pixels(table: Table, names: Sequence[str], rows: Ints) -> NDArray[np.uint8]:
+    """Return `rows` of the columns `names`, which must hold whole numbers from 0 to 255."""
+    pixels = np.empty((len(rows), len(names)), np.uint8)
+    for at, name in enumerate(names):
+        cells = table.column(name, asked_by=f"a model of images with the columns {names[0]} to {names[-1]}")
+        levels = table.numbers(cells, rows)
+        if len(wrong := rows[~((levels >= 0) & (levels <= 255) & (levels % 1 == 0))]):
+            raise InputError(
+                f"{table.where(wrong[0], cells)}: a pixel is a whole number from 0 to 255, "
+                f"not {quoted(cells.text(wrong[0]))}."
+            )
+        pixels[:, at] = levels
+    return pixels

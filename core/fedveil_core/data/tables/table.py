@@ -163,7 +163,7 @@ def _data_rows(path: Path, records: Records, notes: list[str]) -> Iterator[tuple
     header, width, first_row, comments = records.header, len(records.header), records.first_row, 0
     for block in records.blocks:
         # Three cells show that a row is an ordinary one, as nearly all are.
-        ends = block[:, [0, -2, -1]].tolist()
+        ends = zip(block[:, 0], block[:, -2], block[:, -1], strict=True)
         keep = [
             last not in (None, "", header[-1]) and first[:1].isalnum() and not rest
             for first, last, rest in ends
