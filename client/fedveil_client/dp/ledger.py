@@ -33,7 +33,7 @@ class Ledger:
     def __init__(self, path: Path, plan: PrivacyPlan, *, name: str) -> None:
         self._path, self._plan, self._name = path, plan, name
         self._terms = {"mechanism": plan.mechanism, "sample_rate": plan.sample_rate, "steps": plan.steps}
-        # The slack absorbs another machine's rounding of exp(); the accountant's margin covers it.
+        # The slack absorbs another machine's rounding of exp(); the plan's margin covers it.
         self._planned = plan.worst_sigmas() * (1 - 1e-12)
         self._releases: list[dict[str, Any]] = []
         self._refresh()
@@ -42,9 +42,12 @@ class Ledger:
     def epsilon(self) -> float:
         """The ε of the releases so far."""
         self._refresh()
-        sigmas = _sigmas(self._releases)
-        epsilon = self._plan.epsilon_of(sigmas=sigmas)
-        return min(epsilon, self._plan.epsilon) if self._within_plan(sigmas) else epsilon
+        epsilon = self._plan.epsilon_of(sigmas=_sigmas(self._releases))
+        return (
+            min(epsilon, self._plan.epsilon)
+            if self._releases and self._within_plan(self._releases)
+            else epsilon
+        )
 
     def charge(self, round_number: int) -> float:
         """Put one more release on disk and return the σ that it must use, or raise `BudgetExhausted`."""
@@ -56,7 +59,7 @@ class Ledger:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 self._refresh()
                 releases = [*self._releases, {"round": int(round_number), "sigma": sigma}]
-                if not self._within_plan(_sigmas(releases)):
+                if not self._within_plan(releases):
                     raise BudgetExhausted(
                         f"{self._name} refuses round {round_number}: after {len(self._releases)} updates, "
                         f"its budget of ε = {self._plan.epsilon:.4g} at δ = {self._plan.delta:g} does not "
@@ -66,9 +69,13 @@ class Ledger:
         self._releases = releases
         return sigma
 
-    def _within_plan(self, sigmas: Floats) -> bool:
-        fits = len(sigmas) <= len(self._planned)
-        return fits and bool(np.all(np.sort(sigmas) >= self._planned[: len(sigmas)]))
+    def _within_plan(self, releases: list[dict[str, Any]]) -> bool:
+        # Another version of the accountant may have calibrated a slightly lower σ₀ for the same target.
+        # A ledger that began with it is held to that schedule, as long as the plan's ε bounds it too.
+        scale = min(1.0, releases[0]["sigma"] / self._plan.sigma_in(releases[0]["round"]))
+        if len(releases) > len(self._planned) or (scale < 1 and not self._plan.holds_at(scale=scale)):
+            return False
+        return bool(np.all(np.sort(_sigmas(releases)) >= scale * self._planned[: len(releases)]))
 
     def _write(self, releases: list[dict[str, Any]]) -> None:
         content = {"format": FORMAT, **self._terms, "releases": releases}

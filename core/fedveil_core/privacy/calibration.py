@@ -19,6 +19,7 @@ def calibrate(
 
     Only a σ whose ε was computed and met the target is returned, so the result cannot overshoot even
     where `epsilon_at` is not quite monotonic. It has five digits, so that it can be quoted in full.
+    Another root finder would stop at another σ, and so change the noise of runs that are under way.
     """
     too_little, enough = 0.0, math.inf
     sigma = min(max(_five_digits(first_guess), least_sigma), most_sigma)

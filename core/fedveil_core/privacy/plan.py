@@ -10,12 +10,14 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.config.dp import MAX_SIGMA, MIN_SIGMA, DpConfig
 from fedveil_core.errors import InputError
-from fedveil_core.privacy.accounting import compose_epsilon
 from fedveil_core.privacy.calibration import calibrate
 
 _PROTECTS = {"dp-sgd": "one row of a client's data", "update": "a client's whole data set"}
 _MEANINGLESS_EPSILON = 20
 _LARGE_DELTA = 1e-3
+
+_MARGIN = 1.01
+"""Keeps the stated ε above that of any other accountant that errs upwards, such as an auditor's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +50,18 @@ class PrivacyPlan:
 
     def epsilon_of(self, *, sigmas: Floats) -> float:
         """The ε, at `delta`, of one update at each of these noise levels."""
+        # dp-accounting takes a second to import, which a run without DP should not pay.
+        from fedveil_core.privacy.accounting import compose_epsilon
+
         # Two clipped updates can be twice the clip norm apart; a row moves a sum by at most the norm.
         sensitivity = 2 if self.mechanism == "update" else 1
-        return compose_epsilon(
+        return _MARGIN * compose_epsilon(
             sigmas=sigmas / sensitivity, steps=self.steps, sample_rate=self.sample_rate, delta=self.delta
         )
+
+    def holds_at(self, *, scale: float) -> bool:
+        """Whether the margin in `epsilon` covers the same run with all its noise multiplied by `scale`."""
+        return scale > 0.9 and self.epsilon_of(sigmas=scale * self.worst_sigmas()) <= _MARGIN * self.epsilon
 
 
 def plan_privacy(config: Config) -> PrivacyPlan | None:
