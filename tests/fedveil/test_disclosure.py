@@ -23,6 +23,7 @@ SECURITY = (ROOT / "docs/security/what-each-party-learns.md").read_text()
 RUNS = {
     "rows": {"aggregation.rule": "fbs", "planes.disclosure": "rows", "clients": 3},
     "sums": {"aggregation.rule": "fbs", "planes.disclosure": "sums", "clients": 3},
+    "products": {"aggregation.rule": "support.rules:Projecting", "clients": 3},
     "bulyan": {"aggregation.rule": "bulyan", "clients": 7, "model.hidden": 64},
 }
 _trials = {}
@@ -53,6 +54,7 @@ def documented_disclosures():
     [
         ("rows", {"admission", "plane-rows", "plane-distances", "aggregate"}),
         ("sums", {"admission", "plane-sums", "aggregate"}),
+        ("products", {"admission", "inner-products", "aggregate"}),
         ("bulyan", {"admission", "distances", "statistic"}),
     ],
 )
@@ -67,6 +69,7 @@ def test_the_disclosure_log_is_what_the_security_page_says(tmp_path, run, kinds)
     symbols = {
         "n": trial.config.clients,
         "c": 2,
+        "p": 3,
         "V": len(trial.scenario.validation),
         "k": len(sums[0].block_totals),
     }
@@ -181,9 +184,9 @@ def sources_with(pattern):
     }
 
 
-def test_only_the_key_holders_package_mentions_a_secret_key():
-    touching = sources_with(r"secret_key|SecretKey|Decryptor|KeyGenerator")
-    assert {path.parent.name for path in touching} == {"keyholder"}
+def test_only_the_decryptor_mentions_a_secret_key():
+    touching = sources_with(r"secret_key|SecretKey|sealapi\.Decryptor|KeyGenerator")
+    assert touching == {ROOT / "crypto/fedveil_crypto/keyholder/decryptor.py"}
 
 
 def test_no_file_is_unpickled_and_only_the_links_to_workers_carry_pickles():
