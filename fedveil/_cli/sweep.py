@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,15 @@ from fedveil._cli.sweep_checks import CellCheck
 from fedveil._report import units, write_report
 from fedveil._run.display import console, progress_bar
 from fedveil._run.runner import experiment
-from fedveil_bench.sweep.data_files import pack
+from fedveil_bench.sweep.data_files import pack_data
 from fedveil_bench.sweep.grid import PRESETS, Cell, read_cells
 from fedveil_bench.sweep.results import RESULTS, write_results
 from fedveil_bench.sweep.runner import CELLS, finished_cells, run_cells
 from fedveil_core.config.loading import find_toml
 from fedveil_core.data.sources import local_copies
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.parallel.cluster import cluster_pool
-from fedveil_core.parallel.local import WorkerPool, usable_cores
+from fedveil_core.parallel import open_executor
+from fedveil_core.parallel.local import usable_cores
 from fedveil_core.storage.files import writing
 from fedveil_core.storage.folders import claim_folder
 
@@ -57,17 +56,8 @@ def run_sweep(
         left = [cell for cell in possible if cell.digest not in finished]
         console().print(f"{len(possible)} cells, {len(left)} still to run -> {folder}", soft_wrap=True)
         try:
-            if left and scheduler is not None:
-                packed, files = pack(left)
-                with cluster_pool(scheduler, files=files) as cluster:
-                    sent = f", with {units.size(sum(map(len, files.values())))} of data" if files else ""
-                    console().print(
-                        f"Sent to {scheduler}{sent}; cells start as workers are free.", soft_wrap=True
-                    )
-                    _run(packed, folder, cluster, errors)
-            elif left:
-                with WorkerPool(min(jobs or usable_cores(), len(left))) as pool:
-                    _run(left, folder, pool, errors)
+            if left:
+                _run(left, folder, errors, jobs or usable_cores(), scheduler)
         finally:
             write_results(folder, cells, errors)
         console().print(f"Report: {write_report(folder)}", soft_wrap=True)
@@ -78,22 +68,23 @@ def run_sweep(
         )
 
 
-def _run(cells: list[Cell], folder: Path, pool: Executor, errors: dict[str, str]) -> None:
-    start, done = time.monotonic(), 0
-    with progress_bar("cells", len(cells)) as advance:
-
-        def on_done(cell: Cell, error: str, untrained: str | None) -> None:
-            nonlocal done
-            done += 1
-            if error:
-                errors[cell.digest] = error
+def _run(cells: list[Cell], folder: Path, errors: dict[str, str], jobs: int, scheduler: str | None) -> None:
+    """Run the cells, and add to `errors`, by digest, why one failed."""
+    cells, files = (cells, {}) if scheduler is None else pack_data(cells)
+    with (
+        open_executor(jobs, scheduler, files=files, await_first_worker=True) as executor,
+        progress_bar("cells", len(cells)) as advance,
+    ):
+        if scheduler is not None:
+            sent = f", with {units.size(sum(map(len, files.values())))} of data" if files else ""
+            console().print(f"Sent to {scheduler}{sent}; cells start as workers are free.", soft_wrap=True)
+        start = time.monotonic()
+        for done, (cell, error, untrained) in enumerate(run_cells(cells, folder, experiment, executor), 1):
             minutes = (time.monotonic() - start) / done * (len(cells) - done) / 60
-            outcome = f"FAILED: {error}" if error else f"{minutes:.1f} min left"
-            if untrained:
-                outcome = f"UNTRAINED: {untrained}"
+            outcome = f"UNTRAINED: {untrained}" if untrained else f"{minutes:.1f} min left"
+            if error:
+                errors[cell.digest], outcome = error, f"FAILED: {error}"
             advance(done, f"{done}/{len(cells)}  {_describe(cell)}  {outcome}")
-
-        run_cells(cells, folder, experiment, pool, on_done)
 
 
 def _describe(cell: Cell) -> str:

@@ -1,5 +1,10 @@
-"""A Dask cluster on 127.0.0.1 for tests: `from dask_cluster import dask_cluster  # noqa: F401`."""
+"""Dask clusters on 127.0.0.1 for tests."""
 
+import os
+import signal
+import subprocess
+import sys
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -24,8 +29,57 @@ def loopback_cluster(folder, **options):
         yield cluster
 
 
+class ClusterProcess:
+    """A scheduler and one worker in a process that a test can kill or freeze, and start again."""
+
+    def __init__(self, folder):
+        self._folder, self._process, self.address = folder, None, "tcp://127.0.0.1:0"
+
+    def restore(self):
+        """Undo whatever a test has done to it."""
+        if self._process is not None and self._process.poll() is None:
+            self._process.send_signal(signal.SIGCONT)
+            self.scale(1)
+            return
+        command = [sys.executable, "-P", __file__, self._folder, self.address.rpartition(":")[2]]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.address = self._process.stdout.readline().strip()
+
+    def kill(self):
+        if self._process is not None:
+            with self._process:
+                self._process.kill()
+
+    def freeze(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def scale(self, workers):
+        print(workers, file=self._process.stdin, flush=True)
+        self._process.stdout.readline()
+
+
 @pytest.fixture(scope="module")
-def dask_cluster(tmp_path_factory):
-    """Its address is `dask_cluster.scheduler_address`."""
-    with loopback_cluster(tmp_path_factory.mktemp("dask")) as cluster:
-        yield cluster
+def shared_cluster_process(tmp_path_factory):
+    pytest.importorskip("distributed", reason="dask is not installed")
+    cluster = ClusterProcess(tmp_path_factory.mktemp("dask"))
+    yield cluster
+    cluster.kill()
+
+
+@pytest.fixture
+def cluster_process(shared_cluster_process):
+    """Import `shared_cluster_process` with it."""
+    shared_cluster_process.restore()
+    return shared_cluster_process
+
+
+if __name__ == "__main__":
+    options = {"n_workers": 1, "processes": False, "protocol": "tcp://", "scheduler_port": int(sys.argv[2])}
+    with loopback_cluster(sys.argv[1], **options) as cluster:
+        print(cluster.scheduler_address, flush=True)
+        for line in sys.stdin:
+            cluster.scale(int(line))
+            while len(cluster.scheduler.workers) != int(line):
+                time.sleep(0.01)
+            print(flush=True)
+        os._exit(0)

@@ -12,7 +12,7 @@ from fedveil_core.errors import InputError
 MOST_BYTES = 1 << 30
 
 
-def pack(cells: Sequence[Cell]) -> tuple[list[Cell], dict[str, bytes]]:
+def pack_data(cells: Sequence[Cell]) -> tuple[list[Cell], dict[str, bytes]]:
     """Return the cells with a relative `data.path`, and the contents of the files, by relative path."""
     moved: dict[tuple[str, str], Path] = {}
     files: dict[str, Path] = {}

@@ -40,9 +40,12 @@ def read_cells(
     check: Callable[[Config], None],
     copies: Mapping[str, Path] | None = None,
 ) -> list[Cell]:
-    """An override of a key that the grid varies replaces its list; a list of values is allowed.
+    """Return the cells of the sweep file at `path`, in the order of its grid.
 
-    `copies` gives, by data set, the `data.path` of cells that have none.
+    Args:
+        overrides: Values by dotted key. A list is an axis, and replaces the grid's list for that key.
+        check: Raises `InputError` for a config that cannot run, which becomes that cell's refusal.
+        copies: By data set, the `data.path` of cells that have none.
     """
     tables = read_toml(path)
     for name in tables.keys() - _TABLES:

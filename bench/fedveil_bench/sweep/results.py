@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +50,10 @@ _MEASURES = {
 
 
 def write_results(folder: Path, cells: Sequence[Cell], errors: Mapping[str, str]) -> None:
-    """`errors` says, by digest, why a cell failed."""
+    """Write a row for each cell, finished or not. `errors` says, by digest, why a cell failed."""
     summaries = finished_cells(folder)
     varied = list(dict.fromkeys(key for cell in cells for key in cell.settings))
-    text = io.StringIO()
-    table = csv.writer(text, lineterminator="\n")
-    table.writerow([*varied, "status", *_MEASURES, "error", "digest", "format"])
+    rows: list[list[Any]] = [[*varied, "status", *_MEASURES, "error", "digest", "format"]]
     for cell in cells:
         values = flatten(cell.config.model_dump()) if cell.config else cell.settings
         stored, error = summaries.get(cell.digest, {}), cell.refusal or errors.get(cell.digest, "")
@@ -64,14 +62,17 @@ def write_results(folder: Path, cells: Sequence[Cell], errors: Mapping[str, str]
         if (reason := why_untrained(stored)) is not None:
             status, error = UNTRAINED, reason
         row = [*map(values.get, varied), status, *map(summary.get, _MEASURES.values()), error]
-        table.writerow([*map(_inert, row), cell.digest, FORMAT])
-    write_atomically(folder / RESULTS, text.getvalue())
+        rows.append([*map(_escape_formula, row), cell.digest, FORMAT])
+    write_csv(folder / RESULTS, rows)
 
 
-def _inert(value: Any) -> Any:
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    write_atomically(path, text.getvalue())
+
+
+def _escape_formula(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        else value
-    )
+    formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if formula else value

@@ -1,10 +1,9 @@
 """summary.csv: the runs of results.csv, pooled over seeds and folds, and paired with the oracle's."""
 
 import csv
-import io
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -12,10 +11,10 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from fedveil_bench.sweep.results import FINISHED, RESULTS, UNTRAINED
+from fedveil_bench.sweep.results import FINISHED, RESULTS, UNTRAINED, write_csv
 from fedveil_bench.sweep.runner import FORMAT
 from fedveil_core.errors import InputError
-from fedveil_core.storage.files import require_format, write_atomically
+from fedveil_core.storage.files import require_format
 
 SUMMARIES = "summary.csv"
 ACCURACY, GAP = "test_accuracy", "oracle_gap"
@@ -28,7 +27,7 @@ _REQUIRED = (*_NOT_MEASURES, ACCURACY)
 
 @dataclass(frozen=True)
 class Row:
-    """A row of results.csv. `settings` are its cells as written, where a formula is already disarmed."""
+    """A row of results.csv. `settings` are its cells as written, where a formula is already escaped."""
 
     settings: dict[str, str]
     status: str
@@ -77,6 +76,7 @@ class Group:
 
 
 def read_results(folder: Path) -> list[Row]:
+    """Read the results.csv of a sweep's folder, and refuse one that is damaged."""
     path = folder / RESULTS
     if not path.exists():
         raise InputError(f"{folder} has no {RESULTS} yet. Run the sweep's command again; it resumes.")
@@ -97,7 +97,7 @@ def summarise(rows: Sequence[Row]) -> list[Group]:
     for row in rows:
         pooled[tuple(item for item in row.settings.items() if item[0] not in _REPEATS)].append(row)
         if row.settings.get(RULE) == "oracle" and ACCURACY in row.measures:
-            oracles[_as_the_oracle_sees(row)].append(row)
+            oracles[_oracle_key(row)].append(row)
 
     groups = []
     for settings, planned in pooled.items():
@@ -106,7 +106,7 @@ def summarise(rows: Sequence[Row]) -> list[Group]:
         for run in runs:
             for name, value in run.measures.items():
                 values[name].append(value)
-            if peers := oracles.get(_as_the_oracle_sees(run)):
+            if peers := oracles.get(_oracle_key(run)):
                 nearest = max(peers, key=lambda peer: len(peer.settings.items() & run.settings.items()))
                 values[GAP].append(run.measures[ACCURACY] - nearest.measures[ACCURACY])
         if runs:
@@ -118,13 +118,9 @@ def summarise(rows: Sequence[Row]) -> list[Group]:
 def write_summaries(folder: Path, groups: Sequence[Group]) -> None:
     found = [name for group in groups for name in group.estimates if name not in ("epsilon", "delta")]
     measures = list(dict.fromkeys([ACCURACY, GAP, *found]))
-    rows = [dict(_cells(group, measures)) for group in groups]
-    text = io.StringIO()
-    columns = rows[0] if rows else dict(_cells(Group({}, [], 0, {}), measures))
-    table = csv.DictWriter(text, list(columns), lineterminator="\n")
-    table.writeheader()
-    table.writerows(rows)
-    write_atomically(folder / SUMMARIES, text.getvalue())
+    rows = [_columns(group, measures) for group in groups]
+    header = rows[0] if rows else _columns(Group({}, [], 0, {}), measures)
+    write_csv(folder / SUMMARIES, [header, *(row.values() for row in rows)])
 
 
 def _row(header: list[str], line: list[str], where: str) -> Row:
@@ -134,11 +130,8 @@ def _row(header: list[str], line: list[str], where: str) -> Row:
     require_format(int(cells["format"]) if cells["format"].isdecimal() else None, FORMAT, where)
     measures = {}
     for name, text in cells.items():
-        if (
-            name in varied
-            or name in _NOT_MEASURES
-            or not (text or (name == ACCURACY and cells["status"] in FINISHED))
-        ):
+        required = name == ACCURACY and cells["status"] in FINISHED
+        if name in varied or name in _NOT_MEASURES or not (text or required):
             continue
         try:
             measures[name] = float(text)
@@ -151,28 +144,24 @@ def _row(header: list[str], line: list[str], where: str) -> Row:
     return Row(settings, cells["status"], measures, private, cells["error"], cells["digest"])
 
 
-def _as_the_oracle_sees(row: Row) -> tuple[str, ...]:
-    """The oracle drops the attackers, so their number matters to it, but not what they do."""
+def _oracle_key(row: Row) -> tuple[str, ...]:
+    """What pairs a run with the oracle's. It drops the attackers, so only their number matters to it."""
     attackers = "0" if row.settings.get(ATTACK) == "none" else row.settings.get("attack.clients", "some")
     ignored = ("aggregation.", "attack.", "planes.", "model.generator")
     return attackers, *(value for key, value in row.settings.items() if not key.startswith(ignored))
 
 
-def _cells(group: Group, measures: list[str]) -> Iterator[tuple[str, Any]]:
-    yield from group.settings.items()
-    yield from (("runs", len(group.runs)), ("missing", group.missing))
+def _columns(group: Group, measures: list[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {**group.settings, "runs": len(group.runs), "missing": group.missing}
     for name in measures:
         found = group.estimates.get(name)
-        yield f"{name}_mean", found and found.mean
-        for end, sign in (("low", -1), ("high", 1)):
-            yield (
-                f"{name}_{end}",
-                found.mean + sign * found.margin if found and found.margin is not None else None,
-            )
+        row[f"{name}_mean"] = found and found.mean
+        row[f"{name}_low"] = found.mean - found.margin if found and found.margin is not None else None
+        row[f"{name}_high"] = found.mean + found.margin if found and found.margin is not None else None
         if name in (ACCURACY, GAP):
-            yield f"{name}_worst", found and found.least
+            row[f"{name}_worst"] = found and found.least
         if name == GAP:
-            yield "oracle_pairs", found.count if found else 0
+            row["oracle_pairs"] = found.count if found else 0
     for name in ("epsilon", "delta"):
-        yield name, group.estimates[name].most if name in group.estimates else None
-    yield from (("private", group.private), ("format", FORMAT), ("untrained", group.untrained))
+        row[name] = group.estimates[name].most if name in group.estimates else None
+    return row | {"private": group.private, "format": FORMAT, "untrained": group.untrained}

@@ -1,6 +1,7 @@
 import csv
+import functools
 import os
-from concurrent.futures import CancelledError, Executor, Future
+from concurrent.futures import Executor, Future
 
 import pytest
 
@@ -9,9 +10,11 @@ from fedveil._cli.sweep import run_sweep
 from fedveil._run.preflight import check_config
 from fedveil._run.runner import experiment
 from fedveil_bench.sweep.grid import PRESETS, read_cells
+from fedveil_bench.sweep.runner import _in_a_temporary_folder
 from fedveil_core.config import parse_settings
 from fedveil_core.data.sets.diabetes import COLUMNS, LABEL
 from fedveil_core.errors import FedveilError, InputError
+from fedveil_core.parallel import ClusterLost
 
 BASE = '[base]\nrounds = 1\nclients = 3\nencryption.scheme = "none"\naggregation.rule = "fedavg"\n'
 TABLE = 'data = { name = "table", path = "rows.csv", label = "y" }\n'
@@ -53,7 +56,7 @@ class Bench:
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     made = Bench(tmp_path)
-    monkeypatch.setattr(sweep, "WorkerPool", lambda jobs: Inline())
+    monkeypatch.setattr(sweep, "open_executor", lambda *_, **__: Inline())
     monkeypatch.setattr(sweep, "experiment", made.experiment)
     return made
 
@@ -106,7 +109,7 @@ def test_a_cell_that_diverges_is_shown_as_untrained_and_is_not_run_again(bench, 
 
 def test_a_lost_scheduler_is_named_once_and_leaves_the_cells_pending(bench):
     def cancel(config):
-        raise CancelledError
+        raise ClusterLost("the scheduler was lost")
 
     bench.before_cell = cancel
     with pytest.raises(FedveilError, match="scheduler was lost"):
@@ -134,14 +137,17 @@ def test_an_interrupted_sweep_repeats_no_finished_cell(bench):
 
 @pytest.mark.parametrize("splits", ['"data.name" = ["breast-cancer", "synthetic"]', "seed = [0, 1]"])
 def test_cells_run_mixed_within_each_split_and_the_rows_keep_the_grids_order(bench, monkeypatch, splits):
-    started = []
+    # Only the order matters here, so all cells share the first one's result.
+    started, first, once = [], [], functools.cache(_in_a_temporary_folder)
 
     class Recording(Inline):
-        def submit(self, fn, experiment, config):
+        def submit(self, fn, run):
+            [config] = run.args
+            first.append(run)
             started.append(((config.data.name, config.seed), config.model.hidden - 1))
-            return super().submit(fn, experiment, config)
+            return super().submit(once, first[0])
 
-    monkeypatch.setattr(sweep, "WorkerPool", lambda jobs: Recording())
+    monkeypatch.setattr(sweep, "open_executor", lambda *_, **__: Recording())
     widths = list(range(1, 13))
     rows = bench.sweep(f'{BASE}[grid]\n"model.hidden" = {widths}\n{splits}')
     assert {place // 4 for _, place in started[:3]} == {0, 1, 2}

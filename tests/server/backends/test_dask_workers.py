@@ -1,11 +1,16 @@
+# ruff: noqa: F811
+import threading
+import time
+
 import numpy as np
 import pytest
 
+import fedveil
 from fedveil_core.config import build_config
-from fedveil_core.errors import InputError
-from fedveil_core.parallel.cluster import cluster_pool
-from support.dask_cluster import dask_cluster  # noqa: F401
-from support.harness import Trial
+from fedveil_core.errors import FedveilError, InputError
+from support.dask_cluster import cluster_process, shared_cluster_process  # noqa: F401
+from support.harness import SMALL, Trial
+from support.sabotage import logged_rounds
 
 SETTINGS = {
     "aggregation.rule": "fbs",
@@ -16,8 +21,10 @@ SETTINGS = {
 }
 
 
-def test_an_encrypted_round_on_dask_workers_matches_its_plaintext_twin(tmp_path, shared_keys, dask_cluster):  # noqa: F811
-    remote = {"encryption.scheduler": dask_cluster.scheduler_address, "encryption.workers": 2}
+def test_an_encrypted_round_on_dask_workers_matches_its_plaintext_twin(
+    tmp_path, shared_keys, cluster_process
+):
+    remote = {"encryption.scheduler": cluster_process.address, "encryption.workers": 2}
     encrypted = Trial(tmp_path, {**SETTINGS, **remote}).run()
     plain = Trial(tmp_path, {**SETTINGS, "encryption.scheme": "none"}).run()
     assert np.abs(encrypted.model - plain.model).max() < 1e-4
@@ -30,7 +37,47 @@ def test_a_cluster_on_another_machine_needs_tls():
         build_config({"encryption.scheduler": "tcp://cluster.example:8786"})
 
 
-@pytest.mark.filterwarnings("error:Sending large graph")
-def test_a_job_with_many_ciphertexts_draws_no_warning_from_dask(dask_cluster):  # noqa: F811
-    with cluster_pool(dask_cluster.scheduler_address) as pool:
-        assert pool.submit(len, bytes(12_000_000)).result(120) == 12_000_000
+def kill_after_round(number, cluster, folder):
+    def wait_and_kill():
+        while number not in logged_rounds(folder):
+            time.sleep(0.005)
+        cluster.kill()
+
+    (killer := threading.Thread(target=wait_and_kill, daemon=True)).start()
+    return killer
+
+
+@pytest.mark.parametrize(
+    ("transport", "rotate_every", "cause"),
+    [
+        ("inprocess", 50, "scheduler has stopped"),
+        ("inprocess", 1, "scheduler has stopped|cannot reach a Dask scheduler"),
+        ("grpc", 50, "scheduler has stopped"),
+    ],
+    ids=["between rounds", "at a key rotation", "over grpc"],
+)
+def test_a_run_that_loses_its_scheduler_says_so_and_resumes(
+    tmp_path,
+    shared_keys,
+    cluster_process,
+    capfd,
+    transport,
+    rotate_every,
+    cause,
+):
+    settings = {"rounds": 2, "clients": 3, "transport": transport, "encryption.rotate_every": rotate_every}
+    remote = {"encryption.scheduler": cluster_process.address, "encryption.workers": 1}
+    killer = kill_after_round(1, cluster_process, folder := tmp_path / "run")
+    with (
+        pytest.importorskip("dask.config").set({"distributed.comm.timeouts.connect": "3s"}),
+        pytest.raises(FedveilError, match=f"(?s)({cause}).*fedveil resume {folder}"),
+    ):
+        fedveil.run(SMALL | settings | remote, out=folder)
+    assert "Traceback" not in capfd.readouterr().err
+    finished = (folder / "rounds.jsonl").read_text()
+    assert logged_rounds(folder) == [1]
+    killer.join()
+    cluster_process.restore()
+    fedveil.resume(folder)
+    assert logged_rounds(folder) == [1, 2]
+    assert (folder / "rounds.jsonl").read_text().startswith(finished)

@@ -1,4 +1,4 @@
-"""Spreads workshop jobs over worker processes, since SEAL's calls hold the interpreter lock."""
+"""Spreads an evaluator's jobs over worker processes, since SEAL's calls hold the interpreter lock."""
 
 import os
 import platform
@@ -6,14 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from fedveil_core.costs import CostMeter, peak_memory
-from fedveil_core.parallel.cluster import cluster_pool
-from fedveil_core.parallel.local import WorkerPool
+from fedveil_core.parallel import open_executor
 from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
 
 T = TypeVar("T")
@@ -39,12 +37,9 @@ class EvaluatorPool:
         self._meter, self._ahead = meter, 2 * workers
         self._peaks: dict[str, int] = {}
         self._billed: dict[str, float] = {}
-        self._open = ExitStack()
         self._executor: Executor | None = None
-        if scheduler is not None:
-            self._executor = self._open.enter_context(cluster_pool(scheduler, partial(_equip, setup)))
-        elif workers:
-            self._executor = self._open.enter_context(WorkerPool(workers, partial(_equip, setup)))
+        if workers or scheduler is not None:
+            self._executor = open_executor(workers, scheduler, initializer=partial(_load_keys, setup))
         self._evaluator = None if self._executor else Evaluator(setup)
         # Keys load while the clients train.
         self._warming = [
@@ -57,7 +52,7 @@ class EvaluatorPool:
         return sum(self._peaks.values())
 
     def map(self, phase: str, job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        """Yield the results of a `Evaluator` method in order, keeping only a few in memory."""
+        """Yield the results of an `Evaluator` method in order, keeping only a few in memory."""
         if self._executor is None:
             yield from (job(self._evaluator, *each) for each in arguments)
             return
@@ -73,7 +68,8 @@ class EvaluatorPool:
             yield self._collect(phase, pending.popleft())
 
     def close(self) -> None:
-        self._open.close()
+        if self._executor is not None:
+            self._executor.shutdown()
 
     def _collect(self, phase: str, future: Future[tuple[T, _Usage]]) -> T:
         result, usage = future.result()
@@ -88,16 +84,16 @@ class EvaluatorPool:
         return result
 
 
-_equipped: tuple[Evaluator, float] | None = None
+_loaded: tuple[Evaluator, float] | None = None
 
 
-def _equip(setup: EvaluatorSetup) -> None:
-    global _equipped
-    _equipped = Evaluator(setup), time.process_time()
+def _load_keys(setup: EvaluatorSetup) -> None:
+    global _loaded
+    _loaded = Evaluator(setup), time.process_time()
 
 
 def _work(job: Callable[..., T], *arguments: Any) -> tuple[T, _Usage]:
-    assert _equipped is not None
-    evaluator, setup_cpu = _equipped
+    assert _loaded is not None
+    evaluator, setup_cpu = _loaded
     result = job(evaluator, *arguments)
     return result, _Usage(f"{platform.node()}/{os.getpid()}", setup_cpu, time.process_time(), peak_memory())
