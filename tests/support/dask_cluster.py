@@ -37,10 +37,11 @@ class ClusterProcess:
 
     def restore(self):
         """Undo whatever a test has done to it."""
-        if self._process is not None and self._process.poll() is None:
-            self._process.send_signal(signal.SIGCONT)
+        if self._process is not None and self._process.poll() is None and not self._frozen:
             self.scale(1)
             return
+        self.kill()
+        self._frozen = False
         command = [sys.executable, "-P", __file__, self._folder, self.address.rpartition(":")[2]]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.address = self._process.stdout.readline().strip()
@@ -51,6 +52,7 @@ class ClusterProcess:
                 self._process.kill()
 
     def freeze(self):
+        self._frozen = True
         self._process.send_signal(signal.SIGSTOP)
 
     def scale(self, workers):

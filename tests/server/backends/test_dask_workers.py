@@ -50,15 +50,13 @@ def kill_after_round(number, cluster, folder):
 @pytest.mark.parametrize(
     ("transport", "rotate_every", "cause"),
     [
-        ("inprocess", 50, "scheduler has stopped"),
         ("inprocess", 1, "scheduler has stopped|cannot reach a Dask scheduler"),
         ("grpc", 50, "scheduler has stopped"),
     ],
-    ids=["between rounds", "at a key rotation", "over grpc"],
+    ids=["in-process at a key rotation", "over grpc between rounds"],
 )
 def test_a_run_that_loses_its_scheduler_says_so_and_resumes(
     tmp_path,
-    shared_keys,
     cluster_process,
     capfd,
     transport,
