@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fedveil._aggregate import aggregate
     from fedveil._deploy.client import join
     from fedveil._run.runner import Result, resume, run
-    from fedveil_client.attacks.kinds import AttackContext
+    from fedveil_client.attacks.context import AttackContext
     from fedveil_core.errors import FedveilError, InputError
     from fedveil_server.cohort import Cohort
     from fedveil_server.rules import Decision, Rule
@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AttackContext": "fedveil_client.attacks.kinds",
+    "AttackContext": "fedveil_client.attacks.context",
     "Cohort": "fedveil_server.cohort",
     "Decision": "fedveil_server.rules",
     "FedveilError": "fedveil_core.errors",

@@ -49,9 +49,8 @@ class _LoopTrainer:
             return self._train(model, round_number)
         sigma = self._ledger.charge(round_number)
         # The guarantee rests on the clip norm alone, so it holds whatever the loop does with the rows.
-        return noisy_update(
-            self._train(model, round_number), clip=self._clip, sigma=sigma, random=SecureRandom()
-        )
+        update = self._train(model, round_number)
+        return noisy_update(update, clip=self._clip, sigma=sigma, random=SecureRandom())[0]
 
     def _train(self, model: Floats, round_number: int) -> Floats:
         network, predictor = self._network, slice(self._network.predictor_size)

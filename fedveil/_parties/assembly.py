@@ -93,7 +93,18 @@ class Site:
             self.state.mkdir(parents=True, exist_ok=True)
         # Only a simulated attacker has a second trainer: one for its true rows and one for its poisoned ones.
         ledger = self.state / ("privacy-poisoned.jsonl" if self._private else LEDGER)
-        self._private.append(PrivateTrainer(config, plan, self.network, rows, name=self.name, ledger=ledger))
+        self._private.append(
+            PrivateTrainer(
+                self.network,
+                rows,
+                config.training,
+                config.dp,
+                plan=plan,
+                seed=config.seed,
+                name=self.name,
+                ledger=ledger,
+            )
+        )
         return self._private[-1]
 
     def spent(self) -> float | None:

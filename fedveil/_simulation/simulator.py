@@ -15,7 +15,8 @@ from pathlib import Path
 from fedveil._parties.assembly import Federation, Site
 from fedveil._run.run_folder import client_folder
 from fedveil._simulation.metrics import validity
-from fedveil_client.attacks.kinds import AttackContext, make_attacker
+from fedveil_client.attacks.attacker import Attacker
+from fedveil_client.attacks.context import AttackContext
 from fedveil_client.dp import PrivateTrainer
 from fedveil_client.session import Client, Observe
 from fedveil_client.training.local import Trainer
@@ -56,7 +57,10 @@ def simulated_client(
         context = AttackContext(
             name, site.network, rows, billed_trainer, honest_updates, known, site.state.parent
         )
-        trainer = _Within(unbilled, make_attacker(config, context))
+        attacker = Attacker(
+            config.attack, context, training=config.training, seed=config.seed, plugin_config=config
+        )
+        trainer = _Within(unbilled, attacker)
     else:
         trainer = site.trainer(rows)
 

@@ -3,11 +3,10 @@
 import numpy as np
 from scipy.special import log_softmax, softmax
 
-from fedveil_client.training.local import LocalTrainer, inverse_cross_entropy
+from fedveil_client.attacks.context import Toolkit
+from fedveil_client.training.local import inverse_cross_entropy
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config
 from fedveil_core.data.rows import Rows
-from fedveil_core.models import Network
 
 _JUDGED_ROWS = 512
 
@@ -18,23 +17,22 @@ class AdaptiveAttack:
     Its generator stays honest, so that its counterfactuals earn it the benefit of the doubt.
     """
 
-    def __init__(
-        self, config: Config, network: Network, *, name: str, rows: Rows, mislabelled: Rows, validation: Rows
-    ) -> None:
-        self._network, self._validation = network, validation
+    def __init__(self, tools: Toolkit, *, length: float) -> None:
+        self._network, self._validation = tools.context.network, tools.context.validation
+        self._peers, self._length, rows = tools.peers, length, tools.context.rows
         self._own = rows.take(np.arange(min(len(rows), _JUDGED_ROWS)))
-        training, seed = config.training, config.seed
-        self._cover = LocalTrainer(network, validation, training, seed=seed, name=name)
+        self._cover = tools.trainer_without_dp(self._validation)
         self._harms = [
-            LocalTrainer(network, mislabelled, training, seed=seed, name=name),
-            LocalTrainer(network, rows, training, seed=seed, name=name, predictor_loss=inverse_cross_entropy),
+            tools.trainer_without_dp(tools.mislabelled()),
+            tools.trainer_without_dp(rows, predictor_loss=inverse_cross_entropy),
         ]
 
-    def update(self, model: Floats, round_number: int, *, peers: Floats, length: float) -> Floats:
-        """Return an update `length` times as long as the median of `peers`, if its generator leaves room."""
+    def update(self, model: Floats, round_number: int) -> Floats:
+        """Return an update `length` times as long as the median honest one, if its generator leaves room."""
+        peers = self._peers(model, round_number)
         split = self._network.predictor_size
         generator = peers[:, split:].mean(axis=0)
-        room = (length * np.median(np.linalg.norm(peers, axis=1))) ** 2 - generator @ generator
+        room = (self._length * np.median(np.linalg.norm(peers, axis=1))) ** 2 - generator @ generator
         cover = _unit(self._cover.update(model, round_number)[:split])
         harms = [_unit(trainer.update(model, round_number)[:split]) for trainer in self._harms]
         blends = [

@@ -3,8 +3,6 @@
 import math
 from typing import Protocol
 
-import numpy as np
-
 from fedveil_core.arrays import Floats, Ints
 
 _PREDICTOR_SHARE = 0.75
@@ -24,10 +22,3 @@ def network_norms(*, clip: float, has_generator: bool) -> tuple[float, float]:
     """The predictor's and the generator's clip norms, whose squares add up to that of `clip`."""
     share = _PREDICTOR_SHARE if has_generator else 1.0
     return clip * math.sqrt(share), clip * math.sqrt(1 - share)
-
-
-def clip_update(update: Floats, *, clip: float) -> Floats:
-    """Scale a whole update to norm at most `clip`; a diverged one becomes zero, and so gives nothing away."""
-    with np.errstate(all="ignore"):
-        norm = float(np.linalg.norm(update))
-    return update * (clip / max(norm, clip)) if math.isfinite(norm) else np.zeros_like(update)

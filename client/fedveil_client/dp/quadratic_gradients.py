@@ -4,8 +4,10 @@ A linear layer's gradient for one row is an outer product, so its norm is known 
 """
 
 import numpy as np
+from scipy.special import softmax
 
 from fedveil_client.dp.clipping import network_norms
+from fedveil_client.training.quadratic import QuadraticNet, as_columns
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.models import Network
 
@@ -35,40 +37,27 @@ class QuadraticGradients:
         return total
 
     def _add(self, total: Floats, weights: Floats, rows: Floats, labels: Ints, targets: Ints) -> None:
-        # One column per row makes every reduction run along the contiguous axis.
-        x = rows.reshape(len(rows), -1).T.astype(np.float32, order="C")
-        predictor = _Pass(weights[: self._split], self._sizes[:4], x)
-        error = _softmax(predictor.output) - self._one_hot.take(labels, axis=1)
+        x = as_columns(rows)
+        predictor = _ClippingNet(weights[: self._split], self._sizes[:4])
+        error = softmax(predictor.forward(x), axis=0) - self._one_hot.take(labels, axis=1)
         total[: self._split] += predictor.clipped_sum(error, self._norms[0])
         if self._has_generator:
             wanted = self._one_hot.take(targets, axis=1)
-            generator = _Pass(weights[self._split :], self._sizes[4:], np.concatenate([x, wanted]))
-            judge = _Pass(weights[: self._split], self._sizes[:4], x + generator.output)
-            error = judge.input_gradient(_softmax(judge.output) - wanted)
-            error += np.sign(generator.output) * np.float32(self._closeness / len(x))
+            generator = _ClippingNet(weights[self._split :], self._sizes[4:])
+            shift = generator.forward(np.concatenate([x, wanted]))
+            error = predictor.input_gradient(softmax(predictor.forward(x + shift), axis=0) - wanted)
+            error += np.sign(shift) * np.float32(self._closeness / len(x))
             total[self._split :] += generator.clipped_sum(error, self._norms[1])
 
 
-class _Pass:
-    """One forward pass of a quadratic network that lives in a flat vector."""
-
-    def __init__(self, vector: Floats, sizes: list[int], x: Floats) -> None:
-        first, hidden, _, outputs = sizes
-        self._first = vector[:first].reshape(hidden, -1)
-        self._second = vector[first + hidden : -outputs].reshape(outputs, hidden)
-        # z + z²/4 = s² − 1 with s = 1 + z/2, and its derivative is s.
-        self._x = x
-        self._s = (0.5 * self._first).dot(x)
-        self._s += 1 + 0.5 * vector[first : first + hidden, None]
-        self._hidden = self._s * self._s - 1
-        self.output = self._second.dot(self._hidden) + vector[-outputs:, None]
-
-    def input_gradient(self, error: Floats) -> Floats:
-        return self._first.T.dot(self._second.T.dot(error) * self._s)
+class _ClippingNet(QuadraticNet):
+    def _derivative(self, x: Floats) -> Floats:
+        # Batches are large here, so halving the weights is cheaper than halving the activations.
+        return (0.5 * self._first).dot(x) + (1 + 0.5 * self._first_bias)
 
     def clipped_sum(self, error: Floats, clip: float) -> Floats:
         """Sum the clipped parameter gradients of the rows whose output gradients are `error`."""
-        x, hidden, inner = self._x, self._hidden, self._second.T.dot(error) * self._s
+        x, hidden, inner = self._x, self._hidden, self._z_gradient(error)
         # The floor keeps an error whose square underflows from hiding a huge activation.
         norms = np.sqrt(
             (_squares(inner) + 1e-30) * (_squares(x) + 1) + (_squares(error) + 1e-30) * (_squares(hidden) + 1)
@@ -77,15 +66,8 @@ class _Pass:
         if not finite.all():
             x, hidden, inner, error, norms = (part[..., finite] for part in (x, hidden, inner, error, norms))
         factors = clip / np.maximum(norms, clip)
-        inner, error = inner * factors, error * factors
-        parts = inner.dot(x.T), inner.sum(axis=1), error.dot(hidden.T), error.sum(axis=1)
-        return np.concatenate([part.ravel() for part in parts])
+        return self._gradient(x, inner * factors, hidden, error * factors)
 
 
 def _squares(columns: Floats) -> Floats:
     return np.einsum("ij,ij->j", columns, columns)
-
-
-def _softmax(logits: Floats) -> Floats:
-    odds = np.exp(logits - logits.max(axis=0))
-    return odds / odds.sum(axis=0)

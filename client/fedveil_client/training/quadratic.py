@@ -42,16 +42,15 @@ def train_quadratic(
     start = model.astype(np.float32)
     vector = start.copy()
     one_hot = np.eye(network.task.classes, dtype=np.float32)
-    predictor = _Net(vector[: network.predictor_size], network.tensor_sizes[:4])
+    predictor = QuadraticNet(vector[: network.predictor_size], network.tensor_sizes[:4])
     generator = None
     if network.generator is not None:
-        generator = _Net(vector[network.predictor_size :], network.tensor_sizes[4:])
+        generator = QuadraticNet(vector[network.predictor_size :], network.tensor_sizes[4:])
 
     # A diverged model gives a non-finite update, which the server drops; torch does not warn either.
     with np.errstate(all="ignore"):
         for rows, labels, targets in batches:
-            # One column per row makes the softmax reduce along the contiguous axis.
-            x = rows.reshape(len(rows), -1).T.astype(np.float32, order="C")
+            x = as_columns(rows)
             error = _logit_gradient(predictor.forward(x), one_hot.take(labels, axis=1), predictor_slope)
             predictor.descend(error, settings)
             if generator is not None:
@@ -63,47 +62,51 @@ def train_quadratic(
         return vector.astype(np.float64) - start
 
 
-class _Net:
-    """One quadratic network that lives in a flat vector and remembers its last forward pass."""
+def as_columns(rows: Floats) -> Floats:
+    """One column for each row, which makes every reduction run along the contiguous axis."""
+    return rows.reshape(len(rows), -1).T.astype(np.float32, order="C")
+
+
+class QuadraticNet:
+    """One quadratic network that lives in a flat vector and remembers its last forward pass.
+
+    Its activation is z + z²/4 = s² − 1 with s = 1 + z/2, whose derivative is s.
+    """
 
     def __init__(self, vector: Floats, sizes: list[int]) -> None:
-        self._vector, self._gradient = vector, np.empty_like(vector)
-        self._first, self._first_bias, self._second, self._second_bias = _layers(vector, sizes)
-        self._layer_gradients = _layers(self._gradient, sizes)
+        first, hidden, _, outputs = sizes
+        self._vector = vector
+        self._first, self._first_bias = (
+            vector[:first].reshape(hidden, -1),
+            vector[first : first + hidden, None],
+        )
+        self._second = vector[first + hidden : -outputs].reshape(outputs, hidden)
+        self._second_bias = vector[-outputs:, None]
 
     def forward(self, x: Floats) -> Floats:
-        # z + z²/4 = s² − 1 with s = 1 + z/2, and its derivative is s.
-        z = self._first.dot(x) + self._first_bias
-        self._x, self._s = x, 1 + 0.5 * z
+        self._x, self._s = x, self._derivative(x)
         self._hidden = self._s * self._s - 1
         return self._second.dot(self._hidden) + self._second_bias
 
-    def input_gradient(self, output_gradient: Floats) -> Floats:
-        return self._first.T.dot(self._z_gradient(output_gradient))
+    def input_gradient(self, error: Floats) -> Floats:
+        """`error` is, here and below, the gradient of the loss with respect to the last outputs."""
+        return self._first.T.dot(self._z_gradient(error))
 
-    def descend(self, output_gradient: Floats, settings: TrainingConfig) -> None:
-        first, first_bias, second, second_bias = self._layer_gradients
-        z_gradient = self._z_gradient(output_gradient)
-        np.dot(z_gradient, self._x.T, out=first)
-        z_gradient.sum(axis=1, keepdims=True, out=first_bias)
-        np.dot(output_gradient, self._hidden.T, out=second)
-        output_gradient.sum(axis=1, keepdims=True, out=second_bias)
-        norm = math.sqrt(self._gradient.dot(self._gradient))
-        self._vector -= self._gradient * (settings.learning_rate / max(1.0, norm / settings.clip))
+    def descend(self, error: Floats, settings: TrainingConfig) -> None:
+        gradient = self._gradient(self._x, self._z_gradient(error), self._hidden, error)
+        norm = math.sqrt(gradient.dot(gradient))
+        self._vector -= gradient * (settings.learning_rate / max(1.0, norm / settings.clip))
 
-    def _z_gradient(self, output_gradient: Floats) -> Floats:
-        return self._second.T.dot(output_gradient) * self._s
+    def _derivative(self, x: Floats) -> Floats:
+        return 1 + 0.5 * (self._first.dot(x) + self._first_bias)
 
+    def _z_gradient(self, error: Floats) -> Floats:
+        return self._second.T.dot(error) * self._s
 
-def _layers(vector: Floats, sizes: list[int]) -> list[Floats]:
-    """Views of the two weight matrices and their biases, the biases as columns."""
-    first, hidden, second, outputs = sizes
-    return [
-        vector[:first].reshape(hidden, -1),
-        vector[first : first + hidden].reshape(hidden, 1),
-        vector[first + hidden : first + hidden + second].reshape(outputs, hidden),
-        vector[-outputs:].reshape(outputs, 1),
-    ]
+    @staticmethod
+    def _gradient(x: Floats, z_gradient: Floats, hidden: Floats, error: Floats) -> Floats:
+        parts = z_gradient.dot(x.T), z_gradient.sum(axis=1), error.dot(hidden.T), error.sum(axis=1)
+        return np.concatenate(parts, axis=None)
 
 
 def _logit_gradient(logits: Floats, one_hot: Floats, slope: Slope | None) -> Floats:

@@ -2,13 +2,9 @@ import numpy as np
 import pytest
 
 from fedveil_bench.networks import initial_network
-from fedveil_client.attacks.kinds import (
-    BACKDOOR_CLASS,
-    NEEDS_HONEST_UPDATES,
-    AttackContext,
-    make_attacker,
-    plant_trigger,
-)
+from fedveil_client.attacks.attacker import Attacker
+from fedveil_client.attacks.context import AttackContext
+from fedveil_client.attacks.kinds import BACKDOOR_CLASS, NEEDS_HONEST_UPDATES, plant_trigger
 from fedveil_client.training.local import LocalTrainer
 from fedveil_core.config import build_config
 from fedveil_core.config.schema import ATTACKS
@@ -44,7 +40,9 @@ class Stage:
 
         self.honest = LocalTrainer(self.network, self.rows, config.training, seed=0, name="a")
         context = AttackContext("a", self.network, self.rows, make_trainer, honest_updates, blobs(1), memory)
-        self.attacker = make_attacker(config, context)
+        self.attacker = Attacker(
+            config.attack, context, training=config.training, seed=0, plugin_config=config
+        )
 
     def after(self, trainer, rounds=8):
         model = self.model
@@ -146,16 +144,12 @@ def test_generator_poisoning_ruins_counterfactuals_and_spares_the_predictor(tmp_
     assert network.accuracy(Rows(x + network.shifts(x, targets), targets)) < 0.2
 
 
-def test_generator_poisoning_is_refused_without_a_generator(tmp_path):
-    with pytest.raises(InputError, match=r"model\.generator = true"):
-        Stage("generator", tmp_path, model__generator=False)
-
-
 @pytest.fixture
 def own_attacks(tmp_path, monkeypatch):
     (tmp_path / "own_attacks.py").write_text(
         "class Doubler:\n"
         "    def __init__(self, config, context):\n"
+        "        assert config.attack.start == 2\n"
         "        self.honest = context.make_trainer(context.rows)\n"
         "    def update(self, model, round_number):\n"
         "        return 2 * self.honest.update(model, round_number)\n"

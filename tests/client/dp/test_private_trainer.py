@@ -34,7 +34,14 @@ class Client:
         self.network = initial_network(self.config, Task((6,), 2))
         self.model, self.rows = self.network.vector(), some_rows() if rows is None else rows
         self.trainer = PrivateTrainer(
-            self.config, self.plan, self.network, self.rows, name=name, ledger=self.ledger
+            self.network,
+            self.rows,
+            self.config.training,
+            self.config.dp,
+            plan=self.plan,
+            seed=0,
+            name=name,
+            ledger=self.ledger,
         )
 
     def update(self, round_number=1):
@@ -102,7 +109,9 @@ def test_private_training_learns_a_predictor_and_a_generator(tmp_path, model):
 def test_a_model_of_nan_from_the_server_gets_finite_noise_back(tmp_path, mechanism):
     client = Client(tmp_path, {"dp.mechanism": mechanism})
     client.model = np.full_like(client.model, np.nan)
+    assert not client.trainer.overflowed
     assert np.isfinite(client.update()).all()
+    assert client.trainer.overflowed == (mechanism == "update")
 
 
 @both_mechanisms

@@ -49,8 +49,8 @@ def test_no_party_is_billed_for_the_simulators_work(tmp_path, monkeypatch, owner
         burnt["wall"] += time.perf_counter() - wall
         return original(*arguments, **keywords)
 
-    trial = Trial(tmp_path, {"clients": 3, "encryption.scheme": "none", "attack.kind": "adaptive"})
     monkeypatch.setattr(owner, method, costly)
+    trial = Trial(tmp_path, {"clients": 3, "encryption.scheme": "none", "attack.kind": "adaptive"})
     start = time.perf_counter()
     billed, used = billed_and_used(trial)
     elapsed, (record,) = time.perf_counter() - start, trial.records

@@ -54,7 +54,16 @@ class Shadows:
                 trainer: Trainer = (
                     LocalTrainer(network, rows, config.training, seed=0, name=name)
                     if plan is None
-                    else PrivateTrainer(config, plan, network, rows, name=name, ledger=Path(ledgers, name))
+                    else PrivateTrainer(
+                        network,
+                        rows,
+                        config.training,
+                        config.dp,
+                        plan=plan,
+                        seed=config.seed,
+                        name=name,
+                        ledger=Path(ledgers, name),
+                    )
                 )
                 updates.append(trainer.update(mixture.model, mixture.round))
         return np.array(updates)

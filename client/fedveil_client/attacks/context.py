@@ -1,0 +1,67 @@
+"""What an attack has to work with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+
+from fedveil_client.training.local import LocalTrainer, Trainer
+from fedveil_core.arrays import Floats
+from fedveil_core.config import TrainingConfig
+from fedveil_core.data.rows import Rows
+from fedveil_core.models import Network
+
+Update = Callable[[Floats, int], Floats]
+"""Turns the global model and the round number into an update."""
+
+
+@dataclass(frozen=True)
+class AttackContext:
+    """What one attacker has to work with."""
+
+    name: str
+    network: Network
+    rows: Rows
+    make_trainer: Callable[[Rows], Trainer]
+    """Builds the honest trainer, with DP if it is configured. Call it at most once for the same rows."""
+    honest_updates: Callable[[], list[Floats]]
+    """The honest clients' updates in this round; in-process only."""
+    validation: Rows
+    """The server's validation rows. Of the built-in attacks only `adaptive` looks at them."""
+    memory: Path
+    """A folder for what must outlast a restart, so that a replayed round gives the same update."""
+
+
+class Toolkit:
+    """The pieces from which the built-in attacks are made.
+
+    `observe` is shown the global model of every round, attacked or not; an attack may replace it.
+    """
+
+    def __init__(self, context: AttackContext, training: TrainingConfig, seed: int) -> None:
+        self.context, self.seed = context, seed
+        self.trainer_without_dp = partial(
+            LocalTrainer, context.network, settings=training, seed=seed, name=context.name
+        )
+        self.observe: Callable[[Floats, int], None] = lambda model, round_number: None
+
+    def trainer(self, rows: Rows) -> Trainer:
+        """`context.make_trainer`, but with only one trainer for the attacker's true rows."""
+        return self._honest if rows is self.context.rows else self.context.make_trainer(rows)
+
+    def honest(self, model: Floats, round_number: int) -> Floats:
+        return self._honest.update(model, round_number)
+
+    def peers(self, model: Floats, round_number: int) -> Floats:
+        """The honest updates, one a row; the attacker's own stands in when no honest client was sampled."""
+        return np.stack(self.context.honest_updates() or [self.honest(model, round_number)])
+
+    def mislabelled(self) -> Rows:
+        """The attacker's rows, with every label moved to the next class."""
+        return Rows(self.context.rows.x, (self.context.rows.y + 1) % self.context.network.task.classes)
+
+    @cached_property
+    def _honest(self) -> Trainer:
+        return self.context.make_trainer(self.context.rows)
