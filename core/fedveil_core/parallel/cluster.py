@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import CancelledError, Executor, Future
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import dask.config
 from dask.utils import parse_timedelta
@@ -26,15 +26,19 @@ from fedveil_core.parallel.workers import Initializer
 
 T = TypeVar("T")
 
+_TIMEOUT = "distributed.comm.timeouts.connect"
 _TICK = 0.25
 _CLOSING_SECONDS = 3
 _SILENT, _EMPTY = "its scheduler has not answered", "it has had no worker"
 _DISCONNECTED = "its scheduler has stopped, or dropped the tasks"
 _RESUME = "Once it is back, a sweep or a deployed server continues with the same command."
 
-# A client that is closed while it tries to reconnect would log its own cancellation as a traceback.
+# A client that is closed while it reconnects logs that as a failure, with a traceback.
 logging.getLogger("distributed.client").addFilter(
-    lambda record: not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+    lambda record: (
+        record.funcName != "_reconnect"
+        and not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+    )
 )
 
 
@@ -42,7 +46,7 @@ class ClusterExecutor(Executor):
     def __init__(
         self, address: str, initializer: Initializer, files: Mapping[str, bytes], await_first_worker: bool
     ) -> None:
-        timeout = dask.config.get("distributed.comm.timeouts.connect")
+        timeout = dask.config.get(_TIMEOUT)
         # Dask's default is long to look at a run that has stopped.
         self._timeout = 15 if timeout == "30s" else parse_timedelta(timeout)
         self._address, self._plugin = address, f"fedveil-{uuid.uuid4().hex}"
@@ -52,7 +56,7 @@ class ClusterExecutor(Executor):
             self._client = _connect(address, self._timeout, stack)
             # Each task carries its own ciphertexts, so Dask's advice on large tasks does not apply.
             stack.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}))
-            self._loop = self._client.loop.asyncio_loop
+            self._loop = cast(Any, self._client.loop).asyncio_loop
             stack.callback(self._remove_plugin)
             watch = asyncio.run_coroutine_threadsafe(self._watch(await_first_worker), self._loop)
             stack.callback(watch.cancel)
@@ -82,7 +86,7 @@ class ClusterExecutor(Executor):
     async def _unless_lost(self, request: Callable[[], Awaitable[T]]) -> T:
         self._waiting.add(task := asyncio.current_task())
         try:
-            with suppress(asyncio.CancelledError, CancelledError, CommClosedError):
+            with suppress(asyncio.CancelledError, CancelledError, CommClosedError, ClusterLost):
                 if not self._loss and self._client.status == "running":
                     return await request()
         except KilledWorker:
@@ -111,7 +115,8 @@ class ClusterExecutor(Executor):
                 await asyncio.sleep(_TICK)
                 # Ticks and not the clock, so that a pause of this process is not blamed on the cluster.
                 stalled = stalled + _TICK if self._waiting else 0.0
-            self._loss = f"{cause} for {self._timeout:g} s" if stalled > self._timeout else _DISCONNECTED
+            timed_out = f"{cause} for {self._timeout:g} s ({_TIMEOUT} in Dask's config)"
+            self._loss = timed_out if stalled > self._timeout else _DISCONNECTED
         finally:
             for task in [asking, *self._waiting]:
                 task.cancel()

@@ -16,6 +16,7 @@ from typing import Any
 from distributed import Reschedule, Worker, WorkerPlugin, get_worker
 
 from fedveil_core.errors import InputError
+from fedveil_core.parallel import ClusterLost
 from fedveil_core.parallel.workers import Initializer, Workers
 
 
@@ -39,7 +40,9 @@ class Processes(WorkerPlugin):
 
 
 def dispatch(plugin: str, task: bytes) -> Any:
-    processes: Any = get_worker().plugins[plugin]
+    processes = get_worker().plugins.get(plugin)
+    if not isinstance(processes, Processes):
+        raise ClusterLost("the scheduler was restarted, and has forgotten this executor.")
     if (installed := version("fedveil")) != processes.version:
         raise InputError(f"a Dask worker has fedveil {installed}. Install {processes.version} there.")
     try:

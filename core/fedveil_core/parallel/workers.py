@@ -101,7 +101,7 @@ class _Worker(process_executor.ProcessPoolExecutor):
 
 
 def _prepare(folder: Path, initializer: Initializer) -> None:
-    # loky would restart a worker that has grown by 300 MB, which one CKKS job or data set can take.
+    # loky would restart a worker that has grown by 300 MB, as one does that loads a large data set.
     process_executor._USE_PSUTIL = False
     folder.mkdir(mode=0o700)
     tempfile.tempdir = str(folder)

@@ -53,7 +53,17 @@ def test_a_lost_cluster_fails_every_task_with_the_cause(
                 future.result(60)
         with pytest.raises(ClusterLost, match=cause):
             executor.submit(int).result(60)
-    assert not [record for record in caplog.records if record.exc_info]
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_a_scheduler_that_restarts_between_tasks_is_reported_as_lost(cluster_process):
+    with open_executor(0, cluster_process.address) as executor:
+        cluster_process.kill()
+        cluster_process.restore()
+        while executor._client.status == "connecting":
+            time.sleep(0.01)
+        with pytest.raises(ClusterLost, match="scheduler has stopped"):
+            executor.submit(int).result(60)
 
 
 def test_a_cluster_may_lack_workers_before_the_first_and_while_idle(cluster_process):
