@@ -18,6 +18,8 @@ from fedveil_core.data.tables.records import Dialect, Records, open_records, ref
 from fedveil_core.data.tables.text import category_key, listed, name_key, quoted, spelling, tidy
 from fedveil_core.errors import InputError
 
+_BLANK = " \t\n\xa0\x1a"
+
 
 @dataclass(frozen=True, eq=False)
 class Cells:
@@ -162,17 +164,14 @@ def _data_rows(path: Path, records: Records, notes: list[str]) -> Iterator[tuple
     """Yield blocks of row numbers and cells, without blank rows, comments and repeats of the header."""
     header, width, first_row, comments = records.header, len(records.header), records.first_row, 0
     for block in records.blocks:
-        # Three cells show that a row is an ordinary one, as nearly all are.
-        ends = zip(block[:, 0], block[:, -2], block[:, -1], strict=True)
+        # Three cells show that a row is an ordinary one, as nearly all are. The others get a closer look.
         keep = [
-            last not in (None, "", header[-1]) and first[:1].isalnum() and not rest
-            for first, last, rest in ends
+            last not in (None, header[-1]) and last.strip(_BLANK) != "" and first[:1] != "#" and not rest
+            for first, last, rest in zip(block[:, 0], block[:, -2], block[:, -1], strict=True)
         ]
         for at in np.flatnonzero(np.logical_not(keep)):
             cells = "\0".join(cell for cell in block[at] if cell is not None).split("\0")
-            if not "".join(cells).strip(" \t\n\xa0\x1a"):
-                continue
-            if cells[:width] == header:
+            if not "".join(cells).strip(_BLANK) or cells[:width] == header:
                 continue
             if cells[0][:1] == "#" and width > 1 and (len(cells) < width or not "".join(cells[1:]).strip()):
                 comments += 1
