@@ -6,7 +6,7 @@ P = (1 − rate)·N(0, 1) + rate·N(shift, 1) with it, where shift = 1/σ. The l
 
 # dp-accounting 0.6 cannot serve for this part. Its `from_gaussian_mechanism` is 15 to 70 times slower, for
 # every noise level of every ε, and overflows at σ = 0.001. Its Rényi accountant takes over 3 s for 40 noise
-# levels, and is 19 times too high at σ = 3000 and δ = 1e-20, where only a Rényi bound can answer.
+# levels, and its orders give 19 times the ε at σ = 3000 and δ = 1e-20, where only a Rényi bound can answer.
 
 import math
 from collections.abc import Callable
