@@ -85,7 +85,7 @@ class QuadraticNet:
 
     def forward(self, x: Floats) -> Floats:
         self._x, self._s = x, self._derivative(x)
-        self._hidden = self._s * self._s - 1
+        self._hidden: Floats = self._s * self._s - 1
         return self._second.dot(self._hidden) + self._second_bias
 
     def input_gradient(self, error: Floats) -> Floats:
