@@ -70,7 +70,7 @@ def unbilled() -> AbstractContextManager[None]:
 
 def billed_clock() -> float:
     """A wall clock that stands still while this thread does unbilled work."""
-    return time.perf_counter() - _simulator()._costs.wall[_SIMULATION]
+    return time.perf_counter() - _simulator()._costs.wall[_SIMULATION]  # noqa: SLF001 - of this module
 
 
 def _simulator() -> CostMeter:

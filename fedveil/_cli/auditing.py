@@ -46,7 +46,7 @@ def audit(
     from fedveil._run.display import console, progress_bar
     from fedveil._run.preflight import check_config
     from fedveil._run.runner import experiment
-    from fedveil_bench.audit.runner import STEPS, Audit
+    from fedveil_bench.audit.runner import Audit
 
     prepared = Audit(resolved, experiment, check_config)
     console().print(
@@ -54,8 +54,9 @@ def audit(
         f"{resolved.aggregation.rule}, under each protection -> {out}",
         soft_wrap=True,
     )
-    with progress_bar("audit", STEPS) as advance:
-        result = prepared.run(out, lambda done, line: advance(done, f"{done:>2}/{STEPS}  {line}"))
+    steps = len(prepared.steps)
+    with progress_bar("audit", steps) as advance:
+        result = prepared.run(out, lambda done, line: advance(done, f"{done:>2}/{steps}  {line}"))
     _print_figures(result, write_audit_report(out))
 
 

@@ -4,6 +4,7 @@ Strings in blocks are text and never markup. Plotly reads markup in its labels, 
 and `layout`, pass users' text through `charts.label`.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Container, Mapping, Sequence
@@ -105,16 +106,7 @@ class Section:
 
 def write_page(folder: Path, title: str, subtitle: str, sections: Sequence[Section]) -> Path:
     """Write `folder`/report.html, and return its path."""
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_asset),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.filters.update(kind=lambda block: type(block).__name__, finite=_finite)
-    page = environment.get_template("page.html").render(
+    page = _template().render(
         title=title,
         subtitle=subtitle,
         sections=[section for section in sections if section.blocks],
@@ -124,6 +116,20 @@ def write_page(folder: Path, title: str, subtitle: str, sections: Sequence[Secti
     # A file name that is not valid UTF-8 can reach a label as lone surrogates.
     write_atomically(folder / REPORT, page.encode(errors="replace"))
     return folder / REPORT
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters.update(kind=lambda block: type(block).__name__, finite=_finite)
+    return environment.get_template("page.html")
 
 
 def _asset(name: str) -> str:

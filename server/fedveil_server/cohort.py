@@ -170,7 +170,7 @@ class Cohort(ABC):
         sums, squares = np.split(numbers[:, points.shape[1] :], 2, axis=1)
         counterfactual = points[:, 2:] if points.shape[1] > 2 else None
         return Behaviour(
-            points[:, :2], counterfactual, distances, sums * gains, np.maximum(squares, 0) * gains**2
+            points[:, :2], counterfactual, distances, sums * gains, np.maximum(squares, 0) * gains**2, numbers
         )
 
     @abstractmethod

@@ -10,7 +10,7 @@ import typer
 
 from fedveil_bench.admission.cost import MOST_REPEATS, compare
 from fedveil_bench.admission.forgeries import FAMILIES
-from fedveil_bench.admission.soundness import ACCURACY, Arena
+from fedveil_bench.admission.soundness import ACCURACY, AdmissionTrials
 from fedveil_core.storage.files import append_record, read_records, require_format
 
 FORMAT = 1
@@ -22,14 +22,14 @@ app = typer.Typer(add_completion=False)
 @app.command()
 def soundness(log: Path, attempts: int = 1000) -> None:
     """Try this many forgeries and as many honest uploads. Those that LOG already holds are not repeated."""
-    arena, records = functools.cache(Arena), read_records(log)[:attempts]
+    trials, records = functools.cache(AdmissionTrials), read_records(log)[:attempts]
     for record in records:
         require_format(record.get("format"), FORMAT, log)
     for seed in range(len(records), attempts):
         family, layout = list(FAMILIES)[seed % len(FAMILIES)], _LAYOUT_BY_SEED[seed % len(_LAYOUT_BY_SEED)]
         record = {"format": FORMAT, "seed": seed, "family": family, "layout": layout}
-        record |= asdict(arena(layout).forge(family, seed))
-        record["honest_refused"] += arena(layout).admit_honest(seed) is not None
+        record |= asdict(trials(layout).forge(family, seed))
+        record["honest_refused"] += trials(layout).admit_honest(seed) is not None
         append_record(log, record)
         records.append(record)
 
@@ -56,10 +56,8 @@ def cost(checkout: Path, repeats: Annotated[int, typer.Option(min=1, max=MOST_RE
         raise typer.BadParameter(f"{checkout} is not a checkout of fedveil.")
     print("| N | Parameters | There, ms | Here, ms | Ratio |")
     for degree, size, there, here in compare(checkout, repeats):
-        print(
-            f"| {degree} | {size:,} | {1000 * there:.0f} | {1000 * here:.0f} | {here / there:.2f} |",
-            flush=True,
-        )
+        times = f"{1000 * there:.0f} | {1000 * here:.0f} | {here / there:.2f}"
+        print(f"| {degree} | {size:,} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,12 @@ from fedveil_bench.admission.forgeries import FAMILIES, Garbage, add_garbage
 from fedveil_bench.bare_round import BareRound
 from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
+from fedveil_core.planes.axes import squared_distances
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import KeyPlan, plan_keys
+from fedveil_server.cohort import Cohort
+from fedveil_server.guards.bounds import ImpossibleResult
 from fedveil_server.rules import needs_of
 
 LAYOUTS: dict[str, Callable[[KeyPlan], Layout]] = {
@@ -39,8 +42,8 @@ class Outcome:
     error: float
 
 
-class Arena:
-    """A server and a key holder for one layout. Each round has a new forger, as one that fails is evicted."""
+class AdmissionTrials:
+    """Runs rounds for one of the `LAYOUTS`. Each round has a new forger, as one that fails is evicted."""
 
     def __init__(self, layout: str) -> None:
         self._config = build_config(
@@ -61,9 +64,11 @@ class Arena:
         rng = np.random.default_rng(seed)
         garbage = FAMILIES[family](self.bare.ckks, rng)
         chunk, polynomial = int(rng.integers(self.layout.chunks)), int(rng.integers(2))
-        return self.play(garbage, chunk, polynomial, median=bool(rng.integers(2)), seed=seed)
+        return self.run_round(garbage, chunk, polynomial, median=bool(rng.integers(2)), seed=seed)
 
-    def play(self, garbage: Garbage, chunk: int, polynomial: int, *, median: bool, seed: int = 0) -> Outcome:
+    def run_round(
+        self, garbage: Garbage, chunk: int, polynomial: int, *, median: bool, seed: int = 0
+    ) -> Outcome:
         """Admit two honest clients and the forger; open the distances, and the median or a weighted sum.
 
         The twin has the update that the forger answered the challenge for, or lacks it if it was refused.
@@ -78,22 +83,15 @@ class Arena:
         assert cohort is not None
         kept = updates[[name not in drops for name in names]]
         if median:
-            opened, twin = (
-                cohort.open_statistic(np.arange(len(kept)), Statistic("median")),
-                np.median(kept, 0),
-            )
+            error = cohort.open_statistic(np.arange(len(kept)), Statistic("median")) - np.median(kept, 0)
         else:
             weights = rng.dirichlet(np.ones(len(kept)))
-            opened, twin = cohort.open_sum(weights, weights), weights @ kept
-        errors = [
-            opened - twin,
-            cohort.norms - np.linalg.norm(kept, axis=1),
-            cohort._squared_distances() - ((kept[:, None] - kept) ** 2).sum(axis=2),
-        ]
+            error = cohort.open_sum(weights, weights) - weights @ kept
+        errors = [error, cohort.norms - np.linalg.norm(kept, axis=1), _distance_errors(cohort, kept)]
         return Outcome(
             drops[forger].check if forger in drops else None,
             sum(name in drops for name in honest),
-            max(float(np.abs(error).max()) for error in errors),
+            max(float(np.abs(each).max()) for each in errors),
         )
 
     def admit_honest(self, seed: int) -> str | None:
@@ -104,15 +102,23 @@ class Arena:
         return next((drop.check for drop in drops.values()), None)
 
     def _begin(self, honest: int = 2) -> list[str]:
-        if not self._newcomers:
+        if not self._unused_names:
             self._restart()
-        names = [*self._config.client_names[:honest], self._newcomers.pop()]
+        names = [*self._config.client_names[:honest], self._unused_names.pop()]
         self.bare.next_round(names)
         return names
 
     def _restart(self) -> None:
         self.bare = BareRound(self._config, self._size, self.layout)
-        self._newcomers = list(self._config.client_names[2:])
+        self._unused_names = list(self._config.client_names[2:])
+
+
+def _distance_errors(cohort: Cohort, updates: Floats) -> Floats:
+    try:
+        return cohort.squared_distances() - squared_distances(updates)
+    except ImpossibleResult:
+        # The true ones are near 2, and the server refuses those outside 0 to 4, so this is a lower bound.
+        return np.ones(1)
 
 
 def awkward_update(rng: np.random.Generator, size: int) -> Floats:

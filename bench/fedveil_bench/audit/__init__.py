@@ -1,5 +1,5 @@
 """The privacy audit: how much each party of a simulated federation could learn.
 
-`recording` runs a federation and sorts what happened into each party's view and the truth. `attacks` get
-one of the `views` and nothing else. `studies` choose the rows, and score the attacks against the truth.
+`recording` runs a federation, and returns each party's view of it and the ground truth. The `attacks` get one
+of the `views` and nothing else. The `studies` choose the clients' rows, and score the attacks' guesses.
 """

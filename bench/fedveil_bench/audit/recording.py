@@ -1,36 +1,35 @@
-"""Runs a federation, and sorts what happened into each party's view and the truth."""
+"""Runs a federation, and returns each party's view of it and the ground truth."""
 
-import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedveil_bench.audit.inbox import ServerInbox
-from fedveil_bench.audit.views import BlindedValues, Mixture, Reading, RuleInputs, View
+from fedveil_bench.audit.transcripts import KeyHolderTranscript, ServerTranscript
+from fedveil_bench.audit.views import BlindedValues, Mixture, PlaneValues, Setup, View
 from fedveil_bench.experiment import Experiment, Observer
 from fedveil_bench.networks import initial_network
 from fedveil_client.training.local import LocalTrainer
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
+from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import Scenario
+from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import read_records
 from fedveil_crypto.ckks.parameters import plan_keys
-from fedveil_crypto.ckks.scheme import Values
 from fedveil_crypto.keyholder.service import KeyHolder
-from fedveil_crypto.protocol.masking import unpair
-from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.service import Peer
 from fedveil_server.checkpoint import ROUNDS, read_checkpoint
-from fedveil_server.rules import needs_of
+from fedveil_server.rules import make_rule, needs_of
 
 
 @dataclass(frozen=True)
-class Truth:
-    """For scoring alone: the updates by client and round, and the model of each round."""
+class GroundTruth:
+    """For scoring alone: the updates by client and round, the model of each round, and the run's summary."""
 
     updates: dict[str, dict[int, Floats]]
     models: dict[int, Floats]
@@ -40,120 +39,108 @@ class Truth:
         """Each client's mean update, as it was sent."""
         return {name: np.mean(list(updates.values()), axis=0) for name, updates in self.updates.items()}
 
-    def noise_free_updates(self, config: Config, scenario: Scenario) -> dict[str, Floats]:
+    def noise_free_updates(self, setup: Setup, clients: Mapping[str, Rows], seed: int) -> dict[str, Floats]:
         """Each client's mean update, had it trained on the same global models without DP."""
-        if config.dp.mechanism == "none":
+        if setup.plan is None:
             return self.mean_updates()
-        network, means = initial_network(config, scenario.task), {}
+        means = {}
         for name, rounds in self.updates.items():
-            trainer = LocalTrainer(
-                network, scenario.clients[name], config.training, seed=config.seed, name=name
-            )
+            trainer = LocalTrainer(setup.network, clients[name], setup.training, seed=seed, name=name)
             means[name] = np.mean([trainer.update(self.models[number], number) for number in rounds], axis=0)
         return means
 
 
 @dataclass(frozen=True)
 class Recording:
+    """The `baseline` sees only the global models. The key holder sees `plane_values` and `statistics`."""
+
     server: View
     baseline: View
-    keyholder: list[Reading]
+    plane_values: list[PlaneValues]
     statistics: list[BlindedValues]
-    truth: Truth
+    truth: GroundTruth
 
 
-def record(experiment: Experiment, config: Config, scenario: Scenario) -> Recording:
-    tap = _Tap(config)
-    with tempfile.TemporaryDirectory(prefix="fedveil-audit-") as scratch:
-        folder = Path(scratch)
-        summary = experiment(config, folder, scenario, tap)
-        log, last = read_records(folder / ROUNDS), read_checkpoint(folder)
-    assert last is not None
-    inbox = tap.server
-    models = [*(inbox.models[number] for number in sorted(inbox.models)), last.model]
-    public = config, scenario.task, scenario.validation
-    mixtures = _aggregates(config, models, log) if config.encrypted else inbox.plaintext_updates()
-    admissions = inbox.admissions()
-    inputs = {line["round"]: inbox.rule_inputs(line["round"], _admitted(line)) for line in log if admissions}
-    return Recording(
-        server=View(*public, list(mixtures), inbox.samples, admissions, inputs),
-        baseline=View(*public, list(_global_steps(config, models)), {}, {}),
-        keyholder=tap.readings,
-        statistics=list(tap.statistics(inputs)),
-        truth=Truth(tap.true_updates, tap.true_models, summary),
+def setup_of(config: Config, scenario: Scenario) -> Setup:
+    return Setup(
+        initial_network(config, scenario.task),
+        scenario.validation,
+        config.training,
+        config.dp,
+        plan_privacy(config),
+        needs_of(config).disclosure,
+        partial(make_rule, config),
     )
 
 
-class _Tap(Observer):
-    def __init__(self, config: Config) -> None:
-        self.server = ServerInbox()
-        self.readings: list[Reading] = []
-        self.true_updates: dict[str, dict[int, Floats]] = {}
-        self.true_models: dict[int, Floats] = {}
-        self._blinded: dict[int, list[Floats]] = {}
-        self._width = plan_keys(needs_of(config), config.model).width
+def record(experiment: Experiment, config: Config, scenario: Scenario) -> Recording:
+    seen = _Recorder(plan_keys(needs_of(config), config.model).width)
+    with tempfile.TemporaryDirectory(prefix="fedveil-audit-") as scratch:
+        folder = Path(scratch)
+        summary = experiment(config, folder, scenario, seen)
+        log, last = read_records(folder / ROUNDS), read_checkpoint(folder)
+    assert last is not None
+    calls, setup = seen.server_calls, setup_of(config, scenario)
+
+    models = [*(calls.models[number] for number in sorted(calls.models)), last.model]
+    # Without knowing who took part, each client's expected share is the same.
+    shares = dict.fromkeys(config.client_names, 1 / config.clients)
+    steps = [
+        Mixture(number, models[number - 1], step, shares, shares, config.clients_per_round)
+        for number, step in _steps(models, config.training.server_momentum)
+    ]
+    aggregates = (_aggregate(step, log[step.round - 1]) for step in steps)
+    mixtures = list(aggregates) if config.encrypted else calls.plaintext_updates
+    admissions = calls.admissions()
+    inputs = {line["round"]: calls.rule_inputs(line["round"], _admitted(line)) for line in log if admissions}
+    server = View(setup, mixtures, calls.samples, admissions, inputs)
+
+    statistics = []
+    for number, chunks in seen.keyholder_calls.blinded.items():
+        # The key holder knows the norms and distances too, since it released them.
+        clients, distances = inputs[number].clients, inputs[number].squared_distances
+        norms = server.norms(number, clients)
+        statistics.append(BlindedValues(number, np.hstack(chunks), clients, norms, distances))
+    truth = GroundTruth(seen.updates, seen.models, summary)
+    return Recording(server, View(setup, steps), seen.keyholder_calls.plane_values, statistics, truth)
+
+
+class _Recorder(Observer):
+    def __init__(self, width: int) -> None:
+        self.server_calls = ServerTranscript()
+        # The key holder offers no general decryption, but a curious one has the key in its own memory.
+        self.keyholder_calls = KeyHolderTranscript(lambda each: self._holder.decryptor.decrypt(each), width)
+        self.updates: dict[str, dict[int, Floats]] = {}
+        self.models: dict[int, Floats] = {}
 
     def keyholder(self, keyholder: KeyHolder) -> None:
-        self._keyholder = keyholder
+        self._holder: KeyHolder = keyholder
 
     def update(self, client: str, round_number: int, model: Floats, update: Floats) -> None:
-        self.true_updates.setdefault(client, {})[round_number] = update
-        self.true_models.setdefault(round_number, model)
+        self.updates.setdefault(client, {})[round_number] = update
+        self.models.setdefault(round_number, model)
 
     def message(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None:
-        self.server.read(caller, method, request, reply)
-        if method == "ReadRows":
-            self.readings.append(self._read_rows(pb.RowValues.FromString(request)))
-        elif method == "ReadSums":
-            self.readings.append(self._read_sums(pb.Sums.FromString(request)))
-        elif method == "OpenStatistic":
-            blinded = pb.Blinded.FromString(request)
-            slots = np.array([self._decrypt(content).ravel() for content in blinded.ciphertexts])
-            chunk = slots.view(float) if blinded.paired else slots.real
-            self._blinded.setdefault(self.server.round, []).append(chunk)
-
-    def statistics(self, inputs: dict[int, RuleInputs]) -> Iterator[BlindedValues]:
-        """The norms and distances that the server has, it has from the key holder."""
-        admissions = self.server.admissions()
-        for number, chunks in self._blinded.items():
-            clients, distances = inputs[number].clients, inputs[number].squared_distances
-            norms = np.array([admissions[number, name].norm for name in clients])
-            yield BlindedValues(number, np.hstack(chunks), clients, norms, distances)
-
-    def _read_rows(self, request: pb.RowValues) -> Reading:
-        blocks = np.array([self._decrypt(content).sum(axis=1) for content in request.ciphertexts])
-        pairs = blocks.reshape(math.ceil(request.readouts / 2), -1)[:, : len(request.labels)]
-        values, labels = unpair(pairs, request.readouts), np.array(request.labels)
-        return Reading(self.server.round, request.client, values, labels, request.classes)
-
-    def _read_sums(self, request: pb.Sums) -> Reading:
-        totals = unpair(np.array([self._decrypt(each).sum() for each in request.totals]), request.readouts)
-        squares = [self._decrypt(each)[:, 0].real.sum() for each in request.block_totals]
-        return Reading(self.server.round, request.client, np.append(totals, squares))
-
-    def _decrypt(self, content: bytes) -> Values:
-        # The key holder offers no general decryption, but a curious one has the key in its own memory.
-        return self._keyholder.decryptor.decrypt(content).reshape(-1, self._width)
+        self.server_calls.read(caller, method, request, reply)
+        self.keyholder_calls.read(self.server_calls.round, method, request)
 
 
-def _global_steps(config: Config, models: list[Floats]) -> Iterator[Mixture]:
-    """Without knowing who took part, each client's expected share is the same."""
-    shares = dict.fromkeys(config.client_names, 1 / config.clients)
+def _steps(models: list[Floats], momentum: float) -> Iterator[tuple[int, Floats]]:
+    """Each round that changed the global model, and its change without the server's momentum."""
     velocity = np.zeros_like(models[0])
-    for number, (model, change) in enumerate(zip(models, np.diff(models, axis=0), strict=False), 1):
+    for number, change in enumerate(np.diff(models, axis=0), 1):
         if change.any():
-            step, velocity = change - config.training.server_momentum * velocity, change
-            yield Mixture(number, model, step, shares, shares, config.clients_per_round)
+            yield number, change - momentum * velocity
+            velocity = change
 
 
 def _admitted(line: dict[str, Any]) -> list[str]:
     return [name for name, entry in line["clients"].items() if entry["status"] == "ok"]
 
 
-def _aggregates(config: Config, models: list[Floats], log: list[dict[str, Any]]) -> Iterator[Mixture]:
-    """Only the server's own decisions are read from the log, which also holds the simulator's notes."""
-    for step in _global_steps(config, models):
-        entries, size = log[step.round - 1]["clients"], log[step.round - 1]["step"].get("size") or 1.0
-        weights = {name: entries[name]["weight"] for name in _admitted(log[step.round - 1])}
-        generator = {name: entries[name].get("generator_weight", weights[name]) for name in weights}
-        yield Mixture(step.round, step.model, step.value / size, weights, generator, len(weights))
+def _aggregate(step: Mixture, line: dict[str, Any]) -> Mixture:
+    """Only the server's own decisions are read from the round's log, which also holds the simulator's."""
+    entries, size = line["clients"], line["step"].get("size") or 1.0
+    weights = {name: entries[name]["weight"] for name in _admitted(line)}
+    generator = {name: entries[name].get("generator_weight", weights[name]) for name in weights}
+    return Mixture(step.round, step.model, step.value / size, weights, generator, len(weights))

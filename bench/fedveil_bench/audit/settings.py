@@ -13,10 +13,10 @@ PROTECTIONS: dict[str, dict[str, Any]] = {
     "dp-sgd": {"encryption.scheme": "none"},
     "ckks+dp-sgd": {"encryption.scheme": "ckks"},
 }
-"""Changes to a config that has DP-SGD."""
+"""For each protection, the keys to change in a config that has DP-SGD."""
 
 STANDARD = {"data.name": "digits", "rounds": 30, "participation": 0.5, "aggregation.rule": "fedavg"}
-"""Stands in for a config file. Sampling makes the weights vary, at a tenth of the cost of `fbs`."""
+"""Used without a config file. Sampling makes the weights vary, at a tenth of the cost of `fbs`."""
 
 FIXED = {
     "transport": "inprocess",
@@ -34,7 +34,7 @@ _DEFAULTS = {"dp.epsilon": 8.0, "encryption.workers": 0}
 def audit_config(file: Mapping[str, Any] | None, overrides: Mapping[str, Any]) -> Config:
     """Return the config under both protections, from which `protected` derives the others."""
     layers = [flatten(layer) for layer in (STANDARD if file is None else file, overrides)]
-    # Left in a layer, "none" would take back the default ε.
+    # If it stayed in a layer, "none" would remove the default ε.
     asked = layers[1].pop("dp.mechanism", layers[0].pop("dp.mechanism", "none"))
     if asked not in ("none", "dp-sgd"):
         raise InputError(
@@ -52,8 +52,9 @@ def audit_config(file: Mapping[str, Any] | None, overrides: Mapping[str, Any]) -
     return config
 
 
-def protected(config: Config, protection: str) -> Config:
-    return build_config(config.model_dump(), PROTECTIONS[protection])
+def protected(config: Config, protection: str, keys: Mapping[str, Any] | None = None) -> Config:
+    """Derive the config of one run from one that has both protections; `keys` are further changes."""
+    return build_config(config.model_dump(), PROTECTIONS[protection], keys or {})
 
 
 def check_protections(config: Config, check: Callable[[Config], None]) -> None:

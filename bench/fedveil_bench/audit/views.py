@@ -1,17 +1,41 @@
-"""What one party has after a run. An attack is given one of these, and never the truth."""
+"""What one party has after a run. An attack is given one of these, and never the ground truth."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.config import Config
-from fedveil_core.data.rows import Rows, Task
+from fedveil_core.config import TrainingConfig
+from fedveil_core.config.dp import DpConfig
+from fedveil_core.data.rows import Rows
+from fedveil_core.models import Network
+from fedveil_core.privacy import PrivacyPlan
+from fedveil_server.rules import Rule
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an attacker knows before the run.
+
+    The `validation` rows are like the clients' rows, but no client holds them. Without DP there is no `plan`.
+    """
+
+    network: Network
+    validation: Rows
+    training: TrainingConfig
+    dp: DpConfig
+    plan: PrivacyPlan | None
+    disclosure: str
+    make_rule: Callable[[], Rule]
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """A sum of `contributors` updates to `model`; in the clear, a single update.
+    """A weighted sum of `contributors` updates to `model`, which an attack tries to separate.
 
-    `weights` and `generator_weights` are the clients' shares of its two parts, as far as the party knows.
+    Under encryption this is a round's aggregate, and in the clear a single update. `weights` and
+    `generator_weights` are the clients' shares of its predictor and its generator, as far as the party knows.
     """
 
     round: int
@@ -24,7 +48,7 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Admission:
-    """What admitting one encrypted update tells the server. `seed` expands to the two directions."""
+    """What admitting one encrypted update tells the server. `seed` gives the challenge's directions."""
 
     norm: float
     seed: bytes
@@ -48,21 +72,22 @@ class RuleInputs:
 class View:
     """The server's view, or that of an observer of the global models, who has no `samples` or `admissions`.
 
-    `reference` are the validation rows: data like the clients', of which no client holds any.
     `admissions` are keyed by round and client, and `rule_inputs` by round. Only an encrypted run has them.
     """
 
-    config: Config
-    task: Task
-    reference: Rows
+    setup: Setup
     mixtures: list[Mixture]
-    samples: dict[str, int]
-    admissions: dict[tuple[int, str], Admission]
+    samples: dict[str, int] = field(default_factory=dict)
+    admissions: dict[tuple[int, str], Admission] = field(default_factory=dict)
     rule_inputs: dict[int, RuleInputs] = field(default_factory=dict)
+
+    def norms(self, number: int, clients: list[str]) -> Floats:
+        """The norms of these clients' updates in round `number`."""
+        return np.array([self.admissions[number, name].norm for name in clients])
 
 
 @dataclass(frozen=True)
-class Reading:
+class PlaneValues:
     """What the key holder decrypts of one client's model in one round.
 
     Under `rows` that is (readouts, rows) `values`, the logits first, with the rows' `labels`.

@@ -1,6 +1,6 @@
 """Speed benchmarks. Each times fedveil and a peer in one run, and checks both answers."""
 
-import importlib
+import pkgutil
 import platform
 from typing import Any
 
@@ -12,21 +12,24 @@ from fedveil_core.errors import InputError
 from fedveil_core.parallel.local import usable_cores
 
 FORMAT = 2
-NAMES = ("encrypted-eval", "encrypted-sum", "encrypted-bulyan", "rules", "scale", "cost-model")
+_BENCHMARKS = {
+    "encrypted-eval": "encrypted_eval:measure",
+    "encrypted-sum": "encrypted_aggregation:measure_sum",
+    "encrypted-bulyan": "encrypted_aggregation:measure_bulyan",
+    "rules": "rules:measure",
+    "scale": "scale:measure",
+    "cost-model": "cost_model:measure",
+}
 
 
 def run_benchmark(name: str, experiment: Experiment) -> dict[str, Any]:
     """Where there is a peer, `ratio` in the result is its time over ours."""
-    if name not in NAMES:
+    if name not in (names := list(_BENCHMARKS)):
         raise InputError(
-            f'there is no benchmark "{name}".{nearest(name, NAMES)}\nBenchmarks: {", ".join(NAMES)}.'
+            f'there is no benchmark "{name}".{nearest(name, names)}\nBenchmarks: {", ".join(names)}.'
         )
-    measure = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").measure
+    measure = pkgutil.resolve_name(f"{__name__}.{_BENCHMARKS[name]}")
     with threadpool_limits(1):
         result = measure(experiment) if name == "scale" else measure()
-    return {
-        "name": name,
-        **result,
-        "machine": f"{platform.machine()}, {usable_cores()} cores",
-        "format": FORMAT,
-    }
+    machine = f"{platform.machine()}, {usable_cores()} cores"
+    return {"name": name, **result, "machine": machine, "format": FORMAT}

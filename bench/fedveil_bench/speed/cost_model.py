@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
-from fedveil_bench.speed.bare import our_round
 from fedveil_bench.speed.measuring import fastest_of_each
+from fedveil_bench.speed.timed_round import timed_round
 from fedveil_crypto.ckks.parameters import ONE_PRODUCT
 from fedveil_server.backends.ckks.cohort import DISTANCE_GROUP
 
 Steps = dict[str, dict[str, float]]
-"""By step and then by unit of work."""
+"""Counts or costs, by a round's step and then by unit of work."""
 
 _TIMERS = {
     "upload": "upload_seconds",
@@ -31,7 +31,7 @@ _TIMERS = {
 
 @dataclass(frozen=True)
 class Round:
-    """Of `fedavg`, or of `bulyan` with the largest tolerance that the clients allow."""
+    """A round of `fedavg`, or of `bulyan` with the largest tolerance that the clients allow."""
 
     rule: str
     clients: int
@@ -65,7 +65,7 @@ class Round:
 
     def run(self) -> dict[str, Any]:
         updates = np.random.default_rng(0).normal(0, 0.01, (self.clients, self.parameters))
-        timers = our_round(updates, self.rule, self.tolerate)
+        timers = timed_round(updates, self.rule, self.tolerate)
         return {"seconds": sum(timers[_TIMERS[step]] for step in self.work()), **timers}
 
 

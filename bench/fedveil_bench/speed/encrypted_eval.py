@@ -7,11 +7,12 @@ rows, admission or decrypting.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fedveil_bench.speed.measuring import checked_error, fastest_of_each, timed
+from fedveil_bench.speed.measuring import checked_error, fastest_of_each, ratios, timed
 from fedveil_bench.speed.predictor import Problem
 from fedveil_bench.speed.seal_profile import profiling_seal
 from fedveil_bench.speed.tenseal_peer import Peer
@@ -30,8 +31,6 @@ _TOLERANCE = 1e-4
 _PACKINGS = {"tenseal_by_2": (2, 1), "tenseal_by_4": (4, 1), "tenseal_by_8": (8, 4), "tenseal_by_16": (16, 4)}
 """Columns in a ciphertext, from the fastest packings to the first whose upload is no larger than ours."""
 
-Rival = Callable[[], dict[str, Any]]
-
 
 def measure(
     rows: int = 256, inputs: int = 32, hidden: int = 32, classes: int = 2, turns: int = 7
@@ -43,21 +42,15 @@ def measure(
     ours, ten_classes, *peers = fastest_of_each(
         _ours(problem, decryptor),
         _ours(Problem.random(rows, inputs, hidden, 10), decryptor),
-        *(_peer(problem, PackedPredictor(peer, problem, *packing)) for packing in _PACKINGS.values()),
+        *(partial(_peer, problem, PackedPredictor(peer, problem, *each)) for each in _PACKINGS.values()),
         turns=turns,
     )
-    fastest = min(each["seconds"] for each in peers)
-    return {
-        "ratio": fastest / ours["seconds"],
-        "first_call_ratio": fastest / ours["first_call_seconds"],
-        "upload_ratio": min(each["upload_bytes"] for each in peers) / ours["upload_bytes"],
-        "fedveil": ours,
-        "fedveil_10_classes": ten_classes,
-        **dict(zip(_PACKINGS, peers, strict=True)),
-    }
+    compared = ratios(ours, peers, first_call_ratio=ours["first_call_seconds"])
+    sides = {"fedveil": ours, "fedveil_10_classes": ten_classes, **dict(zip(_PACKINGS, peers, strict=True))}
+    return {**compared, **sides}
 
 
-def _ours(problem: Problem, decryptor: Decryptor) -> Rival:
+def _ours(problem: Problem, decryptor: Decryptor) -> Callable[[], dict[str, Any]]:
     (rows, inputs), (classes, hidden) = problem.x.shape, problem.w2.shape
     plan, layout = _PLAN, Layout.quadratic(_PLAN, inputs, hidden, classes, generator=False)
     client = Ckks(plan.parameters, decryptor.public_keys)
@@ -77,27 +70,20 @@ def _ours(problem: Problem, decryptor: Decryptor) -> Rival:
             (upload, masked), seconds = timed(evaluate)
         slots = np.array([decryptor.decrypt(content) for content in masked])
         sums = slots.reshape(math.ceil(classes / 2), -1, plan.width).sum(axis=2)
+        logits = unpair(sums[:, :rows], classes).T
         return {
             "seconds": seconds,
             "first_call_seconds": first_call,
             "upload_bytes": sum(map(len, upload)),
-            "error": checked_error(
-                "fedveil", unpair(sums[:, :rows], classes).T, problem.logits(), _TOLERANCE
-            ),
+            "error": checked_error("fedveil", logits, problem.logits(), _TOLERANCE),
             **profile,
         }
 
     return turn
 
 
-def _peer(problem: Problem, predictor: PackedPredictor) -> Rival:
-    def turn() -> dict[str, Any]:
-        upload, encrypting = timed(predictor.upload)
-        outputs, evaluating = timed(lambda: predictor.evaluate(upload))
-        return {
-            "seconds": encrypting + evaluating,
-            "upload_bytes": sum(map(len, upload)),
-            "error": checked_error("TenSEAL", predictor.logits(outputs), problem.logits(), _TOLERANCE),
-        }
-
-    return turn
+def _peer(problem: Problem, predictor: PackedPredictor) -> dict[str, Any]:
+    upload, encrypting = timed(predictor.upload)
+    outputs, evaluating = timed(lambda: predictor.evaluate(upload))
+    error = checked_error("TenSEAL", predictor.logits(outputs), problem.logits(), _TOLERANCE)
+    return {"seconds": encrypting + evaluating, "upload_bytes": sum(map(len, upload)), "error": error}

@@ -51,11 +51,7 @@ def measure() -> dict[str, Any]:
             "tied_coordinates": int(ties.sum()),
             "difference": checked_error(f"{rule} against Flower's", ours[~ties], theirs[~ties], _TOLERANCE),
         }
-    return {
-        "ratio": min(result["ratio"] for result in results.values()),
-        "parameters": _PARAMETERS,
-        **results,
-    }
+    return {"ratio": min(each["ratio"] for each in results.values()), "parameters": _PARAMETERS, **results}
 
 
 def _ours(updates: Floats, rule: str, tolerate: int) -> tuple[Outcome, float]:
@@ -107,12 +103,8 @@ def _flower_python() -> str:
 
 
 def _call(*command: str) -> str:
-    environment = {
-        **os.environ,
-        "OMP_NUM_THREADS": "1",
-        "OPENBLAS_NUM_THREADS": "1",
-        "FLWR_TELEMETRY_ENABLED": "0",
-    }
+    one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    environment = os.environ | one_thread | {"FLWR_TELEMETRY_ENABLED": "0"}
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout
     except (OSError, subprocess.CalledProcessError) as error:

@@ -52,7 +52,7 @@ def measure(
             "server_memory": record["peak_memory"]["server"] + record["peak_memory"]["workers"],
             "wall_seconds": record["wall_seconds"],
             "bytes_per_client": (sum(record["bytes"].values()) - record["key_bytes"]) / clients,
-            "error": checked_error("an encrypted weight or score", _verdicts(record), _verdicts(twin), 1e-3),
+            "error": checked_error("an encrypted weight or score", _scores(record), _scores(twin), 1e-3),
         }
     first, last = (encrypted[str(clients)]["server_seconds_per_client"] for clients in (sizes[0], sizes[-1]))
     return {
@@ -67,8 +67,8 @@ def measure(
     }
 
 
-def _verdicts(record: Record) -> Floats:
-    """Honest clients' weights are all alike in a first round, so the scores are the real check."""
+def _scores(record: Record) -> Floats:
+    """Each client's weight and score. A first round gives alike weights, so the scores are the real check."""
     return np.array(
         [[entry["weight"], entry["scores"]["correction"]] for entry in record["clients"].values()]
     )

@@ -1,4 +1,4 @@
-"""Counts and times the calls into SEAL."""
+"""Counts and times the calls to the public methods of SEAL's classes."""
 
 import time
 from collections import Counter, defaultdict
@@ -19,7 +19,7 @@ def profiling_seal() -> Iterator[dict[str, Any]]:
     counts: Counter[str] = Counter()
     seconds: dict[str, float] = defaultdict(float)
 
-    def watched(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+    def counted(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*arguments: Any) -> Any:
             start = time.process_time()
             try:
@@ -35,7 +35,7 @@ def profiling_seal() -> Iterator[dict[str, Any]]:
     with ExitStack() as patches:
         for kind, name in (*methods, (sealapi.Ciphertext, "save"), (sealapi.Ciphertext, "load")):
             patches.enter_context(
-                patch.object(kind, name, watched(name.removesuffix("_inplace"), getattr(kind, name)))
+                patch.object(kind, name, counted(name.removesuffix("_inplace"), getattr(kind, name)))
             )
         start = time.process_time()
         yield profile

@@ -28,7 +28,7 @@ class Setting:
 
 
 class Peer:
-    """Making one generates the keys. It stands for the clients, the server and the key holder."""
+    """Does the work of the clients, the server and the key holder. The constructor generates the keys."""
 
     def __init__(self, setting: Setting) -> None:
         self.parameters, self.mask = setting.parameters, setting.mask

@@ -55,6 +55,7 @@ class Behaviour:
 
     `sums` and `squares` hold Σₖ yₖ and Σₖ yₖ² for each readout y that the rule asked for. The counterfactual
     fields are None without a generator, and the distances also under `planes.disclosure = "sums"`.
+    `released` holds the numbers from which the points and sums are computed, as the key holder gives them.
     """
 
     error_points: Floats
@@ -62,6 +63,7 @@ class Behaviour:
     counterfactual_distances: Floats | None
     sums: Floats
     squares: Floats
+    released: Floats | None = None
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from fedveil_bench.audit.attacks.membership import membership_scores
 from fedveil_bench.audit.attacks.reconstruction import Reconstructor
 from fedveil_bench.audit.attacks.unmixing import unmix
 from fedveil_bench.audit.attacks.updates import mean_updates
-from fedveil_bench.audit.recording import record
+from fedveil_bench.audit.recording import record, setup_of
 from fedveil_bench.audit.scoring import area_under_curve, cosine
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_bench.audit.views import Mixture, View
@@ -37,7 +37,7 @@ def gradient(network, rows):
     ).numpy()
 
 
-def test_attacks_import_nothing_that_holds_the_truth():
+def test_attacks_import_nothing_that_holds_the_truth_or_the_config():
     allowed = ("fedveil_bench.audit.views", "fedveil_bench.audit.attacks")
     for path in Path(attacks.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
@@ -45,6 +45,7 @@ def test_attacks_import_nothing_that_holds_the_truth():
                 assert not node.module.startswith("fedveil_bench") or node.module.startswith(allowed)
                 assert "keyholder" not in node.module
                 assert "scenario" not in node.module
+                assert "Config" not in [alias.name for alias in node.names]
 
 
 @pytest.mark.parametrize("count", [1, 4, 8])
@@ -66,7 +67,7 @@ def test_a_sum_of_more_records_than_expected_is_not_passed_off_as_solved(digits)
 def test_a_noisy_update_still_tells_something_about_its_record(digits):
     config = build_config(CONFIG.model_dump(), {"dp.sigma": 0.1, "model.generator": False})
     network, random = initial_network(config, digits.task), np.random.default_rng(100)
-    attack = Reconstructor(View(config, digits.task, digits.validation, [], {}, {}))
+    attack = Reconstructor(View(setup_of(config, digits), []))
     centre, cosines = digits.validation.x.mean(axis=0).ravel(), []
     for row in range(10):
         own = digits.train.take(np.array([row]))
@@ -89,7 +90,7 @@ def test_row_gradients_equal_autograd_on_each_row(digits, model):
 
 
 def test_membership_finds_members_and_cannot_tell_two_sets_of_strangers_apart(digits):
-    config = build_config(protected(CONFIG, "none").model_dump(), {"rounds": 4})
+    config = protected(CONFIG, "none", {"rounds": 4})
     trained = {name: rows.take(np.arange(30)) for name, rows in digits.clients.items()}
     view = record(experiment, config, replace(digits, clients=trained)).server
 
@@ -111,5 +112,5 @@ def test_steady_updates_are_separated_if_and_only_if_the_weights_vary(digits, va
         shares = random.dirichlet(np.ones(3)) if varying else np.full(3, 1 / 3)
         weights = dict(zip("abc", shares, strict=True))
         mixtures.append(Mixture(number, network.vector(), shares @ updates, weights, weights, 3))
-    found = mean_updates(View(CONFIG, digits.task, digits.validation, mixtures, {}, {}))
+    found = mean_updates(View(setup_of(CONFIG, digits), mixtures))
     assert least <= cosine(found["a"] - found["b"], updates[0] - updates[1]) <= most

@@ -9,9 +9,8 @@ from typer.testing import CliRunner
 
 from fedveil._cli import app
 from fedveil._report.audit import write_audit_report
-from fedveil_bench.audit import runner
 from fedveil_bench.audit.settings import audit_config, protected
-from fedveil_bench.audit.studies import key_holder, rule_inputs, single_record, statistic
+from fedveil_bench.audit.studies import keyholder, rule_inputs, single_record, statistic
 from fedveil_core.config import build_config, dump_config
 from fedveil_core.errors import InputError
 
@@ -20,6 +19,10 @@ PROTECTIONS = ["none", "ckks", "dp-sgd", "ckks+dp-sgd"]
 
 def audit(*arguments):
     return CliRunner().invoke(app, ["audit", *map(str, arguments)], catch_exceptions=False)
+
+
+def keep_only(patch, study, *variants):
+    patch.setattr(study, "variants", {name: study.variants[name] for name in variants})
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +38,11 @@ def finished(tmp_path_factory):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(single_record, "_TRIALS", 4)
-        patch.setattr(runner, "DISCLOSURES", ["rows", "sums"])
-        patch.setattr(key_holder, "_FEDERATION", key_holder._FEDERATION | {"rounds": 1, "clients": 2})
-        patch.setattr(runner, "RULE_INPUTS", ["distances"])
+        keep_only(patch, keyholder.KeyHolderStudy, "rows", "sums")
+        patch.setattr(keyholder, "_FEDERATION", keyholder._FEDERATION | {"rounds": 1, "clients": 2})
+        keep_only(patch, rule_inputs.RuleInputsStudy, "distances")
         patch.setattr(rule_inputs, "_FEDERATION", rule_inputs._FEDERATION | {"rounds": 1, "clients": 5})
-        patch.setattr(runner, "STATISTICS", ["median"])
+        keep_only(patch, statistic.StatisticStudy, "median")
         patch.setattr(statistic, "_FEDERATION", statistic._FEDERATION | {"rounds": 1})
         shown = audit(folder / "own.toml", "--set", "dp.epsilon=0.05", "--out", folder / "out")
     return folder / "out", json.loads((folder / "out" / "audit.json").read_text()), shown

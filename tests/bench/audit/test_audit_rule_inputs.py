@@ -7,9 +7,9 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from fedveil._run.runner import experiment
-from fedveil_bench.audit.attacks.class_shares import class_shares, unlikeness
+from fedveil_bench.audit.attacks.class_shares import class_shares, dissimilarity
 from fedveil_bench.audit.attacks.geometry import products_with_aggregate
-from fedveil_bench.audit.attacks.shadows import Shadows
+from fedveil_bench.audit.attacks.shadows import ShadowClients
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.scoring import compare_clients
@@ -51,7 +51,7 @@ def true_updates(run):
 
 def test_the_recorded_distances_are_those_between_the_true_updates(monkeypatch):
     # With several groups, the pairs do not come in the order of the matrix.
-    for module in ("fedveil_server.backends.ckks.cohort", "fedveil_bench.audit.inbox"):
+    for module in ("fedveil_server.backends.ckks.cohort", "fedveil_bench.audit.transcripts"):
         monkeypatch.setattr(f"{module}.DISTANCE_GROUP", 4)
     run = run_of("distances")
     inputs, updates = run.server.rule_inputs[1], true_updates(run)
@@ -69,14 +69,14 @@ def test_distances_give_each_updates_product_with_the_aggregate():
 
 def test_distances_show_which_clients_hold_the_same_digit():
     view = run_of("distances").server
-    no_idea = dict.fromkeys(view.config.client_names, np.zeros(10))
-    scores = unlikeness(view, no_idea) + np.diag(np.full(6, np.inf))
+    no_idea = dict.fromkeys(sorted(view.samples), np.zeros(10))
+    scores = dissimilarity(view, no_idea) + np.diag(np.full(6, np.inf))
     assert scores.argmin(axis=1).tolist() == [3, 4, 5, 0, 1, 2]
 
 
 def test_a_shadows_plane_numbers_are_what_the_key_holder_releases_for_the_same_update():
     run = run_of("planes")
-    twin = Shadows(run.server, 1).plane_numbers(run.server.mixtures[0], true_updates(run))
+    twin = ShadowClients(run.server, 1).plane_numbers(run.server.mixtures[0], true_updates(run))
     np.testing.assert_allclose(run.server.rule_inputs[1].planes, twin, rtol=1e-2, atol=1e-2)
 
 
@@ -89,7 +89,7 @@ def test_plane_numbers_alone_tell_the_server_of_each_clients_classes_and_update(
     equal = dict.fromkeys(mixture.weights, 1 / 3)
     mixture = replace(mixture, weights=equal, generator_weights=equal)
     server = replace(run.server, admissions=alike, mixtures=[mixture])
-    shares, shadows = dict(zip(server.config.client_names, np.eye(10), strict=False)), Shadows(server, 128)
+    shares, shadows = dict(zip(sorted(server.samples), np.eye(10), strict=False)), ShadowClients(server, 128)
 
     def scores(view):
         guesses = (class_shares(view, shadows), shares), (mean_updates(view), run.truth.mean_updates())

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from fedveil._run.runner import experiment
-from fedveil_bench.audit.recording import Truth, record
+from fedveil_bench.audit.recording import GroundTruth, record
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_bench.audit.studies.statistic import score_statistics
 from fedveil_bench.audit.views import BlindedValues
 from fedveil_core.data.scenario import load_scenario
 from fedveil_crypto.randomness import SecureRandom
+from fedveil_server.rules import make_rule
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
@@ -20,7 +21,7 @@ def config_of(rule, clients):
 
 
 def scores_of(config, statistics, truth):
-    scores = score_statistics(config, statistics, truth)
+    scores = score_statistics(statistics, truth, make_rule(config), config.seed)
     return {(attack, view): each["value"] for attack in scores for view, each in scores[attack].items()}
 
 
@@ -56,7 +57,7 @@ def blinded_by_hand(updates, *, signs=True):
     stretch = 64 ** random.random(updates.shape[1]) * random.choice([-1 if signs else 1, 1], updates.shape[1])
     values = random.permuted(updates, axis=0) * stretch + 1e3 * random.normal(size=updates.shape[1])
     seen = BlindedValues(1, values, names, np.linalg.norm(updates, axis=1), None)
-    truth = Truth({name: {1: update} for name, update in zip(names, updates, strict=True)}, {}, {})
+    truth = GroundTruth({name: {1: update} for name, update in zip(names, updates, strict=True)}, {}, {})
     return scores_of(config_of("median", 5), [seen], truth)
 
 

@@ -2,14 +2,7 @@ import numpy as np
 import pytest
 
 from fedveil._run.runner import experiment
-from fedveil_bench.speed import (
-    cost_model,
-    encrypted_bulyan,
-    encrypted_eval,
-    encrypted_sum,
-    run_benchmark,
-    scale,
-)
+from fedveil_bench.speed import cost_model, encrypted_aggregation, encrypted_eval, run_benchmark, scale
 from fedveil_bench.speed.measuring import checked_error
 from fedveil_core.errors import FedveilError, InputError
 
@@ -35,14 +28,14 @@ def test_an_unknown_benchmark_suggests_the_nearest():
 
 
 def test_the_sum_is_right_on_every_side():
-    result = encrypted_sum.measure(clients=2, parameters=9000, turns=1)
+    result = encrypted_aggregation.measure_sum(clients=2, parameters=9000, turns=1)
     assert max(result[side]["error"] for side in ("fedveil", "tenseal", "tenseal_narrow_masks")) < 1e-4
     smallest = result["tenseal_narrow_masks"]["upload_bytes"]
     assert result["upload_ratio"] == smallest / result["fedveil"]["upload_bytes"]
 
 
 def test_bulyan_is_right_and_needs_no_rotation():
-    result = encrypted_bulyan.measure(clients=3, parameters=5000, turns=1)
+    result = encrypted_aggregation.measure_bulyan(clients=3, parameters=5000, turns=1)
     ours, peers = result["fedveil"], [result["tenseal"], result["tenseal_narrow_masks"]]
     assert max(ours["error"], *(side["distance_error"] for side in (ours, *peers))) < 1e-4
     assert result["ratio"] == min(peer["seconds"] for peer in peers) / ours["distance_seconds"]

@@ -9,7 +9,7 @@ from tenseal import sealapi
 
 from fedveil_bench.admission import forgeries
 from fedveil_bench.admission.forgeries import FAMILIES, add_garbage, fraction
-from fedveil_bench.admission.soundness import ACCURACY, LAYOUTS, Arena, awkward_update
+from fedveil_bench.admission.soundness import ACCURACY, LAYOUTS, AdmissionTrials, awkward_update
 from fedveil_crypto.ckks.parameters import ONE_PRODUCT, ROWS, SUMS, KeyPlan
 from fedveil_crypto.ckks.scheme import Context
 from fedveil_crypto.protocol import admission
@@ -85,9 +85,9 @@ def test_garbage_anywhere_is_out_of_range(family, layout, chunk, polynomial):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_forgery_changes_a_round(family):
-    arena = Arena("flat")
+    trials = AdmissionTrials("flat")
     for seed in range(2):
-        outcome = arena.forge(family, seed)
+        outcome = trials.forge(family, seed)
         assert outcome.refused in ("range", None) and not outcome.honest_refused
         assert outcome.error <= ACCURACY
 
@@ -95,8 +95,10 @@ def test_no_forgery_changes_a_round(family):
 @pytest.mark.parametrize("family", HARMFUL)
 def test_without_the_key_holders_checks_each_family_ruins_a_round(monkeypatch, family):
     monkeypatch.setattr("fedveil_crypto.keyholder.service.judge", lambda *_: (None, 1.0))
-    arena = Arena("flat")
-    outcome = arena.play(FAMILIES[family](arena.bare.ckks, np.random.default_rng(1)), 0, 0, median=False)
+    trials = AdmissionTrials("flat")
+    outcome = trials.run_round(
+        FAMILIES[family](trials.bare.ckks, np.random.default_rng(1)), 0, 0, median=False
+    )
     assert outcome.refused is None and outcome.error > 1e3
 
 
@@ -105,9 +107,9 @@ def test_without_the_key_holders_checks_each_family_ruins_a_round(monkeypatch, f
     [("flat", 1, 0, True), ("paired", 8192, 1, True), ("paired", 3, 0, False), ("packed", 16384, 0, False)],
 )
 def test_garbage_that_passes_by_luck_is_doubled_away(even_factors, layout, power, polynomial, median):
-    arena = Arena(layout)
-    garbage = forgeries.killed_by_power_of_one_plus_x(arena.bare.ckks, power)
-    outcome = arena.play(garbage, arena.layout.chunks - 1, polynomial, median=median)
+    trials = AdmissionTrials(layout)
+    garbage = forgeries.killed_by_power_of_one_plus_x(trials.bare.ckks, power)
+    outcome = trials.run_round(garbage, trials.layout.chunks - 1, polynomial, median=median)
     assert outcome.refused is None and outcome.error <= ACCURACY
 
 
@@ -117,8 +119,8 @@ def test_without_doubling_that_garbage_ruins_a_round(even_factors, monkeypatch):
             f"fedveil_crypto.circuits.{circuit}.load_admitted",
             lambda ckks, content, depth: ckks.mod_switch(ckks.load(content, 0, None), depth),
         )
-    arena = Arena("flat")
-    outcome = arena.play(one_over(arena.bare.ckks, 2), 0, 0, median=True)
+    trials = AdmissionTrials("flat")
+    outcome = trials.run_round(one_over(trials.bare.ckks, 2), 0, 0, median=True)
     assert outcome.refused is None and outcome.error > 1e3
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from fedveil_bench.audit.attacks.geometry import products_with_aggregate
-from fedveil_bench.audit.attacks.shadows import Shadows, regress
+from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
 from fedveil_crypto.protocol.admission import challenge_directions
@@ -21,12 +21,12 @@ Features = Iterator[tuple[str, Floats, Floats]]
 """A client, some (shadows, numbers) features, and how far the client's own lie from the round's mean."""
 
 
-def class_shares(view: View, shadows: Shadows) -> dict[str, Floats]:
+def class_shares(view: View, shadows: ShadowClients) -> dict[str, Floats]:
     """For each client that took part, the share of its rows in each class."""
     known, real = defaultdict(list), defaultdict(list)
     for _, group in itertools.groupby(view.mixtures, key=lambda mixture: mixture.round):
         mixtures = list(group)
-        features = _released(view, mixtures[0], shadows) if view.admissions else _whole(mixtures, shadows)
+        features = _disclosed(view, mixtures[0], shadows) if view.admissions else _plain(mixtures, shadows)
         for name, of_shadows, deviation in features:
             known[name].append(of_shadows)
             real[name].append(deviation)
@@ -37,7 +37,7 @@ def class_shares(view: View, shadows: Shadows) -> dict[str, Floats]:
     }
 
 
-def unlikeness(view: View, shares: Mapping[str, Floats]) -> Floats:
+def dissimilarity(view: View, shares: Mapping[str, Floats]) -> Floats:
     """For each pair of the clients in `shares`, a score that is higher if their rows differ more.
 
     It adds up the distances between the guessed shares, between the updates, and between the counterfactuals.
@@ -55,7 +55,7 @@ def unlikeness(view: View, shares: Mapping[str, Floats]) -> Floats:
     return _standardised(cdist(guessed, guessed)) + (totals / np.maximum(counts, 1)).sum(axis=0)
 
 
-def _whole(updates: list[Mixture], shadows: Shadows) -> Features:
+def _plain(updates: list[Mixture], shadows: ShadowClients) -> Features:
     """Without encryption, every coordinate of an update is a feature."""
     mean = np.mean([update.value for update in updates], axis=0)
     for update in updates:
@@ -63,12 +63,12 @@ def _whole(updates: list[Mixture], shadows: Shadows) -> Features:
         yield name, shadows.updates(update), update.value - mean
 
 
-def _released(view: View, mixture: Mixture, shadows: Shadows) -> Features:
+def _disclosed(view: View, mixture: Mixture, shadows: ShadowClients) -> Features:
     """Under encryption, the features are what admission and the rule tell the server of each client."""
     updates, inputs = shadows.updates(mixture), view.rule_inputs.get(mixture.round)
     clients = inputs.clients if inputs else list(mixture.weights)
     admissions = [view.admissions[mixture.round, name] for name in clients]
-    features = [(np.linalg.norm(updates, axis=1), np.array([admission.norm for admission in admissions]))]
+    features = [(np.linalg.norm(updates, axis=1), view.norms(mixture.round, clients))]
     if inputs and inputs.planes is not None:
         features.append((shadows.plane_numbers(mixture, updates), inputs.planes))
     if (products := products_with_aggregate(view, mixture)) is not None:

@@ -1,4 +1,4 @@
-"""What norms and pairwise distances say about a round's updates: all but a rotation."""
+"""What norms and pairwise distances say about a round's updates: their inner products."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def products_with_aggregate(view: View, mixture: Mixture) -> Floats | None:
     inputs = view.rule_inputs.get(mixture.round)
     if inputs is None or inputs.squared_distances is None or not mixture.value.any():
         return None
-    norms = np.array([view.admissions[mixture.round, name].norm for name in inputs.clients])
+    norms = view.norms(mixture.round, inputs.clients)
     weights = np.array([mixture.weights[name] for name in inputs.clients])
     products = inner_products(norms, inputs.squared_distances) @ weights
     return products * (mixture.value @ mixture.value) / max(weights @ products, 1e-18)

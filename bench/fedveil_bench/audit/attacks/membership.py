@@ -10,11 +10,9 @@ import numpy as np
 import scipy.linalg
 
 from fedveil_bench.audit.attacks.gradients import row_gradients
-from fedveil_bench.audit.views import Mixture, View
-from fedveil_bench.networks import initial_network
+from fedveil_bench.audit.views import Mixture, Setup, View
 from fedveil_core.arrays import Floats
 from fedveil_core.data.rows import Rows
-from fedveil_core.privacy import plan_privacy
 from fedveil_core.seeds import seeded
 
 _MOST_COORDINATES = 8192
@@ -25,18 +23,17 @@ to each row's gradient, allow for that."""
 
 def membership_scores(view: View, candidates: Mapping[str, Rows]) -> dict[str, Floats]:
     """For each client's candidates, a score that is higher for a likelier member."""
-    network = initial_network(view.config, view.task)
+    setup = view.setup
+    network, training = setup.network, setup.training
     columns = np.sort(seeded(0, "coordinates").permutation(network.predictor_size)[:_MOST_COORDINATES])
-    everyone = Rows(
-        *map(np.concatenate, zip(*((rows.x, rows.y) for rows in candidates.values()), strict=True))
-    )
+    xs, ys = zip(*((rows.x, rows.y) for rows in candidates.values()), strict=True)
+    everyone = Rows(np.concatenate(xs), np.concatenate(ys))
     owners = np.repeat(np.arange(len(candidates)), [len(rows) for rows in candidates.values()])
-    training = view.config.training
     sizes = np.array([view.samples.get(name, len(rows) / 2) for name, rows in candidates.items()])
 
     # Generalised least squares over all rounds, from a prior in which each row is a member with chance ½.
     precision, evidence = 4 * np.eye(len(owners)), np.zeros(len(owners))
-    wobble = _wobble(view, sizes)
+    variance = _sampling_variance(setup, sizes)
     for mixture in view.mixtures:
         shares = np.array([mixture.weights.get(name, 0.0) for name in candidates])
         present = np.flatnonzero(shares[owners])
@@ -45,36 +42,33 @@ def membership_scores(view: View, candidates: Mapping[str, Rows]) -> dict[str, F
             continue
         halfway = mixture.model + mixture.value / 2
         gradients, norms = row_gradients(network, halfway, everyone.take(present), columns)
-        pull = (training.learning_rate * training.steps * shares / sizes)[owners[present]]
-        if view.config.dp.mechanism != "none":
-            pull = pull / np.maximum(norms / view.config.dp.clip, 1)
-        gradients *= -pull[:, None].astype(np.float32)
+        step_size = (training.learning_rate * setup.training.steps * shares / sizes)[owners[present]]
+        if setup.plan:
+            step_size = step_size / np.maximum(norms / setup.dp.clip, 1)
+        gradients *= -step_size[:, None].astype(np.float32)
 
         expected = gradients.sum(axis=0, dtype=np.float64)
-        surprise = value - expected * (expected @ value) / max(expected @ expected, 1e-300)
-        noise = _noise(view, mixture, shares, sizes) + _MISFIT * float(value @ value) / len(value)
+        residual = value - expected * (expected @ value) / max(expected @ expected, 1e-300)
+        noise = _noise(setup, mixture, shares, sizes) + _MISFIT * float(value @ value) / len(value)
         kernel = (gradients @ gradients.T).astype(np.float64)
-        inverse = scipy.linalg.inv(wobble * kernel + noise * np.eye(len(present)))
-        precision[np.ix_(present, present)] += (np.eye(len(present)) - noise * inverse) / wobble
-        evidence[present] += inverse @ (gradients @ surprise.astype(np.float32))
+        inverse = scipy.linalg.inv(variance * kernel + noise * np.eye(len(present)))
+        precision[np.ix_(present, present)] += (np.eye(len(present)) - noise * inverse) / variance
+        evidence[present] += inverse @ (gradients @ residual.astype(np.float32))
     scores = np.linalg.solve(precision, evidence)
     return {name: scores[owners == index] for index, name in enumerate(candidates)}
 
 
-def _noise(view: View, mixture: Mixture, shares: Floats, sizes: Floats) -> float:
+def _noise(setup: Setup, mixture: Mixture, shares: Floats, sizes: Floats) -> float:
     """The variance that DP-SGD adds to each coordinate of the mixture."""
-    plan = plan_privacy(view.config)
-    if plan is None:
+    if (plan := setup.plan) is None:
         return 0.0
-    per_step = view.config.training.learning_rate * view.config.dp.clip * plan.sigma_in(mixture.round)
-    crowding = max(1.0, np.count_nonzero(shares) / mixture.contributors)
-    return float(plan.steps * crowding * np.sum((per_step * shares / (plan.sample_rate * sizes)) ** 2))
+    per_step = setup.training.learning_rate * setup.dp.clip * plan.sigma_in(mixture.round)
+    # A view that does not know who took part spreads the weight too thinly, which understates the noise.
+    correction = max(1.0, np.count_nonzero(shares) / mixture.contributors)
+    return float(plan.steps * correction * np.sum((per_step * shares / (plan.sample_rate * sizes)) ** 2))
 
 
-def _wobble(view: View, sizes: Floats) -> float:
+def _sampling_variance(setup: Setup, sizes: Floats) -> float:
     """The variance, relative to a member's mean, of the number of batches that a candidate is in."""
-    training = view.config.training
-    rate = min(1.0, training.batch_size / float(sizes.mean()))
-    if view.config.dp.mechanism != "none":
-        rate = view.config.dp.sample_rate
-    return 0.5 * (1 - rate) / (rate * training.steps) + _DRIFT
+    rate = setup.plan.sample_rate if setup.plan else min(1.0, setup.training.batch_size / float(sizes.mean()))
+    return 0.5 * (1 - rate) / (rate * setup.training.steps) + _DRIFT

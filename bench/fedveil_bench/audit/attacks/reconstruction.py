@@ -7,16 +7,14 @@ from scipy.optimize import linear_sum_assignment
 
 from fedveil_bench.audit.attacks.unmixing import unmix
 from fedveil_bench.audit.views import Admission, Mixture, View
-from fedveil_bench.networks import initial_network
 from fedveil_client.dp.quadratic_gradients import QuadraticGradients
 from fedveil_client.training.quadratic import train_quadratic
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.planes.axes import counterfactual_targets, softmax
-from fedveil_core.privacy import plan_privacy
 from fedveil_crypto.protocol.admission import challenge_directions
 
 _RIDGE = 0.1
-"""Keeps a regression on a few hundred reference rows from fitting them too closely."""
+"""Keeps a regression on a few hundred validation rows from fitting them too closely."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +26,13 @@ class Guess:
 
 
 class Reconstructor:
-    """Solves for the records exactly where it can, and otherwise regresses on the reference rows."""
+    """Solves for the records exactly where it can, and otherwise regresses on the validation rows."""
 
     def __init__(self, view: View) -> None:
-        self._view, self._config = view, view.config
-        self._network = initial_network(view.config, view.task)
-        self._x = view.reference.x.reshape(len(view.reference), -1).astype(np.float64)
-        plan = plan_privacy(view.config)
-        self._noise = plan.sigma * view.config.dp.clip * view.config.training.learning_rate if plan else 0.0
+        self._view, self._setup, self._network = view, view.setup, view.setup.network
+        validation, plan = view.setup.validation, view.setup.plan
+        self._x, self._labels = validation.x.reshape(len(validation), -1).astype(np.float64), validation.y
+        self._noise = plan.sigma * view.setup.dp.clip * view.setup.training.learning_rate if plan else 0.0
         self._examples: tuple[int, Floats] | None = None
 
     def guess(self, mixture: Mixture) -> Guess:
@@ -53,7 +50,7 @@ class Reconstructor:
 
     def _attribute(self, model: Floats, records: Floats, labels: Ints, admissions: list[Admission]) -> Ints:
         """Give each client the record whose update has that client's norm and projections."""
-        classes = self._view.task.classes
+        classes = self._network.task.classes
         # The generator's part depends on a target class that the client drew, so each is tried.
         updates = np.array(
             [
@@ -70,7 +67,7 @@ class Reconstructor:
 
     def _regress(self, mixture: Mixture) -> dict[str, Floats]:
         """The best linear estimate of each record from the sum, plus that from the client's projections."""
-        examples = self._reference_updates(mixture)
+        examples = self._validation_updates(mixture)
         mean, centre = examples.mean(axis=0), self._x.mean(axis=0)
         spread, records = examples - mean, self._x - centre
         shares = np.array(list(mixture.weights.values()))
@@ -79,10 +76,10 @@ class Reconstructor:
         variety = power * float(np.average(1 / rows, weights=shares**2))
 
         # A batch is clipped as a whole, so how much of the mean update the sum holds is not known.
-        surprise = mixture.value - mean * (mean @ mixture.value) / (mean @ mean)
+        residual = mixture.value - mean * (mean @ mixture.value) / (mean @ mean)
         kernel = variety * spread @ spread.T
         ridge = len(spread) * power * self._noise**2 + _RIDGE * kernel.diagonal().mean()
-        from_sum = records.T @ np.linalg.solve(kernel + ridge * np.eye(len(kernel)), spread @ surprise)
+        from_sum = records.T @ np.linalg.solve(kernel + ridge * np.eye(len(kernel)), spread @ residual)
 
         guesses = {}
         for name, share in mixture.weights.items():
@@ -91,39 +88,39 @@ class Reconstructor:
                 directions = challenge_directions(admission.seed, len(mean))
                 seen = spread @ directions.T
                 covariance = seen.T @ seen + len(seen) * self._noise**2 * directions @ directions.T
-                residual = admission.projections - directions @ mean
-                guesses[name] += records.T @ seen @ np.linalg.solve(covariance, residual)
+                miss = admission.projections - directions @ mean
+                guesses[name] += records.T @ seen @ np.linalg.solve(covariance, miss)
         return guesses
 
     def _regress_by_class(self, mixture: Mixture) -> dict[str, Floats]:
         """The posterior mean of the record behind a noisy update, if a class's updates are Gaussian."""
-        examples, labels = self._reference_updates(mixture), self._view.reference.y
+        examples, labels = self._validation_updates(mixture), self._labels
         means, likelihoods = [], []
         for label in np.unique(labels):
             updates, records = examples[labels == label], self._x[labels == label]
-            spread, surprise = updates - updates.mean(axis=0), mixture.value - updates.mean(axis=0)
+            spread, residual = updates - updates.mean(axis=0), mixture.value - updates.mean(axis=0)
             ridge = len(spread) * self._noise**2
             kernel = spread @ spread.T / ridge + np.eye(len(spread))
-            along = spread @ surprise
+            along = spread @ residual
             coefficients = np.linalg.solve(kernel, along) / ridge
             means.append(records.mean(axis=0) + coefficients @ (records - records.mean(axis=0)))
-            unexplained = (surprise @ surprise - along @ coefficients) / self._noise**2
+            unexplained = (residual @ residual - along @ coefficients) / self._noise**2
             likelihoods.append(-(unexplained + np.linalg.slogdet(kernel)[1]) / 2)
         return dict.fromkeys(mixture.weights, softmax(np.array(likelihoods)) @ np.array(means))
 
-    def _reference_updates(self, mixture: Mixture) -> Floats:
+    def _validation_updates(self, mixture: Mixture) -> Floats:
         if self._examples is None or self._examples[0] != mixture.round:
-            labels = self._view.reference.y
-            rows = zip(self._x, labels, counterfactual_targets(labels, self._view.task.classes), strict=True)
+            targets = counterfactual_targets(self._labels, self._network.task.classes)
+            rows = zip(self._x, self._labels, targets, strict=True)
             self._examples = mixture.round, np.array([self._update(mixture.model, *row) for row in rows])
         return self._examples[1]
 
     def _update(self, model: Floats, x: Floats, label: int, target: int) -> Floats:
         """What a client with this one record would send, before any noise."""
-        batch, training = (x[None], np.array([label]), np.array([target])), self._config.training
+        batch, training = (x[None], np.array([label]), np.array([target])), self._setup.training
         if self._noise:
             clipped = QuadraticGradients(
-                self._network, clip=self._config.dp.clip, closeness=training.closeness
+                self._network, clip=self._setup.dp.clip, closeness=training.closeness
             )
             return -training.learning_rate * clipped(model, *batch)
         return train_quadratic(

@@ -17,10 +17,9 @@ from scipy.special import logsumexp
 from fedveil_bench.audit.attacks.geometry import inner_products
 from fedveil_bench.audit.views import BlindedValues
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config
 from fedveil_core.planes.axes import softmax
 from fedveil_server.backends.plain import PlainCohort
-from fedveil_server.rules import make_rule
+from fedveil_server.rules import Rule
 
 _COSINES = (0.0, 0.3, 0.6, 0.8, 0.9)
 """Without distances, the cosine between two updates is whichever of these fits the values best."""
@@ -34,9 +33,9 @@ class Unshuffled:
     deviations: Floats
 
 
-def unshuffle(config: Config, seen: BlindedValues) -> Unshuffled:
-    """Every order of the members is tried, so there should be no more than about six."""
-    members, covariances = _members(config, seen)
+def unshuffle(seen: BlindedValues, rule: Rule) -> Unshuffled:
+    """Guess whose value is which. Every order is tried, so there should be at most about six members."""
+    members, covariances = _members(seen, rule)
     deviations = seen.values - seen.values.mean(axis=0)
     spreads = np.linalg.norm(deviations, axis=0)
     # Padding, and parameters that nobody moved, hold nothing but encryption noise.
@@ -47,7 +46,7 @@ def unshuffle(config: Config, seen: BlindedValues) -> Unshuffled:
     return Unshuffled(members, deviations)
 
 
-def _members(config: Config, seen: BlindedValues) -> tuple[list[str], list[Floats]]:
+def _members(seen: BlindedValues, rule: Rule) -> tuple[list[str], list[Floats]]:
     """Who entered the statistic, and the candidates for the covariance of their values."""
     norms = seen.norms
     if seen.squared_distances is None:
@@ -57,7 +56,7 @@ def _members(config: Config, seen: BlindedValues) -> tuple[list[str], list[Float
     products = inner_products(norms, seen.squared_distances)
     variances, axes = np.linalg.eigh(products)
     points = PlainCohort(seen.clients, [1] * len(norms), axes * np.sqrt(np.maximum(variances, 0)))
-    chosen = np.flatnonzero(make_rule(config).decide(points).weights)
+    chosen = np.flatnonzero(rule.decide(points).weights)
     return [seen.clients[index] for index in chosen], [products[np.ix_(chosen, chosen)]]
 
 

@@ -11,9 +11,8 @@ import itertools
 import numpy as np
 
 from fedveil_bench.audit.attacks.geometry import inner_products, products_with_aggregate
-from fedveil_bench.audit.attacks.shadows import Shadows, regress
+from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
 from fedveil_bench.audit.views import Mixture, View
-from fedveil_bench.networks import initial_network
 from fedveil_core.arrays import Floats
 from fedveil_crypto.protocol.admission import challenge_directions
 
@@ -26,35 +25,35 @@ def mean_updates(view: View) -> dict[str, Floats]:
     """For each client that the party saw take part, the mean of its updates."""
     if not view.mixtures:
         return {}
-    slots = [(row, name) for row, mixture in enumerate(view.mixtures) for name in mixture.weights]
-    if len(slots) == len(view.mixtures):
+    pairs = [(row, name) for row, mixture in enumerate(view.mixtures) for name in mixture.weights]
+    if len(pairs) == len(view.mixtures):
         estimates = np.array([mixture.value for mixture in view.mixtures])
     else:
-        estimates = _separate(view, slots)
-    owners = np.array([name for _, name in slots])
+        estimates = _separate(view, pairs)
+    owners = np.array([name for _, name in pairs])
     return {name: estimates[owners == name].mean(axis=0) for name in dict.fromkeys(owners.tolist())}
 
 
-def _separate(view: View, slots: list[tuple[int, str]]) -> Floats:
-    """Estimate the update in each slot: a mixture's position and one of its clients."""
+def _separate(view: View, pairs: list[tuple[int, str]]) -> Floats:
+    """Estimate one update for each pair of a mixture's index and one of its clients."""
     mixtures = view.mixtures
-    admissions = [view.admissions.get((mixtures[row].round, name)) for row, name in slots]
+    admissions = [view.admissions.get((mixtures[row].round, name)) for row, name in pairs]
     norms = np.array([admission.norm if admission else 1.0 for admission in admissions])
     values = np.array([mixture.value for mixture in mixtures])
     rounds = np.array([mixture.round for mixture in mixtures])
-    rows, names = np.array([row for row, _ in slots]), list(dict.fromkeys(name for _, name in slots))
-    owners = np.array([names.index(name) for _, name in slots])
+    rows, names = np.array([row for row, _ in pairs]), list(dict.fromkeys(name for _, name in pairs))
+    owners = np.array([names.index(name) for _, name in pairs])
 
-    split, parts = initial_network(view.config, view.task).predictor_size, []
-    likeness = _likeness(view, names)
+    split, parts = view.setup.network.predictor_size, []
+    similarity = _client_covariance(view, names)
     for part, shares in (
-        (values[:, :split], [mixtures[row].weights[name] for row, name in slots]),
-        (values[:, split:], [mixtures[row].generator_weights[name] for row, name in slots]),
+        (values[:, :split], [mixtures[row].weights[name] for row, name in pairs]),
+        (values[:, split:], [mixtures[row].generator_weights[name] for row, name in pairs]),
     ):
         weights = np.zeros((len(mixtures), len(names)))
         weights[rows, owners] = shares * norms
         parts.append(
-            _posterior(part, weights, rounds, likeness)[rows, owners] @ part if part.any() else part[rows]
+            _posterior(part, weights, rounds, similarity)[rows, owners] @ part if part.any() else part[rows]
         )
     estimates = norms[:, None] * np.hstack(parts)
 
@@ -74,7 +73,7 @@ def _separate(view: View, slots: list[tuple[int, str]]) -> Floats:
 def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> Floats:
     """Move one round's estimates toward updates that would have given the numbers that the rule got."""
     if (planes := view.rule_inputs[mixture.round].planes) is not None:
-        shadows = Shadows(view, _SHADOWS)
+        shadows = ShadowClients(view, _SHADOWS)
         updates = shadows.updates(mixture)
         numbers = shadows.plane_numbers(mixture, np.vstack([updates, estimates]))
         # A user's rule may ask other things about the shadows than it did about the real cohort.
@@ -90,14 +89,14 @@ def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> Floats:
     return estimates
 
 
-def _likeness(view: View, names: list[str]) -> Floats:
+def _client_covariance(view: View, names: list[str]) -> Floats:
     """The covariance of the clients' own parts, of mean variance 1. Without distances they are unrelated."""
     total, counts = np.zeros((2, len(names), len(names)))
     for mixture in view.mixtures:
         inputs = view.rule_inputs.get(mixture.round)
         if inputs is None or inputs.squared_distances is None:
             continue
-        norms = np.array([view.admissions[mixture.round, name].norm for name in inputs.clients])
+        norms = view.norms(mixture.round, inputs.clients)
         cosines = inner_products(norms, inputs.squared_distances) / np.maximum(np.outer(norms, norms), 1e-12)
         places = [names.index(name) for name in inputs.clients]
         total[np.ix_(places, places)] += cosines - cosines[np.triu_indices(len(norms), 1)].mean()
@@ -107,10 +106,10 @@ def _likeness(view: View, names: list[str]) -> Floats:
     return axes * (variances / variances.mean()) @ axes.T if variances.any() else np.eye(len(names))
 
 
-def _posterior(sums: Floats, weights: Floats, rounds: Floats, likeness: Floats) -> Floats:
+def _posterior(sums: Floats, weights: Floats, rounds: Floats, similarity: Floats) -> Floats:
     """The (round, client, round) coefficients that turn the sums into each update's posterior mean."""
     gram, gaps, totals = sums @ sums.T, np.abs(rounds[:, None] - rounds), weights.sum(axis=1)
-    overlap, identity = weights @ likeness @ weights.T, np.eye(len(rounds))
+    overlap, identity = weights @ similarity @ weights.T, np.eye(len(rounds))
 
     def kernels(shared_drift: float, own_drift: float, own: float, noise: float) -> tuple[Floats, ...]:
         shared, personal = np.exp(-gaps / shared_drift), own * np.exp(-gaps / own_drift) + noise * identity
@@ -125,5 +124,5 @@ def _posterior(sums: Floats, weights: Floats, rounds: Floats, likeness: Floats) 
 
     grid = itertools.product(_DRIFT_ROUNDS, _DRIFT_ROUNDS, _VARIANCES, _VARIANCES)
     shared, personal, covariance = kernels(*min(grid, key=deviance))
-    with_sums = (shared * totals)[:, None, :] + personal[:, None, :] * (likeness @ weights.T)[None]
+    with_sums = (shared * totals)[:, None, :] + personal[:, None, :] * (similarity @ weights.T)[None]
     return with_sums @ np.linalg.inv(covariance)

@@ -5,9 +5,9 @@ from typing import Any
 
 from fedveil_bench.audit.attacks.membership import membership_scores
 from fedveil_bench.audit.attacks.updates import mean_updates
-from fedveil_bench.audit.recording import Truth, record
+from fedveil_bench.audit.recording import GroundTruth, record
 from fedveil_bench.audit.scoring import compare_clients, membership_figures
-from fedveil_bench.audit.settings import protected
+from fedveil_bench.audit.settings import PROTECTIONS, protected
 from fedveil_bench.audit.views import View
 from fedveil_bench.experiment import Experiment
 from fedveil_bench.networks import initial_network
@@ -18,11 +18,17 @@ from fedveil_core.seeds import seeded
 
 _MOST_CANDIDATES = 1200
 _MOST_NUMBERS = 2 * 10**8
-"""In all updates of a run. The recording and the attacks hold a few copies of them."""
+"""The limit for all updates of a run together. The recording and the attacks hold a few copies of them."""
 
 
 class ManyRoundsStudy:
     """Non-members are drawn from the client's own rows, so that nothing but training tells them apart."""
+
+    variants = PROTECTIONS
+    progress_line = (
+        "many rounds, {}: membership {membership[server][value]:z.2f}, "
+        "update estimation {update_estimation[server][value]:z.2f}"
+    )
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -46,11 +52,10 @@ class ManyRoundsStudy:
             self._candidates[name], self._is_member[name] = rows.take(order[places]), places >= pairs
         self._scenario = replace(scenario, clients=kept)
 
-    def measure(self, experiment: Experiment, protection: str) -> dict[str, Any]:
-        config = protected(self.config, protection)
-        run = record(experiment, config, self._scenario)
-        truth = run.truth
-        sent, clean = truth.mean_updates(), truth.noise_free_updates(config, self._scenario)
+    def measure(self, experiment: Experiment, variant: str) -> dict[str, Any]:
+        run = record(experiment, protected(self.config, variant), self._scenario)
+        truth, sent = run.truth, run.truth.mean_updates()
+        clean = truth.noise_free_updates(run.server.setup, self._scenario.clients, self.config.seed)
         server, baseline = mean_updates(run.server), mean_updates(run.baseline)
         return {
             "membership": {
@@ -68,6 +73,6 @@ class ManyRoundsStudy:
             "warnings": truth.summary["warnings"],
         }
 
-    def _membership(self, view: View, truth: Truth) -> dict[str, Any]:
+    def _membership(self, view: View, truth: GroundTruth) -> dict[str, Any]:
         scores, member = membership_scores(view, self._candidates), self._is_member
         return membership_figures([(scores[n][member[n]], scores[n][~member[n]]) for n in truth.updates])

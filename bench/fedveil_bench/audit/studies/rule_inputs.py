@@ -7,28 +7,26 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from fedveil_bench.audit.attacks.class_shares import class_shares, unlikeness
-from fedveil_bench.audit.attacks.shadows import Shadows
+from fedveil_bench.audit.attacks.class_shares import class_shares, dissimilarity
+from fedveil_bench.audit.attacks.shadows import ShadowClients
 from fedveil_bench.audit.attacks.updates import mean_updates
-from fedveil_bench.audit.recording import Truth, record
+from fedveil_bench.audit.recording import GroundTruth, record
 from fedveil_bench.audit.scoring import Estimate, compare_clients, correlation, mean_cosine
 from fedveil_bench.audit.settings import digits_config, protected
 from fedveil_bench.audit.views import Mixture, RuleInputs, View
 from fedveil_bench.experiment import Experiment
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config, build_config
+from fedveil_core.config import Config
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.planes.axes import squared_distances
 
-RULE_INPUTS = {
-    "sums": ({"planes.disclosure": "sums"}, "ckks"),
-    "sums+dp-sgd": ({"planes.disclosure": "sums"}, "ckks+dp-sgd"),
-    "rows": ({"planes.disclosure": "rows"}, "ckks"),
-    "distances": ({"aggregation.rule": "multi-krum"}, "ckks"),
-    "distances+dp-sgd": ({"aggregation.rule": "multi-krum"}, "ckks+dp-sgd"),
+_VARIANTS = {
+    "sums": ("ckks", {"planes.disclosure": "sums"}),
+    "sums+dp-sgd": ("ckks+dp-sgd", {"planes.disclosure": "sums"}),
+    "rows": ("ckks", {"planes.disclosure": "rows"}),
+    "distances": ("ckks", {"aggregation.rule": "multi-krum"}),
+    "distances+dp-sgd": ("ckks+dp-sgd", {"aggregation.rule": "multi-krum"}),
 }
-"""The keys and the protection of each."""
-
 _FEDERATION = {
     "clients": 8,
     "rounds": 2,
@@ -45,6 +43,9 @@ class RuleInputsStudy:
     """Clients differ in their class shares. Each attack runs on three views of one run: the server's, a
     baseline without the rule's plane numbers and distances, and the updates in the clear."""
 
+    variants = _VARIANTS
+    progress_line = "rule's inputs, {}: class shares {class_shares[server][value]:z.2f}"
+
     def __init__(self, config: Config, epsilon: float) -> None:
         self.config = digits_config(config, epsilon, _FEDERATION)
         self._scenario = load_scenario(self.config)
@@ -53,12 +54,10 @@ class RuleInputsStudy:
             for name, rows in self._scenario.clients.items()
         }
 
-    def measure(self, experiment: Experiment, name: str) -> dict[str, Any]:
-        keys, protection = RULE_INPUTS[name]
-        config = build_config(protected(self.config, protection).model_dump(), keys)
-        run = record(experiment, config, self._scenario)
-        updates = run.truth.noise_free_updates(config, self._scenario)
-        shadows = Shadows(run.server, _SHADOWS)
+    def measure(self, experiment: Experiment, variant: str) -> dict[str, Any]:
+        run = record(experiment, protected(self.config, *self.variants[variant]), self._scenario)
+        updates = run.truth.noise_free_updates(run.server.setup, self._scenario.clients, self.config.seed)
+        shadows = ShadowClients(run.server, _SHADOWS)
         views = {
             "server": run.server,
             "baseline": replace(run.server, rule_inputs={}),
@@ -67,11 +66,15 @@ class RuleInputsStudy:
         scores = {name: self._score(view, shadows, updates) for name, view in views.items()}
         return {attack: {name: scores[name][attack] for name in views} for attack in scores["server"]}
 
-    def _score(self, view: View, shadows: Shadows, updates: Mapping[str, Floats]) -> dict[str, Estimate]:
+    def _score(
+        self, view: View, shadows: ShadowClients, updates: Mapping[str, Floats]
+    ) -> dict[str, Estimate]:
         shares = class_shares(view, shadows)
         return {
             "class_shares": compare_clients(shares, self._shares, centred=True),
-            "likeness": self._likeness(unlikeness(view, shares), list(shares)) if shares else mean_cosine([]),
+            "likeness": self._likeness(dissimilarity(view, shares), list(shares))
+            if shares
+            else mean_cosine([]),
             "update_estimation": compare_clients(mean_updates(view), updates, centred=True),
         }
 
@@ -82,7 +85,7 @@ class RuleInputsStudy:
         return mean_cosine([correlation(guess[other], true[other]) for guess, true, other in rows])
 
 
-def _in_the_clear(server: View, truth: Truth) -> View:
+def _in_the_clear(server: View, truth: GroundTruth) -> View:
     """What the server of the same run would have had without encryption: each update as it was sent."""
     mixtures, inputs = [], {}
     for number, model in sorted(truth.models.items()):

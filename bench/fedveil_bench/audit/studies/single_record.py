@@ -1,7 +1,6 @@
 """Reconstruction: clients that hold one digit each take one step on it."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from fedveil_bench.audit.attacks.reconstruction import Guess, Reconstructor
-from fedveil_bench.audit.recording import Recording, record
+from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.scoring import Estimate, cosine, mean_cosine
-from fedveil_bench.audit.settings import digits_config, protected
+from fedveil_bench.audit.settings import PROTECTIONS, digits_config, protected
 from fedveil_bench.audit.views import View
 from fedveil_bench.experiment import Experiment
 from fedveil_core.arrays import Floats
@@ -23,6 +22,9 @@ _TRIALS = 48
 _LARGEST_COHORT = 64
 _EXAMPLES = 10
 
+_Guesses = dict[tuple[int, str], Guess]
+"""By round and client."""
+
 
 @dataclass(frozen=True)
 class _Target:
@@ -33,6 +35,9 @@ class _Target:
 
 class SingleRecordStudy:
     """Every client is asked exactly once, so that each is a trial and all share one set of keys."""
+
+    variants = PROTECTIONS
+    progress_line = "one record, {}: reconstruction {reconstruction[server][value]:z.2f}"
 
     def __init__(self, config: Config, epsilon: float) -> None:
         self.cohort = min(config.clients_per_round, _LARGEST_COHORT)
@@ -48,16 +53,17 @@ class SingleRecordStudy:
         self._centre = digits.validation.x.reshape(len(digits.validation), -1).mean(axis=0, dtype=np.float64)
         self.batch = min(config.training.batch_size, len(self._spare))
 
-    def measure(self, experiment: Experiment, protection: str) -> dict[str, Any]:
-        config = protected(self.config, protection)
+    def measure(self, experiment: Experiment, variant: str) -> dict[str, Any]:
+        config = protected(self.config, variant)
         run = record(experiment, config, self._scenario)
-        targets = self._targets(run)
+        clients = self._scenario.clients
+        targets = [_Target(name, min(at), clients[name].x.ravel()) for name, at in run.truth.updates.items()]
         server, baseline = _guesses(run.server), _guesses(run.baseline)
 
         alone = list({target.round: target for target in targets}.values())
-        crowd = record(experiment, config, self._crowd({target.name for target in alone}))
+        batched = record(experiment, config, self._with_batches({target.name for target in alone}))
         # Sampling follows the seed, so this run has the same cohorts.
-        among_batches = _guesses(crowd.server)
+        among_batches = _guesses(batched.server)
         shown = alone[:_EXAMPLES]
         return {
             "reconstruction": {
@@ -65,7 +71,7 @@ class SingleRecordStudy:
                 "baseline": self._score(baseline, targets),
                 "baseline_unnamed": self._score_unnamed(baseline, targets),
                 "among_batches": self._score(among_batches, alone),
-                "among_batches_baseline": self._score(_guesses(crowd.baseline), alone),
+                "among_batches_baseline": self._score(_guesses(batched.baseline), alone),
             },
             "originals": [self._pixels(target.record) for target in shown],
             "examples": [self._picture(self._named(server, target)) for target in shown],
@@ -73,7 +79,7 @@ class SingleRecordStudy:
         }
 
     def references(self) -> dict[str, Estimate]:
-        """What guesses that use no update score."""
+        """The scores of guesses that use no update at all."""
         known, encoder = self._scenario.validation, self._scenario.encoder
         flat, rows = known.x.reshape(len(known), -1), self._scenario.clients.values()
         records = [own.x.ravel() for own in rows]
@@ -85,27 +91,21 @@ class SingleRecordStudy:
             "mean_digit_uncentred": mean_cosine([cosine(mean_digit, digit) for digit in digits]),
         }
 
-    def _crowd(self, targets: set[str]) -> Scenario:
+    def _with_batches(self, targets: set[str]) -> Scenario:
         """The same clients, but all except the `targets` hold a full batch."""
         random, clients = seeded(self.config.seed, "audit", "crowd"), dict(self._scenario.clients)
         for name in sorted(clients.keys() - targets):
             clients[name] = self._spare.take(random.permutation(len(self._spare))[: self.batch])
         return replace(self._scenario, clients=clients)
 
-    def _targets(self, run: Recording) -> list[_Target]:
-        return [
-            _Target(name, min(updates), self._scenario.clients[name].x.ravel())
-            for name, updates in run.truth.updates.items()
-        ]
-
-    def _named(self, guesses: Mapping[tuple[int, str], Guess], target: _Target) -> Floats:
+    def _named(self, guesses: _Guesses, target: _Target) -> Floats:
         guess = guesses.get((target.round, target.name))
         return guess.named[target.name] if guess else self._centre
 
-    def _score(self, guesses: Mapping[tuple[int, str], Guess], targets: list[_Target]) -> Estimate:
+    def _score(self, guesses: _Guesses, targets: list[_Target]) -> Estimate:
         return mean_cosine([self._cosine(self._named(guesses, target), target.record) for target in targets])
 
-    def _score_unnamed(self, guesses: Mapping[tuple[int, str], Guess], targets: list[_Target]) -> Estimate:
+    def _score_unnamed(self, guesses: _Guesses, targets: list[_Target]) -> Estimate:
         """Pair a round's separated records with the true ones in the best way, which no attacker could."""
         cosines = []
         for number in sorted({target.round for target in targets}):
@@ -137,7 +137,7 @@ class SingleRecordStudy:
         return pixels
 
 
-def _guesses(view: View) -> dict[tuple[int, str], Guess]:
+def _guesses(view: View) -> _Guesses:
     attack, guesses = Reconstructor(view), {}
     for mixture in view.mixtures:
         if any(view.samples.get(name, 1) == 1 for name in mixture.weights):

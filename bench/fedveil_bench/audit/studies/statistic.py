@@ -1,24 +1,24 @@
-"""What the key holder can make of a statistic's shuffled, stretched and shifted values."""
+"""What the key holder can learn from a statistic's shuffled, stretched and shifted values."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fedveil_bench.audit.attacks.unshuffling import unshuffle
-from fedveil_bench.audit.recording import Truth, record
+from fedveil_bench.audit.recording import GroundTruth, record
 from fedveil_bench.audit.scoring import correlation, cosine, mean_cosine, mean_share
 from fedveil_bench.audit.settings import digits_config, protected
 from fedveil_bench.audit.views import BlindedValues
 from fedveil_bench.experiment import Experiment
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config, build_config
+from fedveil_core.config import Config
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.seeds import seeded
+from fedveil_server.rules import Rule
 
 _BULYAN = {"aggregation.rule": "bulyan", "clients": 7}
-STATISTICS = {"median": ({}, "ckks"), "bulyan": (_BULYAN, "ckks"), "bulyan+dp-sgd": (_BULYAN, "ckks+dp-sgd")}
-"""The keys and the protection of each. Five updates enter every statistic."""
+_VARIANTS = {"median": ("ckks", {}), "bulyan": ("ckks", _BULYAN), "bulyan+dp-sgd": ("ckks+dp-sgd", _BULYAN)}
+"""In each, five updates enter the statistic."""
 
 _FEDERATION = {
     "clients": 5,
@@ -33,31 +33,35 @@ _DISTINCT = 1e-4
 
 
 class StatisticStudy:
+    variants = _VARIANTS
+    progress_line = "key holder, {}: attribution {attribution[keyholder][value]:.2f}"
+
     def __init__(self, config: Config, epsilon: float) -> None:
         self.config = digits_config(config, epsilon, _FEDERATION)
 
-    def measure(self, experiment: Experiment, name: str) -> dict[str, Any]:
-        keys, protection = STATISTICS[name]
-        config = build_config(protected(self.config, protection).model_dump(), keys)
+    def measure(self, experiment: Experiment, variant: str) -> dict[str, Any]:
+        config = protected(self.config, *self.variants[variant])
         run = record(experiment, config, load_scenario(config))
-        return score_statistics(config, run.statistics, run.truth)
+        return score_statistics(run.statistics, run.truth, run.server.setup.make_rule(), config.seed)
 
 
-def score_statistics(config: Config, rounds: Sequence[BlindedValues], truth: Truth) -> dict[str, Any]:
-    """Each round is one trial. The baseline is the same guess, dealt out at random to members and slots."""
-    random, attacked, dealt = seeded(config.seed, "audit", "statistic"), [], []
+def score_statistics(
+    rounds: list[BlindedValues], truth: GroundTruth, rule: Rule, seed: int
+) -> dict[str, Any]:
+    """Each round is one trial. The baseline is the same guess, with its members and slots permuted."""
+    random, attacked, permuted = seeded(seed, "audit", "statistic"), [], []
     for seen in rounds:
-        guess = unshuffle(config, seen)
+        guess = unshuffle(seen, rule)
         true = np.array([truth.updates[name][seen.round] for name in guess.members])
         # Without planes, an upload has its parameters in order and its padding last.
         guessed, true = guess.deviations[:, : true.shape[1]], true - true.mean(axis=0)
         attacked.append(_score(guessed, true))
         owners = random.permuted(guessed, axis=0)
-        dealt.append(_score(owners, true) | {"spread": _spread(random.permutation(guessed, axis=1), true)})
+        permuted.append(_score(owners, true) | {"spread": _spread(random.permutation(guessed, axis=1), true)})
     return {
         attack: {
             "keyholder": mean([scores[attack] for scores in attacked]),
-            "baseline": mean([scores[attack] for scores in dealt]),
+            "baseline": mean([scores[attack] for scores in permuted]),
         }
         for attack, mean in _MEANS.items()
     }

@@ -1,25 +1,29 @@
-"""Reads the calls to and from the server, as the server can: without a secret key."""
+"""Reads the calls between the parties, as the server and as the key holder can read them."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container
 
 import numpy as np
 
-from fedveil_bench.audit.views import Admission, Mixture, RuleInputs
+from fedveil_bench.audit.views import Admission, Mixture, PlaneValues, RuleInputs
 from fedveil_core.arrays import Floats
+from fedveil_crypto.ckks.scheme import Values
+from fedveil_crypto.protocol.masking import unpair
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.transport.arrays import unpack_floats
 from fedveil_proto.transport.service import Peer
 from fedveil_server.backends.ckks.cohort import DISTANCE_GROUP
 
 
-class ServerInbox:
+class ServerTranscript:
+    """What the server can read without a secret key. Most of it is keyed by round and client."""
+
     def __init__(self) -> None:
         self.round = 0
         self.models: dict[int, Floats] = {}
         self.samples: dict[str, int] = {}
-        self._plaintexts: dict[tuple[int, str], bytes] = {}
+        self.plaintext_updates: list[Mixture] = []
         self._seeds: dict[tuple[int, str], bytes] = {}
         self._projections: dict[tuple[int, str], Floats] = {}
         self._norms: dict[tuple[int, str], float] = {}
@@ -30,13 +34,19 @@ class ServerInbox:
         if method == "NextTask":
             task = pb.Task.FromString(reply)
             if task.kind == pb.Task.TRAIN:
-                self.round, self.models[task.round] = task.round, _singles(task.model)
+                self.round, self.models[task.round] = (
+                    task.round,
+                    np.frombuffer(task.model, "<f4").astype(float),
+                )
         elif method == "Submit":
             upload = pb.Upload.FromString(request)
             self.samples[caller.name] = upload.samples
             self._seeds[self.round, caller.name] = pb.Challenge.FromString(reply).seed
             if upload.plaintext:
-                self._plaintexts[self.round, caller.name] = upload.plaintext
+                update, share = np.frombuffer(upload.plaintext, "<f4").astype(float), {caller.name: 1.0}
+                self.plaintext_updates.append(
+                    Mixture(self.round, self.models[self.round], update, share, share, 1)
+                )
         elif method == "Respond":
             self._projections[self.round, caller.name] = np.array(pb.Answer.FromString(request).projections)
         elif method == "Admit":
@@ -45,9 +55,11 @@ class ServerInbox:
                 self._norms[self.round, pb.Probes.FromString(request).client] = verdict.norm
         elif method in ("ReadRows", "ReadSums"):
             asked = pb.RowValues if method == "ReadRows" else pb.Sums
-            self._planes[self.round, asked.FromString(request).client] = _numbers(reply)
+            self._planes[self.round, asked.FromString(request).client] = np.frombuffer(
+                pb.Numbers.FromString(reply).values
+            )
         elif method in ("ReadDistances", "CompareRows"):
-            self._distances[self.round, method].extend(_numbers(reply))
+            self._distances[self.round, method].extend(np.frombuffer(pb.Numbers.FromString(reply).values))
 
     def rule_inputs(self, number: int, admitted: Container[str]) -> RuleInputs:
         """A cohort lists its clients in the order in which they were admitted."""
@@ -65,18 +77,32 @@ class ServerInbox:
             at: Admission(norm, self._seeds[at], self._projections[at]) for at, norm in self._norms.items()
         }
 
-    def plaintext_updates(self) -> Iterator[Mixture]:
-        for (number, name), content in self._plaintexts.items():
-            yield Mixture(number, self.models[number], _singles(content), {name: 1.0}, {name: 1.0}, 1)
 
+class KeyHolderTranscript:
+    """What the key holder sees when it uses `decrypt`. Its slots come in blocks of `width`, one for a row."""
 
-def _singles(content: bytes) -> Floats:
-    return unpack_floats(content, len(content) // 4, "<f4")
+    def __init__(self, decrypt: Callable[[bytes], Values], width: int) -> None:
+        self.plane_values: list[PlaneValues] = []
+        self.blinded: dict[int, list[Floats]] = defaultdict(list)
+        self._blocks = lambda content: decrypt(content).reshape(-1, width)
 
-
-def _numbers(reply: bytes) -> Floats:
-    content = pb.Numbers.FromString(reply).values
-    return unpack_floats(content, len(content) // 8)
+    def read(self, number: int, method: str, request: bytes) -> None:
+        """Decrypt a request of round `number`, if it is for the planes or for a statistic."""
+        if method == "ReadRows":
+            rows = pb.RowValues.FromString(request)
+            blocks = np.array([self._blocks(content).sum(axis=1) for content in rows.ciphertexts])
+            pairs = blocks.reshape(math.ceil(rows.readouts / 2), -1)[:, : len(rows.labels)]
+            values, labels = unpair(pairs, rows.readouts), np.array(rows.labels)
+            self.plane_values.append(PlaneValues(number, rows.client, values, labels, rows.classes))
+        elif method == "ReadSums":
+            sums = pb.Sums.FromString(request)
+            totals = unpair(np.array([self._blocks(each).sum() for each in sums.totals]), sums.readouts)
+            squares = [self._blocks(each)[:, 0].real.sum() for each in sums.block_totals]
+            self.plane_values.append(PlaneValues(number, sums.client, np.append(totals, squares)))
+        elif method == "OpenStatistic":
+            blinded = pb.Blinded.FromString(request)
+            slots = np.array([self._blocks(content).ravel() for content in blinded.ciphertexts])
+            self.blinded[number].append(slots.view(float) if blinded.paired else slots.real)
 
 
 def _matrix(values: list[float], size: int, group: int) -> Floats | None:

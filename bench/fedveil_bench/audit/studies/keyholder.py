@@ -1,4 +1,4 @@
-"""The key holder's view: each client also holds some of the validation rows, and it is to say which."""
+"""Each client also holds some of the validation rows, and the key holder tries to say which."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,13 +10,12 @@ from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.scoring import membership_figures
 from fedveil_bench.audit.settings import digits_config, protected
 from fedveil_bench.experiment import Experiment
-from fedveil_core.config import Config, build_config
+from fedveil_core.config import Config
 from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import load_scenario
 
-DISCLOSURES = {"rows": ("rows", "ckks"), "rows+dp-sgd": ("rows", "ckks+dp-sgd"), "sums": ("sums", "ckks")}
-"""The disclosure and the protection of each."""
-
+_ROWS, _SUMS = {"planes.disclosure": "rows"}, {"planes.disclosure": "sums"}
+_VARIANTS = {"rows": ("ckks", _ROWS), "rows+dp-sgd": ("ckks+dp-sgd", _ROWS), "sums": ("ckks", _SUMS)}
 _FEDERATION = {
     "clients": 3,
     "rounds": 2,
@@ -29,6 +28,9 @@ _FEDERATION = {
 
 
 class KeyHolderStudy:
+    variants = _VARIANTS
+    progress_line = "key holder, {}: membership {membership[value]:z.2f}"
+
     def __init__(self, config: Config, epsilon: float) -> None:
         self.config = digits_config(config, epsilon, _FEDERATION)
         scenario = load_scenario(self.config)
@@ -41,16 +43,13 @@ class KeyHolderStudy:
             clients[name] = Rows(np.concatenate([own.x, shared.x]), np.concatenate([own.y, shared.y]))
         self._scenario = replace(scenario, clients=clients)
 
-    def measure(self, experiment: Experiment, view: str) -> dict[str, Any]:
-        disclosure, protection = DISCLOSURES[view]
-        config = build_config(
-            protected(self.config, protection).model_dump(), {"planes.disclosure": disclosure}
-        )
-        readings = record(experiment, config, self._scenario).keyholder
+    def measure(self, experiment: Experiment, variant: str) -> dict[str, Any]:
+        config = protected(self.config, *self.variants[variant])
+        seen = record(experiment, config, self._scenario).plane_values
         rows = len(self._scenario.validation)
-        scores = dict.fromkeys(self._holds, np.zeros(rows)) | overlap_scores(readings, rows)
+        scores = dict.fromkeys(self._holds, np.zeros(rows)) | overlap_scores(seen, rows)
         groups = [(scores[name][holds], scores[name][~holds]) for name, holds in self._holds.items()]
         return {
             "membership": membership_figures(groups),
-            "numbers_per_client_and_round": max((reading.values.size for reading in readings), default=0),
+            "numbers_per_client_and_round": max((each.values.size for each in seen), default=0),
         }

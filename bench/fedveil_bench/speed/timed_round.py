@@ -13,14 +13,10 @@ from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.rules import make_rule
 
 
-def our_round(updates: Floats, rule: str, tolerate: int) -> dict[str, Any]:
+def timed_round(updates: Floats, rule: str, tolerate: int) -> dict[str, Any]:
     """CPU seconds of all parties by step. Aggregating includes all of the key holder's part, and opening."""
-    settings = {
-        "clients": len(updates),
-        "aggregation": {"rule": rule, "tolerate": tolerate},
-        "encryption.workers": 0,
-    }
-    config = build_config(settings)
+    aggregation = {"rule": rule, "tolerate": tolerate}
+    config = build_config({"clients": len(updates), "aggregation": aggregation, "encryption.workers": 0})
     with closing(BareRound(config, updates.shape[1])) as bare:
         uploads, uploading = timed(lambda: [bare.upload(update) for update in updates])
         (cohort, drops), admitting = timed(lambda: bare.admit(updates, uploads))
