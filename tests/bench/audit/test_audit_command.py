@@ -13,6 +13,7 @@ from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_bench.audit.studies import keyholder, rule_inputs, single_record, statistic
 from fedveil_core.config import build_config, dump_config
 from fedveil_core.errors import InputError
+from support.harness import shared_decryptor
 
 PROTECTIONS = ["none", "ckks", "dp-sgd", "ckks+dp-sgd"]
 
@@ -37,6 +38,7 @@ def finished(tmp_path_factory):
         'data = { name = "table", path = "own.csv", label = "y", partition = "iid" }\n'
     )
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fedveil_crypto.keyholder.assembly.Decryptor", shared_decryptor)
         patch.setattr(single_record, "_TRIALS", 4)
         keep_only(patch, keyholder.KeyHolderStudy, "rows", "sums")
         patch.setattr(keyholder, "_FEDERATION", keyholder._FEDERATION | {"rounds": 1, "clients": 2})

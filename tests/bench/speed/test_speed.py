@@ -5,9 +5,11 @@ from fedveil._run.runner import experiment
 from fedveil_bench.speed import cost_model, encrypted_aggregation, encrypted_eval, run_benchmark, scale
 from fedveil_bench.speed.measuring import checked_error
 from fedveil_core.errors import FedveilError, InputError
+from support.harness import shared_decryptor
 
 
-def test_every_packing_gives_the_plaintext_logits_and_the_ratios_take_the_best():
+def test_every_packing_gives_the_plaintext_logits_and_the_ratios_take_the_best(monkeypatch):
+    monkeypatch.setattr(encrypted_eval, "Decryptor", shared_decryptor)
     # The rows spill into a second tile, and no size is a multiple of a group.
     result = encrypted_eval.measure(rows=130, inputs=5, hidden=20, classes=3, turns=1)
     ours, peers = result["fedveil"], [result[f"tenseal_by_{group}"] for group in (2, 4, 8, 16)]
