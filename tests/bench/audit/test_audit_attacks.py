@@ -12,6 +12,7 @@ from fedveil_bench.audit import attacks
 from fedveil_bench.audit.attacks.gradients import row_gradients
 from fedveil_bench.audit.attacks.membership import membership_scores
 from fedveil_bench.audit.attacks.reconstruction import Reconstructor
+from fedveil_bench.audit.attacks.shadows import ShadowClients
 from fedveil_bench.audit.attacks.unmixing import unmix
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.recording import record, setup_of
@@ -114,3 +115,12 @@ def test_steady_updates_are_separated_if_and_only_if_the_weights_vary(digits, va
         mixtures.append(Mixture(number, network.vector(), shares @ updates, weights, weights, 3))
     found = mean_updates(View(setup_of(CONFIG, digits), mixtures))
     assert least <= cosine(found["a"] - found["b"], updates[0] - updates[1]) <= most
+
+
+def test_shadow_clients_add_the_runs_dp_noise(digits):
+    setup = setup_of(protected(CONFIG, "dp-sgd", {"dp.sigma": 50.0, "dp.sample_rate": 1.0}), digits)
+    mixture = Mixture(1, setup.network.vector(), np.zeros(setup.network.size), {"a": 1.0}, {"a": 1.0}, 1)
+    updates = ShadowClients(View(setup, [mixture], {"a": 20}), 2).updates(mixture)
+    # Each step adds noise of σ × clip to a sum over 20 rows, which drowns their gradients.
+    expected = setup.training.learning_rate * 50 * setup.dp.clip / 20 * np.sqrt(setup.training.steps)
+    assert updates.std() == pytest.approx(expected, rel=0.05)
