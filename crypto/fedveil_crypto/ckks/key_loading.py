@@ -6,6 +6,7 @@ compared with that template, and no length, count or nested header that a peer c
 
 import struct
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 from tenseal import sealapi
@@ -52,9 +53,11 @@ def _switching_keys(context: Any, places: int, filled: Sequence[int]) -> _Templa
     one = _encryption_of_zero(context, seeded=True)
     key: _Template = [struct.pack("<Q", primes), *[wire.header(_length(one)), *one] * primes]
     template: _Template = [struct.pack("<5Q", *context.key_parms_id(), places)]
-    for place in range(places):
-        template += key if place in filled else [struct.pack("<Q", 0)]
-    return template
+    # An empty place is a count of zero.
+    *gaps, tail = (after - before - 1 for before, after in pairwise([-1, *sorted(set(filled)), places]))
+    for gap in gaps:
+        template += [bytes(8 * gap), *key]
+    return [*template, bytes(8 * tail)]
 
 
 def _encryption_of_zero(context: Any, *, seeded: bool) -> _Template:
