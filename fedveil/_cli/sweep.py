@@ -72,7 +72,7 @@ def _run(cells: list[Cell], folder: Path, errors: dict[str, str], jobs: int, sch
     """Run the cells, and add to `errors`, by digest, why one failed."""
     cells, files = (cells, {}) if scheduler is None else pack_data(cells)
     with (
-        open_executor(jobs, scheduler, files=files, await_first_worker=True) as executor,
+        open_executor(jobs, scheduler, files=files) as executor,
         progress_bar("cells", len(cells)) as advance,
     ):
         if scheduler is not None:

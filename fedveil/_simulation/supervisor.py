@@ -27,6 +27,7 @@ from fedveil._simulation.scratch import Scratch
 from fedveil_core.config import Config, build_config, read_toml
 from fedveil_core.errors import FedveilError
 from fedveil_core.parallel.local import exit_with_parent
+from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.folders import CONFIG, DISCLOSURES
 from fedveil_proto.transport.service import KEYHOLDER, SERVER
 
@@ -52,6 +53,8 @@ class Supervisor:
             # Only now, so that the key holder's process has no torch in it.
             from fedveil._simulation import roles
 
+            # Once here, so that the forked parties inherit the accountant and its result.
+            plan_privacy(config)
             if config.dp.mechanism == "dp-sgd":
                 # Opacus imports this on first use, which would cost every client seconds of its own.
                 importlib.import_module("torch._dynamo")

@@ -191,9 +191,9 @@ def test_only_the_decryptor_mentions_a_secret_key():
 
 def test_no_file_is_unpickled_and_only_the_links_to_workers_carry_pickles():
     assert sources_with(r"allow_pickle=True|torch\.load\(|joblib\.load|read_pickle|pickle\.load\(") == set()
-    # The connections of multiprocessing, loky and Dask unpickle without saying so.
+    # The connections of multiprocessing and Dask unpickle without saying so.
     carrying = sources_with(r"(import|from) (pickle|cloudpickle|multiprocessing|loky|distributed|dask)\b")
-    links = ("workers.py", "loky_context.py", "cluster.py", "cluster_processes.py")
+    links = ("workers.py", "cluster.py", "cluster_processes.py")
     assert carrying == {ROOT / "core" / "fedveil_core" / "parallel" / name for name in links}
 
 

@@ -16,20 +16,18 @@ def open_executor(
     *,
     initializer: Callable[[], object] | None = None,
     files: Mapping[str, bytes] | None = None,
-    await_first_worker: bool = False,
 ) -> Executor:
     """Start an executor whose tasks each run alone in a single-threaded process, so CPU time is theirs.
 
     A process that dies fails its own task only. Shutting down stops all tasks at once, and leaves no
     process or temporary file. On a cluster the tasks of a lost Dask worker run again on another, and
-    all tasks fail with `ClusterLost` once the scheduler or the last worker is lost.
+    all tasks fail with `ClusterLost` once the scheduler or the last worker is lost. The first is waited for.
 
     Args:
         workers: The number of local processes. A cluster has one for each thread of its Dask workers.
         scheduler: The address of a Dask scheduler, or None for this machine.
         initializer: Is called in each process before its first task.
         files: On a cluster, the contents of the processes' working folder, by relative path.
-        await_first_worker: On a cluster, wait without limit for the first Dask worker to join.
     """
     # Both load on use: Dask is an optional extra, and most parties start no workers.
     if scheduler is None:
@@ -42,4 +40,4 @@ def open_executor(
         raise InputError(
             f"a cluster needs Dask ({error}). Install it with: pip install 'dask[distributed]'"
         ) from error
-    return ClusterExecutor(scheduler, initializer, files or {}, await_first_worker)
+    return ClusterExecutor(scheduler, initializer, files or {})

@@ -33,6 +33,8 @@ _SILENT, _EMPTY = "its scheduler has not answered", "it has had no worker"
 _DISCONNECTED = "its scheduler has stopped, or dropped the tasks"
 _RESUME = "Once it is back, a sweep or a deployed server continues with the same command."
 
+_log = logging.getLogger(__name__)
+
 # A client that is closed while it reconnects logs that as a failure, with a traceback.
 logging.getLogger("distributed.client").addFilter(
     lambda record: (
@@ -43,9 +45,7 @@ logging.getLogger("distributed.client").addFilter(
 
 
 class ClusterExecutor(Executor):
-    def __init__(
-        self, address: str, initializer: Initializer, files: Mapping[str, bytes], await_first_worker: bool
-    ) -> None:
+    def __init__(self, address: str, initializer: Initializer, files: Mapping[str, bytes]) -> None:
         timeout = dask.config.get(_TIMEOUT)
         # Dask's default is long to look at a run that has stopped.
         self._timeout = 15 if timeout == "30s" else parse_timedelta(timeout)
@@ -58,7 +58,7 @@ class ClusterExecutor(Executor):
             stack.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}))
             self._loop = cast(Any, self._client.loop).asyncio_loop
             stack.callback(self._remove_plugin)
-            watch = asyncio.run_coroutine_threadsafe(self._watch(await_first_worker), self._loop)
+            watch = asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
             stack.callback(watch.cancel)
             try:
                 plugin = Processes(initializer, dict(files))
@@ -70,6 +70,8 @@ class ClusterExecutor(Executor):
                     f"a Dask worker could not be prepared: {error}\n"
                     "The scheduler and every worker need this fedveil installed, and room for the files sent."
                 ) from error
+            if not self._start(self._client.nthreads).result():
+                _log.warning("the Dask cluster at %s has no worker yet; waiting for one", address)
             self._open = stack.pop_all()
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -96,9 +98,9 @@ class ClusterExecutor(Executor):
         cause = self._loss or _DISCONNECTED
         raise ClusterLost(f"the Dask cluster at {self._address} is lost: {cause}.\n{_RESUME}")
 
-    async def _watch(self, await_first_worker: bool) -> None:
+    async def _watch(self) -> None:
         """Keep asking for the workers. Trouble counts only while something waits for the cluster."""
-        stalled, cause = 0.0, _SILENT
+        stalled, cause, await_first_worker = 0.0, _SILENT, True
 
         async def ask() -> None:
             nonlocal await_first_worker, stalled, cause

@@ -1,21 +1,26 @@
-"""Worker processes on this machine, run by loky."""
+"""Worker processes on this machine: fresh interpreters that talk to their parent over a private socket."""
+
+# No kept executor serves here. The standard one forks, which is unsafe after gRPC has started, or runs the
+# user's script again. loky 3.7 hangs if a worker dies while it sends a result, fails every task on one death,
+# leaves two tracker processes, and cannot start inside a Dask worker. Mending that takes twice this much code,
+# on its private classes, and doubles the CPU time of passing 8 MB.
 
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
 
-from loky import process_executor
-
 from fedveil_core.errors import FedveilError
-from fedveil_core.parallel.local import exit_with_parent
-from fedveil_core.parallel.loky_context import SingleWorkerContext
+from fedveil_core.parallel.local import exit_with_parent, start_python
 
 T = TypeVar("T")
 Initializer = Callable[[], object] | None
@@ -39,10 +44,7 @@ class LocalExecutor(ThreadPoolExecutor):
 
 
 class Workers:
-    """A process for each thread that calls. It first runs `initializer`, and is replaced if it dies.
-
-    Each has an executor to itself, because a death fails all the tasks of a loky executor.
-    """
+    """A process for each thread that calls. It first runs `initializer`, and is replaced if it dies."""
 
     def __init__(self, initializer: Initializer, temporary: Path | None = None) -> None:
         self._initializer, self._temporary = initializer, temporary or Path(tempfile.gettempdir())
@@ -59,18 +61,17 @@ class Workers:
                 self._workers[thread] = _Worker(self._temporary / f"fedveil-{uuid.uuid4().hex}")
             worker = self._workers[thread]
         try:
-            if not worker.ready:
-                worker.submit(_prepare, worker.folder, self._initializer).result()
+            if self._initializer is not None and not worker.ready:
+                worker.call(self._initializer)
                 worker.ready = True
-            result: T = worker.submit(task).result()
-            return result
-        except (process_executor.BrokenProcessPool, process_executor.ShutdownExecutorError) as error:
+            return worker.call(task)
+        except _Died:
             with self._lock:
                 if self._closed:
                     raise CancelledError from None
                 self._workers.pop(thread).close()
-            status = worker.process.exitcode
-            raise FedveilError(f"a worker process ended with status {status}; is memory short?") from error
+            status = worker.process.returncode
+            raise FedveilError(f"a worker process ended with status {status}; is memory short?") from None
 
     def close(self) -> None:
         with self._lock:
@@ -79,31 +80,50 @@ class Workers:
                 self._workers.popitem()[1].close()
 
 
-class _Worker(process_executor.ProcessPoolExecutor):
+class _Died(Exception):
+    pass
+
+
+class _Worker:
     """One process. Its temporary files go in `folder`, which is removed however the process ends."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.ready = folder, False
-        self._remove = partial(shutil.rmtree, folder, ignore_errors=True)
-        context, arguments = SingleWorkerContext(), (os.getpid(), self._remove)
-        super().__init__(1, context=context, initializer=exit_with_parent, initargs=arguments)
-        self._adjust_process_count()
-        [self.process] = self._processes.values()
-        # While this side holds the worker's ends open, a death in the middle of a message hangs loky.
-        self._call_queue._reader.close()
-        self._result_queue._writer.close()
+        self._folder, self.ready = folder, False
+        self._connection, theirs = Pipe()
+        with theirs:
+            arguments = [str(theirs.fileno()), str(os.getpid()), str(folder)]
+            self.process = start_python(__name__, arguments, keep=[theirs.fileno()])
+
+    def call(self, task: Callable[[], T]) -> T:
+        try:
+            self._connection.send(task)
+            failed, value = self._connection.recv()
+        except (EOFError, OSError):
+            raise _Died from None
+        if failed:
+            raise value
+        return value
 
     def close(self) -> None:
         self.process.kill()
-        self.shutdown()
-        self.process.join()
-        self._remove()
+        self.process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _prepare(folder: Path, initializer: Initializer) -> None:
-    # loky would restart a worker that has grown by 300 MB, as one does that loads a large data set.
-    process_executor._USE_PSUTIL = False
-    folder.mkdir(mode=0o700)
-    tempfile.tempdir = str(folder)
-    if initializer is not None:
-        initializer()
+def _serve(connection: Connection, parent: int, folder: str) -> None:
+    os.mkdir(folder, 0o700)
+    tempfile.tempdir, clean_up = folder, partial(shutil.rmtree, folder, ignore_errors=True)
+    exit_with_parent(parent, clean_up)
+    with suppress(EOFError, OSError):
+        while True:
+            task = connection.recv()
+            try:
+                reply = False, task()
+            except Exception as error:
+                reply = True, error
+            connection.send(reply)
+    clean_up()
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

@@ -66,16 +66,16 @@ def test_a_scheduler_that_restarts_between_tasks_is_reported_as_lost(cluster_pro
             executor.submit(int).result(60)
 
 
-def test_a_cluster_may_lack_workers_before_the_first_and_while_idle(cluster_process):
+def test_a_cluster_may_lack_workers_before_the_first_and_while_idle(cluster_process, caplog):
     cluster_process.scale(0)
     with (
         dask.config.set(IMPATIENT),
-        open_executor(0, cluster_process.address, await_first_worker=True) as executor,
+        open_executor(0, cluster_process.address) as executor,
     ):
         early = executor.submit(int, "1")
         time.sleep(2.5)
         cluster_process.scale(1)
-        assert early.result(60) == 1
+        assert early.result(60) == 1 and "has no worker yet" in caplog.text
         cluster_process.scale(0)
         time.sleep(2.5)
         cluster_process.scale(1)

@@ -76,15 +76,6 @@ def test_an_error_in_the_initializer_reaches_the_caller():
         executor.submit(os.getpid).result(60)
 
 
-def test_a_worker_that_grows_is_kept(monkeypatch):
-    monkeypatch.setenv("LOKY_MAX_MEMORY_LEAK_SIZE", "1")
-    with open_executor(1) as executor:
-        pid = executor.submit(os.getpid).result(60)
-        # loky looks at a worker's size once a second.
-        executor.submit(exec, "import time; time.kept = b'x' * 9_000_000; time.sleep(1.1)").result(60)
-        assert executor.submit(os.getpid).result(60) == pid
-
-
 def test_modules_in_the_working_folder_are_found_and_hide_no_others(tmp_path, monkeypatch):
     (tmp_path / "my_plugin.py").write_text("answer = 42")
     (tmp_path / "random.py").write_text("raise SystemExit")
@@ -95,7 +86,7 @@ def test_modules_in_the_working_folder_are_found_and_hide_no_others(tmp_path, mo
 
 
 @pytest.mark.parametrize("end", ["pass", "1 / 0", signal.SIGINT, signal.SIGKILL])
-def test_however_a_script_ends_it_is_silent_and_leaves_no_process_semaphore_or_file(tmp_path, end):
+def test_however_a_script_ends_it_is_silent_and_leaves_no_process_or_file(tmp_path, end):
     (tmp_path / "script.py").write_text(SCRIPT)
     (temporary := tmp_path / "tmp").mkdir()
     script = subprocess.Popen(
@@ -112,4 +103,3 @@ def test_however_a_script_ends_it_is_silent_and_leaves_no_process_semaphore_or_f
     # Every worker holds these pipes, so they close only when the last has ended.
     assert script.communicate(end if isinstance(end, str) else "time.sleep(600)", 60) == ("", "")
     assert list(temporary.iterdir()) == []
-    assert list(Path("/dev/shm").glob(f"sem.loky-{script.pid}-*")) == []
