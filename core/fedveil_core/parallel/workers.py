@@ -2,8 +2,8 @@
 
 # No kept executor serves here. The standard one forks, which is unsafe after gRPC has started, or runs the
 # user's script again. loky 3.7 hangs if a worker dies while it sends a result, fails every task on one death,
-# leaves two tracker processes, and cannot start inside a Dask worker. Mending that takes twice this much code,
-# on its private classes, and doubles the CPU time of passing 8 MB.
+# leaves two tracker processes, and cannot start inside a Dask worker. Mending that takes twice this much
+# code, on its private classes, and doubles the CPU time of passing 8 MB.
 
 import os
 import shutil

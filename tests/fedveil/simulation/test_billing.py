@@ -50,7 +50,9 @@ def test_no_party_is_billed_for_the_simulators_work(tmp_path, monkeypatch, owner
         return original(*arguments, **keywords)
 
     monkeypatch.setattr(owner, method, costly)
-    trial = Trial(tmp_path, {"clients": 3, "encryption.scheme": "none", "attack.kind": "adaptive"})
+    trial = Trial(
+        tmp_path, {"clients": 3, "encryption.scheme": "none", "attack.kind": "adaptive"}, Observer()
+    )
     start = time.perf_counter()
     billed, used = billed_and_used(trial)
     elapsed, (record,) = time.perf_counter() - start, trial.records
