@@ -41,7 +41,9 @@ def finished(tmp_path_factory):
         patch.setattr("fedveil_crypto.keyholder.assembly.Decryptor", shared_decryptor)
         patch.setattr(single_record, "_TRIALS", 4)
         keep_only(patch, keyholder.KeyHolderStudy, "rows", "sums")
-        patch.setattr(keyholder, "_FEDERATION", keyholder._FEDERATION | {"rounds": 1, "clients": 2})
+        # At the default width, the planes need the rotation keys that other tests have made already.
+        smaller = {"rounds": 1, "clients": 2, "model.hidden": 32}
+        patch.setattr(keyholder, "_FEDERATION", keyholder._FEDERATION | smaller)
         keep_only(patch, rule_inputs.RuleInputsStudy, "distances")
         patch.setattr(rule_inputs, "_FEDERATION", rule_inputs._FEDERATION | {"rounds": 1, "clients": 5})
         keep_only(patch, statistic.StatisticStudy, "median")
