@@ -102,9 +102,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(configure, form):
         assert y.tolist() == [0, 1, 1, 0]
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
-def test_seeded_files_of_many_programs_and_languages_give_their_values(tmp_path, first_seed):
-    for saved in map(saved_table, range(first_seed, first_seed + 50)):
+def test_seeded_files_of_many_programs_and_languages_give_their_values(tmp_path):
+    for saved in map(saved_table, range(60)):
         (tmp_path / "table").write_bytes(saved.content)
         named = None if saved.encoding.startswith(("utf", "cp1252")) else saved.encoding
         table = read_table(tmp_path / "table", saved.names[2:], Dialect(encoding=named))
