@@ -13,7 +13,7 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config.needs import MOST_INNER_PRODUCTS
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
-from fedveil_core.planes.axes import Behaviour, Outputs, Readout
+from fedveil_core.planes.readouts import Behaviour, Outputs, Readout
 from fedveil_core.statistics import Statistic
 from fedveil_server.guards.bounds import check_distances, check_products
 from fedveil_server.guards.min_cohort import levelled

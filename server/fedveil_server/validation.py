@@ -5,7 +5,9 @@ import numpy as np
 from fedveil_core.arrays import Floats
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
-from fedveil_core.planes.axes import Outputs, Part, PlaneAxes, reduce_rows
+from fedveil_core.planes.axes import PlaneAxes
+from fedveil_core.planes.readouts import Outputs, Part
+from fedveil_core.planes.reduction import reduce_rows
 
 
 class Validation:
@@ -41,4 +43,4 @@ class Validation:
     def points(self, outputs: Outputs) -> Floats:
         """A plaintext model's error point, followed by its counterfactual point if it has one."""
         values = np.array([readout.read(outputs) for readout in self.axes.row_readouts()])
-        return reduce_rows(values, self.axes.key)[0] - self.axes.origin()
+        return reduce_rows(values, self.axes.reduction)[0] - self.axes.origin()

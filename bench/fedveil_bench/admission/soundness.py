@@ -12,7 +12,7 @@ from fedveil_bench.admission.forgeries import FAMILIES, Garbage, add_garbage
 from fedveil_bench.bare_round import BareRound
 from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
-from fedveil_core.planes.axes import squared_distances
+from fedveil_core.planes.reduction import squared_distances
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import KeyPlan, plan_keys

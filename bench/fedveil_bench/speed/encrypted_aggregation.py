@@ -12,7 +12,7 @@ import numpy as np
 from fedveil_bench.speed.measuring import checked_error, fastest_of_each, ratios, timed
 from fedveil_bench.speed.tenseal_peer import Peer, Setting
 from fedveil_bench.speed.timed_round import timed_round
-from fedveil_core.planes.axes import squared_distances
+from fedveil_core.planes.reduction import squared_distances
 from fedveil_crypto.ckks.parameters import Parameters
 
 _SUM_PEERS = {

@@ -17,7 +17,7 @@ from fedveil_bench.speed.predictor import Problem
 from fedveil_bench.speed.seal_profile import profiling_seal
 from fedveil_bench.speed.tenseal_peer import Peer
 from fedveil_bench.speed.tenseal_predictor import SETTING, PackedPredictor
-from fedveil_core.planes.axes import Readout
+from fedveil_core.planes.readouts import Readout
 from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import ROWS, KeyPlan

@@ -15,7 +15,7 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.planes.axes import DIRECTIONS
+from fedveil_core.planes.reduction import DIRECTIONS
 from fedveil_core.storage.files import read_records
 from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.checkpoint import ROUNDS

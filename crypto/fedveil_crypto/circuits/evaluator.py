@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fedveil_core.arrays import Floats
-from fedveil_core.planes.axes import Part, Readout
+from fedveil_core.planes.readouts import Part, Readout
 from fedveil_crypto.circuits.aggregates import AggregateCircuit, Blinding, Terms
 from fedveil_crypto.circuits.distances import squared_distances
 from fedveil_crypto.circuits.inner_products import inner_products

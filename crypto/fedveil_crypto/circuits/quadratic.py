@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.planes.axes import Part, Readout
+from fedveil_core.planes.readouts import Part, Readout
 from fedveil_crypto.circuits.linear import BlockAlgebra
 from fedveil_crypto.ckks.packing import Blocks, Layout
 from fedveil_crypto.ckks.parameters import KeyPlan, next_power_of_two

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.rows import Task
-from fedveil_core.planes.axes import Part
+from fedveil_core.planes.readouts import Part
 from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.scheme import Values
 

@@ -18,7 +18,7 @@ RELATIVE_GRID = 2.0**-24
 """For norms and distances, which span many orders of magnitude."""
 
 
-def coarsen(values: Floats, grid: Floats | float) -> Floats:
+def add_noise_and_round(values: Floats, grid: Floats | float) -> Floats:
     """Add Gaussian noise of one grid step, and round to the grid.
 
     An exact decryption shows the encryption error, from which the key follows (Li and Micciancio, 2021).
@@ -49,7 +49,7 @@ class DisclosureLog:
     ) -> Floats:
         """Enter `values` in the log, and return them with noise, rounded to the `grid`."""
         self.record(kind, released=values.size, seen=seen, client=client)
-        return coarsen(values, grid)
+        return add_noise_and_round(values, grid)
 
     def record(self, kind: str, *, released: int, seen: int, client: str | None = None) -> None:
         """The server gets `released` numbers; the key holder has learned `seen`, apart from masked slots."""

@@ -16,7 +16,7 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config.needs import MOST_INNER_PRODUCTS
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
-from fedveil_core.planes.axes import RowKey, reduce_rows, sliced_wasserstein
+from fedveil_core.planes.reduction import RowReduction, reduce_rows, sliced_wasserstein
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.wire import Malformed, seal_mismatch
@@ -167,13 +167,15 @@ class KeyHolder:
         rows, labels = len(request.labels), np.array(request.labels, dtype=np.int64)
         require(rows > 0 and request.classes > max(1, labels.max()), "bad labels")
         toward = unpack_floats(request.toward, 2 * rows).reshape(rows, 2) if request.toward else None
-        key = RowKey(labels, request.classes, toward)
+        reduction = RowReduction(labels, request.classes, toward)
         pairs, tiles = math.ceil(request.readouts / 2), math.ceil(rows / self._plan.blocks)
-        require(0 <= request.readouts - key.plane_readouts <= NUMBERS_PER_CLIENT, "bad number of readouts")
+        require(
+            0 <= request.readouts - reduction.plane_readouts <= NUMBERS_PER_CLIENT, "bad number of readouts"
+        )
         require(len(request.ciphertexts) == pairs * tiles, "bad number of ciphertexts")
         slots = np.array([self.decryptor.decrypt(content) for content in request.ciphertexts])
         values = unpair(slots.reshape(pairs, -1, self._plan.width).sum(axis=2)[:, :rows], request.readouts)
-        numbers, embedding = reduce_rows(values, key)
+        numbers, embedding = reduce_rows(values, reduction)
         if embedding is not None:
             self._embeddings[request.client] = embedding
         return self._numbers("plane-rows", numbers, VALUE_GRID, seen=values.size, client=request.client)

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.planes.axes import Readout, reduce_rows, sliced_wasserstein, squared_distances
+from fedveil_core.planes.readouts import Readout
+from fedveil_core.planes.reduction import reduce_rows, sliced_wasserstein, squared_distances
 from fedveil_core.statistics import Statistic
 from fedveil_proto.transport.arrays import unpack_floats
 from fedveil_proto.transport.errors import Code, Refused
@@ -70,11 +71,13 @@ class PlainCohort(OpenableCohort):
         return squared_distances(self._updates)
 
     def _read_rows(self, readouts: Sequence[Readout]) -> tuple[Floats, Floats | None]:
-        key = self.context.validation.axes.key
+        reduction = self.context.validation.axes.reduction
         numbers, embeddings = zip(
-            *(reduce_rows(values, key) for values in self._values(readouts)), strict=True
+            *(reduce_rows(values, reduction) for values in self._values(readouts)), strict=True
         )
-        return np.array(numbers), None if key.toward is None else sliced_wasserstein(np.array(embeddings))
+        return np.array(numbers), None if reduction.toward is None else sliced_wasserstein(
+            np.array(embeddings)
+        )
 
     def _read_sums(self, sketches: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
         return np.array(

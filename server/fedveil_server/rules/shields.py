@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.planes.axes import softmax
+from fedveil_core.planes.reduction import softmax
 from fedveil_server.cohort import Cohort
 from fedveil_server.rules.base import BuiltInRule, Decision
 from fedveil_server.rules.shields_evidence import gather_evidence

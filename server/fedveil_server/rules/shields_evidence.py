@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.planes.axes import Readout, softmax
+from fedveil_core.planes.readouts import Readout
+from fedveil_core.planes.reduction import softmax
 from fedveil_server.cohort import Cohort, RoundContext
 
 # A t-value is Σy / √Σy² over the validation rows: about ±1 by chance, whatever the scale of y.

@@ -3,13 +3,9 @@ import pytest
 from scipy.special import softmax
 
 from fedveil_core.data.rows import Rows
-from fedveil_core.planes.axes import (
-    Outputs,
-    PlaneAxes,
-    counterfactual_targets,
-    reduce_rows,
-    sliced_wasserstein,
-)
+from fedveil_core.planes.axes import PlaneAxes, counterfactual_targets
+from fedveil_core.planes.readouts import Outputs
+from fedveil_core.planes.reduction import reduce_rows, sliced_wasserstein
 
 random = np.random.default_rng(0)
 LABELS = np.arange(30) % 3

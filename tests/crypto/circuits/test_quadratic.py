@@ -7,7 +7,7 @@ from fedveil_bench.admission.forgeries import add_garbage, fraction
 from fedveil_bench.networks import initial_network
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows, Task
-from fedveil_core.planes.axes import Readout
+from fedveil_core.planes.readouts import Readout
 from fedveil_crypto.circuits.quadratic import QuadraticCircuit, largest_safe_norm
 from fedveil_crypto.ckks.packing import plan_layout
 from fedveil_crypto.ckks.parameters import plan_keys

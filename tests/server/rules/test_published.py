@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedveil_core.config import build_config
-from fedveil_core.planes.axes import Behaviour
+from fedveil_core.planes.readouts import Behaviour
 from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.rules import make_rule
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedveil_bench.audit.views import PlaneValues
 from fedveil_core.arrays import Floats
-from fedveil_core.planes.axes import softmax
+from fedveil_core.planes.reduction import softmax
 
 
 def overlap_scores(seen: Sequence[PlaneValues], rows: int) -> dict[str, Floats]:

@@ -10,7 +10,8 @@ from fedveil_bench.audit.views import Admission, Mixture, View
 from fedveil_client.dp.quadratic_gradients import QuadraticGradients
 from fedveil_client.training.quadratic import train_quadratic
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.planes.axes import counterfactual_targets, softmax
+from fedveil_core.planes.axes import counterfactual_targets
+from fedveil_core.planes.reduction import softmax
 from fedveil_crypto.protocol.admission import challenge_directions
 
 _RIDGE = 0.1

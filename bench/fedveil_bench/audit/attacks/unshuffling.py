@@ -17,7 +17,7 @@ from scipy.special import logsumexp
 from fedveil_bench.audit.attacks.geometry import inner_products
 from fedveil_bench.audit.views import BlindedValues
 from fedveil_core.arrays import Floats
-from fedveil_core.planes.axes import softmax
+from fedveil_core.planes.reduction import softmax
 from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.rules import Rule
 

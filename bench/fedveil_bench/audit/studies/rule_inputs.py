@@ -18,7 +18,7 @@ from fedveil_bench.experiment import Experiment
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.data.scenario import load_scenario
-from fedveil_core.planes.axes import squared_distances
+from fedveil_core.planes.reduction import squared_distances
 
 _VARIANTS = {
     "sums": ("ckks", {"planes.disclosure": "sums"}),

@@ -12,7 +12,7 @@ from fedveil_core.config import EncryptionConfig
 from fedveil_core.costs import CostMeter, Costs
 from fedveil_core.errors import FedveilError
 from fedveil_core.parallel.local import usable_cores
-from fedveil_core.planes.axes import Part
+from fedveil_core.planes.readouts import Part
 from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
 from fedveil_crypto.circuits.quadratic import largest_safe_norm
 from fedveil_crypto.ckks.packing import Layout

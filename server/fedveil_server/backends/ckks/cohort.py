@@ -8,7 +8,7 @@ import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.errors import FedveilError
-from fedveil_core.planes.axes import Readout
+from fedveil_core.planes.readouts import Readout
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.circuits.aggregates import Blinding, Weight
 from fedveil_crypto.circuits.evaluator import Evaluator
@@ -143,9 +143,9 @@ class EncryptedCohort(OpenableCohort):
                 yield pairs
 
     def _read_rows(self, readouts: Sequence[Readout]) -> tuple[Floats, Floats | None]:
-        key = self.context.validation.axes.key
-        count = len(self.context.validation.axes.origin()) + 2 * (len(readouts) - key.plane_readouts)
-        toward = b"" if key.toward is None else pack_floats(key.toward)
+        reduction = self.context.validation.axes.reduction
+        count = len(self.context.validation.axes.origin()) + 2 * (len(readouts) - reduction.plane_readouts)
+        toward = b"" if reduction.toward is None else pack_floats(reduction.toward)
         numbers = []
         for name, masked in zip(
             self.names, self._pool.map("planes", Evaluator.plane_rows, self._jobs(readouts)), strict=True
@@ -154,13 +154,13 @@ class EncryptedCohort(OpenableCohort):
                 epoch=self._keyholder.epoch,
                 client=name,
                 ciphertexts=masked,
-                labels=key.labels.tolist(),
-                classes=key.classes,
+                labels=reduction.labels.tolist(),
+                classes=reduction.classes,
                 toward=toward,
                 readouts=len(readouts),
             )
             numbers.append(self._keyholder.numbers("ReadRows", request, count))
-        if key.toward is None:
+        if reduction.toward is None:
             return np.array(numbers), None
         distances, upper = np.zeros((len(self), len(self))), np.triu_indices(len(self), 1)
         clients = pb.Clients(epoch=self._keyholder.epoch, names=self.names)

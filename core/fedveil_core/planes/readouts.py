@@ -1,0 +1,61 @@
+"""Readouts, from which comes all that the server learns about a model.
+
+A readout is one number for each validation row. It is linear in the model's outputs, so CKKS can compute it.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fedveil_core.arrays import Floats
+
+Part = Literal["predictor", "generator"]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One model on the validation rows: logits (rows, classes) and counterfactual − row (rows, features)."""
+
+    logits: Floats
+    shifts: Floats | None
+
+
+@dataclass(frozen=True)
+class Readout:
+    """For each validation row k, ⟨weights[k], output[k]⟩ + offset[k]; the output is logits or a shift."""
+
+    part: Part
+    weights: Floats
+    offset: Floats
+
+    @classmethod
+    def change(cls, part: Part, weights: Floats, reference: Outputs) -> "Readout":
+        """⟨weights[k], output[k] − reference's output[k]⟩."""
+        return cls(part, weights, -cls(part, weights, np.zeros(len(weights))).read(reference))
+
+    def read(self, outputs: Outputs) -> Floats:
+        output = outputs.logits if self.part == "predictor" else outputs.shifts
+        if output is None:
+            raise ValueError("a generator readout needs a model with a generator")
+        return np.einsum("kc,kc->k", self.weights, output) + self.offset
+
+    def scaled(self, factor: float) -> "Readout":
+        return Readout(self.part, self.weights * factor, self.offset * factor)
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What the server learns of each client's model; the first axis of each array is the client.
+
+    `sums` and `squares` hold Σₖ yₖ and Σₖ yₖ² for each readout y that the rule asked for. The counterfactual
+    fields are None without a generator, and the distances also under `planes.disclosure = "sums"`.
+    `released` holds the numbers from which the points and sums are computed, as the key holder gives them.
+    """
+
+    error_points: Floats
+    counterfactual_points: Floats | None
+    counterfactual_distances: Floats | None
+    sums: Floats
+    squares: Floats
+    released: Floats | None = None
