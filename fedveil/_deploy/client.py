@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fedveil._deploy.kit import KEY_HISTORY, OWN_ROWS, Kit, using_kit
 from fedveil._deploy.own_loop import Loop, OwnLoopSite
-from fedveil._deploy.row_files import load_rows
 from fedveil._parties.assembly import Federation, Site, threads_for
+from fedveil._parties.private_files import load_rows
 from fedveil._parties.serving import connect
 from fedveil._run.run_folder import stored_schema
 from fedveil_client.key_history import KeyHistory

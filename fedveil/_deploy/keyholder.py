@@ -3,8 +3,7 @@
 import logging
 
 from fedveil._deploy.kit import Kit
-from fedveil._deploy.listening import announce, listen_address
-from fedveil._parties.serving import serve_keyholder
+from fedveil._parties.serving import announce, listen_address, serve_keyholder
 from fedveil_core.storage.folders import DISCLOSURES
 from fedveil_crypto.keyholder.assembly import build_keyholder
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedveil._parties.credentials import load_credentials, save_credentials
+from fedveil._parties.private_files import load_credentials, save_credentials
 from fedveil._run.configs import resolve_config
 from fedveil._run.needs import store_needs, stored_needs
 from fedveil._run.run_folder import MANIFEST, naming_full_disks

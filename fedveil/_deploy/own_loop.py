@@ -31,29 +31,24 @@ class OwnLoopSite(Site):
         self._loop, self._ledger = loop, Ledger(state / LEDGER, plan, name=name) if plan else None
 
     def trainer(self, rows: Rows) -> Trainer:
-        return _LoopTrainer(self, rows, self._loop, self._ledger)
+        config, self._rows = self.federation.config, rows
+        self._built_in = LocalTrainer(self.network, rows, config.training, seed=config.seed, name=self.name)
+        return self
 
     def spent(self) -> float | None:
         return self._ledger.epsilon if self._ledger else None
 
-
-class _LoopTrainer:
-    def __init__(self, site: Site, rows: Rows, loop: Loop, ledger: Ledger | None) -> None:
-        config = site.federation.config
-        self._network, self._rows, self._loop = site.network, rows, loop
-        self._ledger, self._clip = ledger, config.dp.clip
-        self._built_in = LocalTrainer(site.network, rows, config.training, seed=config.seed, name=site.name)
-
     def update(self, model: Floats, round_number: int) -> Floats:
         if self._ledger is None:
             return self._train(model, round_number)
-        sigma = self._ledger.charge(round_number)
+        sigma, clip = self._ledger.charge(round_number), self.federation.config.dp.clip
         # The guarantee rests on the clip norm alone, so it holds whatever the loop does with the rows.
-        update = self._train(model, round_number)
-        return noisy_update(update, clip=self._clip, sigma=sigma, random=SecureRandom())[0]
+        return noisy_update(self._train(model, round_number), clip=clip, sigma=sigma, random=SecureRandom())[
+            0
+        ]
 
     def _train(self, model: Floats, round_number: int) -> Floats:
-        network, predictor = self._network, slice(self._network.predictor_size)
+        network, predictor = self.network, slice(self.network.predictor_size)
         # The loop knows nothing of the counterfactual generator, so that is trained as usual.
         update = self._built_in.update(model, round_number) if network.generator else 0 * model
         network.load_vector(model)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedveil._deploy import kit
-from fedveil._deploy.row_files import save_rows
 from fedveil._parties.assembly import Federation
+from fedveil._parties.private_files import save_rows
 from fedveil._run.preflight import check_config, check_model
 from fedveil._run.run_folder import store_schema
 from fedveil_core.config import Config, build_config

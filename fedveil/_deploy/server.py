@@ -8,10 +8,9 @@ from contextlib import closing
 from pathlib import Path
 
 from fedveil._deploy.kit import FORMAT, RUN, TEST, VALIDATION, Kit
-from fedveil._deploy.listening import announce, listen_address
-from fedveil._deploy.row_files import load_rows
 from fedveil._parties.assembly import Federation, build_server, threads_for
-from fedveil._parties.serving import connect, serve_rounds
+from fedveil._parties.private_files import load_rows
+from fedveil._parties.serving import announce, connect, listen_address, serve_rounds
 from fedveil._report import write_report
 from fedveil._run import run_folder
 from fedveil._run.needs import NEEDS

@@ -93,18 +93,8 @@ class Site:
             self.state.mkdir(parents=True, exist_ok=True)
         # Only a simulated attacker has a second trainer: one for its true rows and one for its poisoned ones.
         ledger = self.state / ("privacy-poisoned.jsonl" if self._private else LEDGER)
-        self._private.append(
-            PrivateTrainer(
-                self.network,
-                rows,
-                config.training,
-                config.dp,
-                plan=plan,
-                seed=config.seed,
-                name=self.name,
-                ledger=ledger,
-            )
-        )
+        private = partial(PrivateTrainer, plan=plan, seed=config.seed, name=self.name, ledger=ledger)
+        self._private.append(private(self.network, rows, config.training, config.dp))
         return self._private[-1]
 
     def spent(self) -> float | None:
@@ -152,21 +142,15 @@ def build_server(
     """
     config, meter, network = federation.config, CostMeter(), federation.network()
     initial, validation, rule = network.vector(), Validation(network, rows), make_rule(config)
-    max_norm = config.aggregation.max_norm
+    max_norm, per_round = config.aggregation.max_norm, config.clients_per_round
     backend: Backend = PlainBackend(network.size, max_norm)
     if config.encrypted:
         assert keyholder is not None
         layout = federation.layout(network.size)
+        inputs = validation.inputs() if layout.networks else {}
+        holder = KeyHolderClient(keyholder, meter, config.network.patience)
         backend = EncryptedBackend(
-            federation.keys,
-            layout,
-            validation.inputs() if layout.networks else {},
-            KeyHolderClient(keyholder, meter, config.network.patience),
-            meter,
-            settings=config.encryption,
-            max_norm=max_norm,
-            clients=config.clients_per_round,
-            run=run,
+            federation.keys, layout, inputs, holder, meter, config.encryption, max_norm, per_round, run
         )
     uploads = UploadStore(folder, local_workers=config.encryption.scheduler is None)
     privacy, names, hello = plan_privacy(config), config.client_names, federation.hello(network)
@@ -175,7 +159,7 @@ def build_server(
         rule=rule,
         sampler=ClientSampler(
             names=names,
-            per_round=config.clients_per_round,
+            per_round=per_round,
             seed=config.seed,
             quorum=config.network.quorum,
             fewest=rule.fewest_clients,
@@ -185,7 +169,6 @@ def build_server(
         coordinator=Coordinator(
             names, hello, uploads, backend.upload_limit, config.network, private=bool(privacy), drive=drive
         ),
-        uploads=uploads,
         backend=backend,
         validation=validation,
         initial_model=initial,

@@ -6,14 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
 
 from fedveil_core.config import Config
@@ -33,7 +26,7 @@ def console(*, stderr: bool = True) -> Console:
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int, str], None]]:
     """Yield a function that takes how much is done and a line to print. The bar shows on a terminal only."""
     screen = console()
-    columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+    columns = label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
         task = bar.add_task(label, total=total)
 
@@ -109,41 +102,31 @@ def _results(summary: Record) -> Iterator[tuple[str, str]]:
     if "backdoor_success" in summary:
         yield "Backdoor success", f"{summary['backdoor_success']:.1%}"
     if quality := summary.get("counterfactuals"):
-        yield (
-            "Counterfactuals",
-            f"{quality['validity']:.1%} valid, {quality['sparsity']:.1f} features changed",
-        )
+        yield "Counterfactuals", "{validity:.1%} valid, {sparsity:.1f} features changed".format(**quality)
 
 
 def _protection(summary: Record) -> Iterator[tuple[str, str]]:
-    yield (
-        "Encryption",
-        f"CKKS, {summary['encryption']}" if summary["encryption"] else "none: the server saw every update",
-    )
+    keys = summary["encryption"]
+    yield "Encryption", f"CKKS, {keys}" if keys else "none: the server saw every update"
     if not (privacy := summary["privacy"]):
         yield "Differential privacy", "none"
         return
     guarantee = f"ε = {summary['epsilon']:.4g} at δ = {privacy['delta']:g} for {privacy['protects']}"
-    yield (
-        "Differential privacy",
-        guarantee if privacy["private"] else f"NOT PRIVATE (reproducible noise); else {guarantee}",
-    )
+    caveat = "" if privacy["private"] else "NOT PRIVATE (reproducible noise); else "
+    yield "Differential privacy", caveat + guarantee
 
 
 def _costs(summary: Record) -> Iterator[tuple[str, str]]:
     costs = summary["costs"]
     cpu = ", ".join(f"{role} {sum(phases.values()):.1f} s" for role, phases in costs["cpu_seconds"].items())
     yield "Time", f"{summary['seconds']:.1f} s in rounds; CPU: {cpu}"
-    expansion = (
-        f"; an upload is {costs['expansion']:.0f} times its float32 size" if costs["expansion"] else ""
-    )
-    yield "Traffic", _size(summary["bytes"]) + (expansion if summary["encryption"] else "")
+    times = summary["encryption"] and costs["expansion"]
+    expansion = f"; an upload is {times:.0f} times its float32 size" if times else ""
+    yield "Traffic", _size(summary["bytes"]) + expansion
     if summary["encryption"]:
         yield "Of which keys", f"{costs['keys']['cpu_seconds']:.1f} s of CPU, {_size(costs['keys']['bytes'])}"
-    yield (
-        "Peak memory",
-        ", ".join(f"{role} {_size(peak)}" for role, peak in costs["peak_memory"].items() if peak),
-    )
+    peaks = [f"{role} {_size(peak)}" for role, peak in costs["peak_memory"].items() if peak]
+    yield "Peak memory", ", ".join(peaks)
 
 
 def _size(count: int) -> str:

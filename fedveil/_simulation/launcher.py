@@ -33,10 +33,12 @@ def launch(
     """The parties inherit `lock`, so no later run touches the folder before the last of them has gone."""
     handover, authority = Scratch(scratch), Authority()
     handover.describe(federation.task, federation.schema)
-    handover.equip(KEYHOLDER.name, authority.issue(KEYHOLDER))
-    handover.equip(SERVER.name, authority.issue(SERVER), validation=scenario.validation, test=scenario.test)
+    handover.hand_over(KEYHOLDER.name, authority.issue(KEYHOLDER))
+    handover.hand_over(
+        SERVER.name, authority.issue(SERVER), validation=scenario.validation, test=scenario.test
+    )
     for name, rows in scenario.clients.items():
-        handover.equip(name, authority.issue(Peer("client", name)), rows=rows)
+        handover.hand_over(name, authority.issue(Peer("client", name)), rows=rows)
 
     log = _Follower(folder / ROUNDS, on_round)
     arguments = [str(folder.resolve()), str(scratch), str(os.getpid())]
@@ -49,7 +51,7 @@ def launch(
         _stop(supervisor)
     log.catch_up()
     if supervisor.returncode != 0:
-        raise handover.first_complaint() or FedveilError(
+        raise handover.first_error() or FedveilError(
             f"the parties stopped with status {supervisor.returncode}."
         )
 

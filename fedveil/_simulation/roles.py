@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from fedveil._parties.assembly import Federation, build_server
-from fedveil._parties.credentials import load_credentials
+from fedveil._parties.private_files import load_credentials
 from fedveil._parties.serving import connect, serve_rounds
 from fedveil._run.needs import stored_needs
 from fedveil._simulation.scratch import Scratch

@@ -8,8 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedveil._deploy.row_files import load_rows, save_rows
-from fedveil._parties.credentials import save_credentials
+from fedveil._parties.private_files import load_rows, save_credentials, save_rows
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.storage.files import append_record, read_json, read_records, write_atomically, writing
@@ -20,7 +19,7 @@ from fedveil_proto.transport.channels import Credentials
 class Scratch:
     path: Path
 
-    def equip(self, party: str, credentials: Credentials, **rows: Rows) -> None:
+    def hand_over(self, party: str, credentials: Credentials, **rows: Rows) -> None:
         with writing(self.path / party):
             (self.path / party).mkdir(mode=0o700)
         save_credentials(self.path / party, credentials)
@@ -45,7 +44,7 @@ class Scratch:
         port = self.path / party / "port"
         return f"127.0.0.1:{port.read_text() if port.exists() else 0}"
 
-    def complain(self, party: str, error: FedveilError) -> None:
+    def report_error(self, party: str, error: FedveilError) -> None:
         complaint = {"text": f"{party}: {error}", "input": isinstance(error, InputError)}
         try:
             append_record(self.path / "errors.jsonl", complaint)
@@ -53,7 +52,7 @@ class Scratch:
             # A full disk may be the very complaint.
             print(complaint["text"], file=sys.stderr, flush=True)
 
-    def first_complaint(self) -> FedveilError | None:
+    def first_error(self) -> FedveilError | None:
         for complaint in read_records(self.path / "errors.jsonl"):
             return (InputError if complaint["input"] else FedveilError)(complaint["text"])
         return None

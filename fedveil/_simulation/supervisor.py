@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 from types import FrameType
 
-from fedveil._parties.credentials import load_credentials
+from fedveil._parties.private_files import load_credentials
 from fedveil._parties.serving import serve_keyholder
 from fedveil._run.needs import stored_needs
 from fedveil._run.run_folder import how_to_resume, naming_full_disks
@@ -97,7 +97,7 @@ class Supervisor:
                 role()
             status = 0
         except FedveilError as error:
-            self._scratch.complain(party, error)
+            self._scratch.report_error(party, error)
         except Exception:
             traceback.print_exc()
         finally:
@@ -141,7 +141,7 @@ def _main(folder: Path, scratch: Scratch, launcher: int) -> int:
     try:
         Supervisor(build_config(read_toml(folder / CONFIG)), folder, scratch, launcher).run()
     except FedveilError as error:
-        scratch.complain("the run", error)
+        scratch.report_error("the run", error)
         return 1
     finally:
         if os.getppid() != launcher:

@@ -26,9 +26,8 @@ def new_record(round_number: int, names: Sequence[str]) -> Record:
         "kept": None,
         "warnings": [],
         "clients": clients,
-        "seconds": {},
-        "cpu_seconds": {},
-        "peak_memory": {},
+        # The server stands first, though its costs are the last to be known.
+        **{costs: {"server": None} for costs in ("seconds", "cpu_seconds", "peak_memory")},
     }
 
 

@@ -24,7 +24,6 @@ from fedveil_server.coordinator.service import Coordinator
 from fedveil_server.records import Record
 from fedveil_server.rules import Rule
 from fedveil_server.strikes import Strikes
-from fedveil_server.upload_store import UploadStore
 from fedveil_server.validation import Validation
 
 _ATTEMPTS = 3
@@ -46,7 +45,6 @@ class Server:
     rule: Rule
     sampler: ClientSampler
     coordinator: Coordinator
-    uploads: UploadStore
     backend: Backend
     validation: Validation
     initial_model: Floats
@@ -74,7 +72,6 @@ class Server:
         finally:
             self.coordinator.close()
             self.backend.close()
-            self.uploads.close()
 
     def _play_until_done(self, state: Checkpoint) -> tuple[Checkpoint, Record]:
         strikes, seconds = Strikes(self.folder, state), 0.0
@@ -91,7 +88,7 @@ class Server:
                     raise
                 _log.warning("round %d starts again: %s", following.round, error)
             finally:
-                self.uploads.clear()
+                self.coordinator.uploads.clear()
                 seconds += billed_clock() - start
         record["wall_seconds"] = round(seconds, 6)
         return following, record
@@ -215,19 +212,12 @@ class Server:
             state.model = (state.model + state.velocity).astype(np.float32).astype(np.float64)
 
     def _note_costs(self, record: Record, submissions: dict[str, Submission]) -> None:
-        outside = self.backend.end()
         received, sent = self.coordinator.service.take_traffic()
         for name, entry in record["clients"].items():
             entry["bytes_up"] = received[name]
-        record["bytes"] = {
-            "client->server": received.total(),
-            "server->client": sent.total(),
-            **outside.bytes,
-        }
-        record["key_bytes"] = outside.key_bytes + self.coordinator.take_key_bytes()
+        record["bytes"] = {"client->server": received.total(), "server->client": sent.total()}
+        record["key_bytes"] = self.coordinator.take_key_bytes()
         sizes = [each.size for each in submissions.values() if each.upload.samples and each.has_update]
         record["expansion"] = float(np.median(sizes)) / (4 * self.initial_model.size) if sizes else None
+        self.backend.end(record)
         records.note_costs(record, "server", self.meter.take())
-        if outside.keyholder is not None:
-            records.note_costs(record, "keyholder", outside.keyholder)
-            record["peak_memory"]["workers"] = outside.worker_memory

@@ -60,7 +60,7 @@ def _ours(problem: Problem, decryptor: Decryptor) -> Callable[[], dict[str, Any]
 
     def evaluate() -> tuple[list[bytes], list[bytes]]:
         upload = encrypt_update(client, layout, model / 2)
-        return upload, server.plane_rows(upload, 1, model / 2, readouts)
+        return upload, server.plane_rows(upload, model / 2, readouts)
 
     # The first call also encodes the diagonals, which a run does once for all clients and rounds.
     first_call = timed(evaluate)[1]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedveil_core.arrays import Floats
 from fedveil_core.planes.readouts import Part, Readout
 from fedveil_crypto.circuits.aggregates import AggregateCircuit, Blinding, Terms
@@ -34,7 +36,7 @@ class Evaluator:
         self._layout = setup.layout
         self._ckks = Ckks(setup.plan.parameters, setup.keys)
         self._aggregates = AggregateCircuit(self._ckks, self._layout)
-        self._round = 0
+        self._model: Floats = np.empty(0)
         if setup.inputs:
             self._quadratic = QuadraticCircuit(self._ckks, setup.plan, self._layout, setup.inputs)
 
@@ -47,15 +49,13 @@ class Evaluator:
         except Malformed as error:
             return error
 
-    def plane_rows(
-        self, upload: Upload, round_number: int, model: Floats, readouts: Sequence[Readout]
-    ) -> list[bytes]:
-        return self._quadratic.mask_rows(self._local_model(upload, round_number, model), readouts)
+    def plane_rows(self, upload: Upload, model: Floats, readouts: Sequence[Readout]) -> list[bytes]:
+        return self._quadratic.mask_rows(self._local_model(upload, model), readouts)
 
     def plane_sums(
-        self, upload: Upload, round_number: int, model: Floats, readouts: Sequence[Readout], squared: int
+        self, upload: Upload, model: Floats, readouts: Sequence[Readout], squared: int
     ) -> tuple[list[bytes], list[bytes]]:
-        return self._quadratic.mask_sums(self._local_model(upload, round_number, model), readouts, squared)
+        return self._quadratic.mask_sums(self._local_model(upload, model), readouts, squared)
 
     def inner_products(self, uploads: Sequence[Upload], vectors: Floats) -> list[list[bytes]]:
         return inner_products(self._ckks, self._layout, uploads, vectors)
@@ -74,8 +74,8 @@ class Evaluator:
     def shuffled(self, chunks: Upload, typical: float) -> tuple[list[bytes], Blinding]:
         return self._aggregates.shuffled(chunks, typical)
 
-    def _local_model(self, upload: Upload, round_number: int, model: Floats) -> list[Ciphertext]:
-        if round_number != self._round:
-            self._round = round_number
+    def _local_model(self, upload: Upload, model: Floats) -> list[Ciphertext]:
+        if not np.array_equal(model, self._model):
+            self._model = model
             self._quadratic.cache.new_round()
         return self._quadratic.with_global(upload, model)

@@ -12,13 +12,14 @@ from fedveil_crypto.randomness import SecureRandom
 
 FORMAT = 1
 
+Grid = Floats | float
 VALUE_GRID = 2.0**-19
 """For coordinates of an aggregate and for plane numbers."""
 RELATIVE_GRID = 2.0**-24
 """For norms and distances, which span many orders of magnitude."""
 
 
-def add_noise_and_round(values: Floats, grid: Floats | float) -> Floats:
+def add_noise_and_round(values: Floats, grid: Grid) -> Floats:
     """Add Gaussian noise of one grid step, and round to the grid.
 
     An exact decryption shows the encryption error, from which the key follows (Li and Micciancio, 2021).
@@ -45,10 +46,10 @@ class DisclosureLog:
     attempt: int = 0
 
     def release(
-        self, kind: str, values: Floats, grid: Floats | float, *, seen: int, client: str | None = None
+        self, kind: str, values: Floats, client: str | None, seen: int | None = None, grid: Grid = VALUE_GRID
     ) -> Floats:
-        """Enter `values` in the log, and return them with noise, rounded to the `grid`."""
-        self.record(kind, released=values.size, seen=seen, client=client)
+        """Log `values`, and return them noised and rounded. By default they are all that was `seen`."""
+        self.record(kind, released=values.size, seen=values.size if seen is None else seen, client=client)
         return add_noise_and_round(values, grid)
 
     def record(self, kind: str, *, released: int, seen: int, client: str | None = None) -> None:

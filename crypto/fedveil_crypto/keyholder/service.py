@@ -76,14 +76,11 @@ class KeyHolder:
             "EndRound": (pb.Epoch, self._end_round, "aggregation", SMALL_BYTES),
             "Finish": (pb.Nothing, self._finish, "aggregation", SMALL_BYTES),
         }
-        self.service = Service(
-            "KeyHolder",
-            "server",
-            {
-                name: Endpoint(request, self._guarded(operation, phase), limit)
-                for name, (request, operation, phase, limit) in operations.items()
-            },
-        )
+        endpoints = {
+            name: Endpoint(request, self._guarded(operation, phase), limit)
+            for name, (request, operation, phase, limit) in operations.items()
+        }
+        self.service = Service("KeyHolder", "server", endpoints)
 
     def _guarded(self, operation: Callable[[Any], Message], phase: str) -> Callable[[Peer, Any], Message]:
         def handle(_: Peer, request: Any) -> Message:
@@ -112,10 +109,8 @@ class KeyHolder:
         require_protocol(request.protocol)
         if mismatch := seal_mismatch(request.seal):
             raise Refused(Code.FAILED_PRECONDITION, mismatch)
-        if request.parameters != self._plan.describe():
-            raise Refused(
-                Code.FAILED_PRECONDITION, f"config mismatch: the key holder has {self._plan.describe()}"
-            )
+        if request.parameters != (own := self._plan.describe()):
+            raise Refused(Code.FAILED_PRECONDITION, f"config mismatch: the key holder has {own}")
         require(len(request.run) in (0, RUN_NAME_BYTES), "bad name of the run")
         self._policy.begin_round(request.round, request.chunks)
         self._disclosures = replace(self._disclosures, round=request.round, attempt=self._policy.attempt)
@@ -134,10 +129,11 @@ class KeyHolder:
         return pb.Keys(public_key=signed, relinearisation=keys.relinearisation, galois=keys.galois)
 
     def _admit(self, request: pb.Probes) -> pb.Verdict:
+        client, policy = request.client, self._policy
         require(len(request.claimed) == 2, "expected two claimed projections")
-        self._policy.allow_admission(request.client)
-        if request.client in self._policy.failed:
-            return pb.Verdict(failed=self._policy.failed[request.client])
+        policy.allow_admission(client)
+        if client in policy.failed:
+            return pb.Verdict(failed=policy.failed[client])
         if not request.range and not self._warned:
             self._warned = True
             _log.warning("warning: the server sends no range probe, so a forged upload can pass. Upgrade it.")
@@ -146,20 +142,16 @@ class KeyHolder:
             self.decryptor.decrypt(probe, 1)
             for probe in (request.projections, request.leftovers, request.square)
         )
-        failed, squared_norm = judge(
-            in_range, projections, leftovers, square, request.claimed, self._policy.chunks
-        )
+        failed, squared_norm = judge(in_range, projections, leftovers, square, request.claimed, policy.chunks)
         if failed:
-            self._policy.failed[request.client] = failed
+            policy.failed[client] = failed
             # The norm of a ciphertext that the client does not know could depend on the secret key.
-            self._disclosures.record("admission", released=0, seen=ADMISSION_NUMBERS, client=request.client)
+            self._disclosures.record("admission", released=0, seen=ADMISSION_NUMBERS, client=client)
             return pb.Verdict(failed=failed)
-        self._policy.admitted.add(request.client)
+        policy.admitted.add(client)
         value = np.array([squared_norm])
         grid = np.maximum(relative_grid(value), VALUE_GRID)
-        released = self._disclosures.release(
-            "admission", value, grid, seen=ADMISSION_NUMBERS, client=request.client
-        )
+        released = self._disclosures.release("admission", value, client, seen=ADMISSION_NUMBERS, grid=grid)
         return pb.Verdict(norm=math.sqrt(max(released[0], 0)))
 
     def _read_rows(self, request: pb.RowValues) -> pb.Numbers:
@@ -168,30 +160,25 @@ class KeyHolder:
         require(rows > 0 and request.classes > max(1, labels.max()), "bad labels")
         toward = unpack_floats(request.toward, 2 * rows).reshape(rows, 2) if request.toward else None
         reduction = RowReduction(labels, request.classes, toward)
+        scored = request.readouts - reduction.plane_readouts
         pairs, tiles = math.ceil(request.readouts / 2), math.ceil(rows / self._plan.blocks)
-        require(
-            0 <= request.readouts - reduction.plane_readouts <= NUMBERS_PER_CLIENT, "bad number of readouts"
-        )
+        require(0 <= scored <= NUMBERS_PER_CLIENT, "bad number of readouts")
         require(len(request.ciphertexts) == pairs * tiles, "bad number of ciphertexts")
         slots = np.array([self.decryptor.decrypt(content) for content in request.ciphertexts])
         values = unpair(slots.reshape(pairs, -1, self._plan.width).sum(axis=2)[:, :rows], request.readouts)
         numbers, embedding = reduce_rows(values, reduction)
         if embedding is not None:
             self._embeddings[request.client] = embedding
-        return self._numbers("plane-rows", numbers, VALUE_GRID, seen=values.size, client=request.client)
+        return self._numbers("plane-rows", numbers, request.client, seen=values.size)
 
     def _compare_rows(self, request: pb.Clients) -> pb.Numbers:
-        names = list(request.names)
-        require(
-            0 < len(names) == len(set(names) & set(self._embeddings)), "no counterfactuals of these clients"
-        )
-        embeddings = [self._embeddings[name] for name in names]
-        require(
-            len({len(embedding) for embedding in embeddings}) == 1, "the clients were read on different rows"
-        )
+        names, known = list(request.names), self._embeddings
+        require(0 < len(names) == len(known.keys() & names), "no counterfactuals of these clients")
+        embeddings = [known[name] for name in names]
+        require(len(set(map(len, embeddings))) == 1, "the clients were read on different rows")
         self._policy.allow_plane_distances()
         distances = sliced_wasserstein(np.array(embeddings))[np.triu_indices(len(names), 1)]
-        return self._numbers("plane-distances", distances, VALUE_GRID, seen=distances.size)
+        return self._numbers("plane-distances", distances)
 
     def _read_sums(self, request: pb.Sums) -> pb.Numbers:
         count = request.readouts + len(request.block_totals)
@@ -200,14 +187,12 @@ class KeyHolder:
         sums += [
             self.decryptor.decrypt(each).real[:: self._plan.width].sum() for each in request.block_totals
         ]
-        return self._numbers("plane-sums", np.array(sums), VALUE_GRID, seen=count, client=request.client)
+        return self._numbers("plane-sums", np.array(sums), request.client)
 
     def _read_products(self, request: pb.Sums) -> pb.Numbers:
         self._policy.allow_inner_products(request.client, request.readouts)
         products = self._paired_totals(request)
-        return self._numbers(
-            "inner-products", products, VALUE_GRID, seen=products.size, client=request.client
-        )
+        return self._numbers("inner-products", products, request.client)
 
     def _paired_totals(self, request: pb.Sums) -> Floats:
         require(len(request.totals) == math.ceil(request.readouts / 2) > 0, "bad number of ciphertexts")
@@ -217,12 +202,12 @@ class KeyHolder:
     def _read_distances(self, request: pb.Distances) -> pb.Numbers:
         self._policy.allow_distances(len(request.totals))
         distances = np.array([self.decryptor.decrypt(content).real.sum() for content in request.totals])
-        return self._numbers("distances", distances, relative_grid(distances), seen=distances.size)
+        return self._numbers("distances", distances, grid=relative_grid(distances))
 
     def _open_sum(self, request: pb.Blinded) -> pb.Numbers:
         require(len(request.ciphertexts) == 1, "expected one ciphertext")
         self._policy.allow_sum()
-        return self._numbers("aggregate", self._blinded(request)[0], VALUE_GRID, seen=0)
+        return self._numbers("aggregate", self._blinded(request)[0], seen=0)
 
     def _open_masked_sum(self, request: pb.Blinded) -> pb.Residues:
         require(len(request.ciphertexts) == 1, "expected one ciphertext")
@@ -239,7 +224,7 @@ class KeyHolder:
         self._policy.allow_statistic(members)
         require(statistic.fits(members), "the statistic does not fit the cohort")
         values = self._blinded(request)
-        return self._numbers("statistic", statistic(values), VALUE_GRID, seen=values.size)
+        return self._numbers("statistic", statistic(values), seen=values.size)
 
     def _blinded(self, request: pb.Blinded) -> Floats:
         slots = np.array([self.decryptor.decrypt(content) for content in request.ciphertexts])
@@ -256,9 +241,5 @@ class KeyHolder:
         self.finished.set()
         return pb.Nothing()
 
-    def _numbers(
-        self, kind: str, values: Floats, grid: Floats | float, *, seen: int, client: str | None = None
-    ) -> pb.Numbers:
-        return pb.Numbers(
-            values=pack_floats(self._disclosures.release(kind, values, grid, seen=seen, client=client))
-        )
+    def _numbers(self, kind: str, values: Floats, client: str | None = None, **details: Any) -> pb.Numbers:
+        return pb.Numbers(values=pack_floats(self._disclosures.release(kind, values, client, **details)))

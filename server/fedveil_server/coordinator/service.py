@@ -71,7 +71,7 @@ class Coordinator:
         private: bool = False,
         drive: Callable[[Sequence[str]], None] | None = None,
     ) -> None:
-        self._roster, self._expected, self._uploads = frozenset(roster), expected, uploads
+        self._roster, self._expected, self.uploads = frozenset(roster), expected, uploads
         self.patience, self._deadline = network.patience, network.deadline
         self._private, self._drive = private, drive
         self._failure: FedveilError | None = None
@@ -199,9 +199,10 @@ class Coordinator:
             self._wait(lambda: self._roster <= self._dismissed | self._missing, _FAREWELL_SECONDS)
 
     def close(self) -> None:
-        """Release the calls that are waiting for a task."""
+        """Release the calls that are waiting for a task, and free the upload store."""
         with self._changed:
             self._closed, self._turns = True, {}
+            self.uploads.close()
             self._changed.notify_all()
 
     def _wait(self, predicate: Callable[[], bool], seconds: float) -> bool:
@@ -293,7 +294,7 @@ class Coordinator:
 
     def _store(self, upload: pb.Upload) -> Upload:
         try:
-            return self._uploads.put(upload.ciphertexts)
+            return self.uploads.put(upload.ciphertexts)
         except FedveilError as error:
             # The fault is this machine's. The round ends at once, and no client gets a strike for it.
             self._failure, self._turns = error, {}

@@ -14,7 +14,7 @@ STILL = np.zeros((30, 5))
 
 
 def reduce(outputs):
-    numbers, embedding = reduce_rows(np.array([r.read(outputs) for r in AXES.row_readouts()]), AXES.key)
+    numbers, embedding = reduce_rows(np.array([r.read(outputs) for r in AXES.row_readouts()]), AXES.reduction)
     return numbers - AXES.origin(), embedding
 
 

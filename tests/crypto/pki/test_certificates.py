@@ -5,7 +5,7 @@ import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 
-from fedveil._parties.credentials import save_credentials
+from fedveil._parties.private_files import save_credentials
 from fedveil_core.errors import FedveilError
 from fedveil_crypto.pki.certificates import Authority, identify
 from fedveil_proto.transport.service import KEYHOLDER, SERVER, Peer

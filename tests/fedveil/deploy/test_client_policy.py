@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedveil
-from fedveil._parties.credentials import load_credentials
+from fedveil._parties.private_files import load_credentials
 from fedveil._run.run_folder import stored_config, stored_schema
 from fedveil_bench.networks import initial_network
 from fedveil_crypto.ckks.parameters import plan_keys

@@ -12,8 +12,8 @@ import pytest
 
 import fedveil
 from fedveil._deploy.kit import using_kit
-from fedveil._deploy.listening import listen_address
-from fedveil._deploy.row_files import load_rows
+from fedveil._parties.private_files import load_rows
+from fedveil._parties.serving import listen_address
 from fedveil_core.config import build_config, read_toml
 from support.parties import LIMIT, edit_config, make_kits, run_party
 

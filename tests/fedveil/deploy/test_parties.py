@@ -9,7 +9,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import fedveil
-from fedveil._parties.credentials import load_credentials
+from fedveil._parties.private_files import load_credentials
 from fedveil._parties.serving import connect
 from fedveil._run.run_folder import stored_config
 from fedveil_proto import fedveil_pb2 as pb

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,11 +25,12 @@ from fedveil_crypto.protocol.admission import Probes
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.service import PROTOCOL, REVISION
 from fedveil_server.admission import Drop, Submission, check_norm
-from fedveil_server.backends.base import ENVELOPE_BYTES, Backend, BackendCosts
-from fedveil_server.backends.ckks.cohort import EncryptedCohort, EncryptedRound
+from fedveil_server.backends.base import ENVELOPE_BYTES, Backend
+from fedveil_server.backends.ckks.cohort import EncryptedCohort
 from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient, RoundLost
 from fedveil_server.backends.ckks.pool import EvaluatorPool
 from fedveil_server.cohort import OpenableCohort, RoundContext
+from fedveil_server.records import Record, note_costs
 
 _FAILURES = {
     "range": (
@@ -51,65 +53,57 @@ def upload_limit(plan: KeyPlan, layout: Layout) -> int:
     return layout.chunks * Context(plan.parameters).form(0, None).most_bytes + ENVELOPE_BYTES
 
 
+@dataclass
 class EncryptedBackend(Backend):
-    """Admits ciphertexts with the key holder's help, and holds the workers that compute on them.
+    """Admits ciphertexts with the key holder's help, and holds the workers that compute on them."""
 
-    Args:
-        inputs: The validation rows as each network takes them; empty if no model is evaluated.
-        clients: How many take part in a round; more workers than that would be idle.
-        run: The name that the key holder signs into its keys; by default a fresh one.
-    """
+    plan: KeyPlan
+    layout: Layout
+    inputs: dict[Part, Floats]
+    """The validation rows as each network takes them; empty if no model is evaluated."""
+    keyholder: KeyHolderClient
+    meter: CostMeter
+    settings: EncryptionConfig
+    max_norm: float
+    clients: int
+    """How many take part in a round; more workers than that would be idle."""
+    run: bytes | None = None
+    """The name that the key holder signs into its keys; by default a fresh one."""
 
-    def __init__(
-        self,
-        plan: KeyPlan,
-        layout: Layout,
-        inputs: dict[Part, Floats],
-        keyholder: KeyHolderClient,
-        meter: CostMeter,
-        *,
-        settings: EncryptionConfig,
-        max_norm: float,
-        clients: int,
-        run: bytes | None = None,
-    ) -> None:
-        self._plan, self._layout, self._inputs = plan, layout, inputs
-        self._keyholder, self._meter = keyholder, meter
-        self._settings, self._max_norm = settings, max_norm
-        self._workers = _worker_count(settings, clients)
-        self._run = run or os.urandom(RUN_NAME_BYTES)
+    def __post_init__(self) -> None:
+        self.run = self.run or os.urandom(RUN_NAME_BYTES)
+        self.upload_limit = upload_limit(self.plan, self.layout)
         self._pool: EvaluatorPool | None = None
-        self._round = self._key_bytes = 0
-        self.upload_limit = upload_limit(plan, layout)
+        self._key_bytes = 0
 
     def begin(self, round_number: int) -> pb.SignedKey:
-        self._round = round_number
         beginning = pb.Beginning(
             protocol=PROTOCOL,
             round=round_number,
-            chunks=self._layout.chunks,
-            parameters=self._plan.describe(),
-            run=self._run,
+            chunks=self.layout.chunks,
+            parameters=self.plan.describe(),
+            run=self.run,
             seal=SEAL_VERSION,
         )
-        epoch = self._keyholder.call("BeginRound", beginning, pb.Epoch, retry=True)
-        if epoch.revision < REVISION <= self._keyholder.revision:
+        epoch = self.keyholder.call("BeginRound", beginning, pb.Epoch, retry=True)
+        if epoch.revision < REVISION <= self.keyholder.revision:
             _log.warning(
                 "warning: the key holder skips the range probe, so a forged upload can pass. Upgrade it."
             )
-        self._keyholder.revision = epoch.revision
-        if epoch.epoch != self._keyholder.epoch:
+        self.keyholder.revision = epoch.revision
+        if epoch.epoch != self.keyholder.epoch:
             self.close()
-            keys = self._keyholder.call("FetchKeys", epoch, pb.Keys)
+            keys = self.keyholder.call("FetchKeys", epoch, pb.Keys)
             self._key_bytes += keys.ByteSize()
             # A copy, so that the large message around it can be freed.
             self._signed_key = pb.SignedKey.FromString(keys.public_key.SerializeToString())
             public = PublicKeys(
-                keys.public_key.public_key, keys.relinearisation, keys.galois, self._plan.rotations
+                self._signed_key.public_key, keys.relinearisation, keys.galois, self.plan.rotations
             )
-            setup = EvaluatorSetup(self._plan, public, self._layout, self._inputs)
-            self._pool = EvaluatorPool(setup, self._workers, self._meter, self._settings.scheduler)
-            self._keyholder.epoch = epoch.epoch
+            setup = EvaluatorSetup(self.plan, public, self.layout, self.inputs)
+            workers = _worker_count(self.settings, self.clients)
+            self._pool = EvaluatorPool(setup, workers, self.meter, self.settings.scheduler)
+            self.keyholder.epoch = epoch.epoch
         return self._signed_key
 
     def check_model(self, context: RoundContext) -> None:
@@ -121,10 +115,8 @@ class EncryptedBackend(Backend):
         assert self._pool is not None
         cap = self._norm_cap(context)
         jobs = ((submission.ciphertexts, submission.seed) for submission in submissions.values())
-        norms, drops = {}, {}
-        for name, probes in zip(
-            submissions, self._pool.map("admission", Evaluator.probes, jobs), strict=True
-        ):
+        norms, drops, results = {}, {}, self._pool.map("admission", Evaluator.probes, jobs)
+        for name, probes in zip(submissions, results, strict=True):
             verdict = self._verdict(name, submissions[name], probes)
             if isinstance(verdict, Drop):
                 drops[name] = verdict
@@ -134,29 +126,28 @@ class EncryptedBackend(Backend):
                 norms[name] = verdict
         if not norms:
             return None, drops
-        round_ = EncryptedRound(
-            self._round, Context(self._plan.parameters), self._layout, self._pool, self._keyholder
-        )
         uploads = {name: submissions[name].ciphertexts for name in norms}
         samples = [submissions[name].upload.samples for name in norms]
-        cohort = EncryptedCohort(round_, uploads, samples, np.array([*norms.values()]), context)
-        cohort.require_cohort(self._settings.min_cohort)
+        lengths = np.array(list(norms.values()))
+        cohort = EncryptedCohort(self._pool, self.keyholder, uploads, samples, lengths, context)
+        cohort.require_cohort(self.settings.min_cohort)
         return cohort, drops
 
-    def end(self) -> BackendCosts:
+    def end(self, record: Record) -> None:
         assert self._pool is not None
-        keyholder = None
         # The aggregate is open by now. Playing the round again for want of its costs would open a second.
         with suppress(RoundLost):
-            costs = self._keyholder.call("EndRound", pb.Epoch(epoch=self._keyholder.epoch), pb.Costs)
-            keyholder = Costs(dict(costs.wall), dict(costs.cpu), costs.peak_memory)
-        key_bytes, self._key_bytes = self._key_bytes, 0
-        return BackendCosts(keyholder, self._keyholder.take_traffic(), key_bytes, self._pool.peak_memory)
+            costs = self.keyholder.ask("EndRound", pb.Epoch(), pb.Costs)
+            note_costs(record, "keyholder", Costs(dict(costs.wall), dict(costs.cpu), costs.peak_memory))
+            record["peak_memory"]["workers"] = self._pool.peak_memory
+        record["bytes"] |= self.keyholder.take_traffic()
+        record["key_bytes"] += self._key_bytes
+        self._key_bytes = 0
 
     def finish(self) -> None:
         # The run is complete whether or not the key holder hears of it.
         with suppress(FedveilError):
-            self._keyholder.call("Finish", pb.Nothing(), pb.Nothing)
+            self.keyholder.call("Finish", pb.Nothing(), pb.Nothing)
 
     def close(self) -> None:
         if self._pool is not None:
@@ -166,27 +157,23 @@ class EncryptedBackend(Backend):
     def _verdict(self, name: str, submission: Submission, probes: Probes | Malformed) -> Drop | float:
         if isinstance(probes, Malformed):
             return Drop("form", str(probes))
-        request = pb.Probes(
-            epoch=self._keyholder.epoch, client=name, claimed=submission.projections, **vars(probes)
-        )
-        verdict = self._keyholder.call("Admit", request, pb.Verdict)
+        request = pb.Probes(client=name, claimed=submission.projections, **vars(probes))
+        verdict = self.keyholder.ask("Admit", request, pb.Verdict)
         # Each of these verdicts tells one bit about a decryption, so a client gets to fail only once.
-        return (
-            Drop(verdict.failed, _FAILURES[verdict.failed], evicts=True) if verdict.failed else verdict.norm
-        )
+        failed = verdict.failed
+        return Drop(failed, _FAILURES[failed], evicts=True) if failed else verdict.norm
 
     def _norm_cap(self, context: RoundContext | None) -> float:
-        cap = self._max_norm
-        if context is None or not self._inputs:
-            return cap
-        safe = largest_safe_norm(self._plan, self._inputs, context.model)
+        if context is None or not self.inputs:
+            return self.max_norm
+        safe = largest_safe_norm(self.plan, self.inputs, context.model)
         if safe < _LEAST_ROOM:
             raise FedveilError(
                 f"the global model's norm has grown to {np.linalg.norm(context.model):.4g}, and evaluating "
                 "it under encryption could overflow.\nStart a new run with a lower training.learning_rate, "
                 "less noise, or a robust aggregation.rule."
             )
-        return min(cap, safe)
+        return min(self.max_norm, safe)
 
 
 def _worker_count(settings: EncryptionConfig, clients: int) -> int:

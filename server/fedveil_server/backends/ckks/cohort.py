@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from fedveil_core.planes.readouts import Readout
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.circuits.aggregates import Blinding, Weight
 from fedveil_crypto.circuits.evaluator import Evaluator
-from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.scheme import Context
 from fedveil_crypto.protocol.admission import Upload
 from fedveil_proto import fedveil_pb2 as pb
@@ -28,32 +27,22 @@ _PRODUCT_GROUP = 4
 _NORM_NOISE = 1e-3
 
 
-@dataclass(frozen=True)
-class EncryptedRound:
-    """What a cohort computes with."""
-
-    number: int
-    ckks: Context
-    layout: Layout
-    pool: EvaluatorPool
-    keyholder: KeyHolderClient
-
-
 class EncryptedCohort(OpenableCohort):
     _resolution = 2.0**-28
     _norm_floor = NORM_FLOOR
 
     def __init__(
         self,
-        round_: EncryptedRound,
+        pool: EvaluatorPool,
+        keyholder: KeyHolderClient,
         uploads: Mapping[str, Upload],
         samples: Sequence[int],
         norms: Floats,
         context: RoundContext | None,
     ) -> None:
-        super().__init__(list(uploads), samples, norms, len(round_.layout.positions), context)
-        self._round, self._uploads = round_, list(uploads.values())
-        self._pool, self._keyholder, self._layout = round_.pool, round_.keyholder, round_.layout
+        self._pool, self._keyholder, self._layout = pool, keyholder, pool.setup.layout
+        self._uploads = list(uploads.values())
+        super().__init__(list(uploads), samples, norms, len(self._layout.positions), context)
 
     def open_sum(self, predictor: Floats, generator: Floats) -> Floats:
         packed = self._layout.pack((np.arange(self.parameters) >= self._predictor_size).astype(float))
@@ -72,13 +61,10 @@ class EncryptedCohort(OpenableCohort):
         if not self._keyholder.revision:
             blinded = self._pool.map("aggregation", Evaluator.blinded_sum, jobs)
             return self._open("OpenSum", blinded, Statistic(""))
-        chunks = []
+        chunks, ckks = [], Context(self._pool.setup.plan.parameters)
         for masked, mask in self._pool.map("aggregation", Evaluator.masked_sum, jobs):
-            request = pb.Blinded(
-                epoch=self._keyholder.epoch, ciphertexts=[masked], paired=self._layout.paired
-            )
-            opened = self._keyholder.call("OpenMaskedSum", request, pb.Residues).values
-            slots = mask.remove(self._round.ckks, opened)
+            request = pb.Blinded(ciphertexts=[masked], paired=self._layout.paired)
+            slots = mask.remove(ckks, self._keyholder.ask("OpenMaskedSum", request, pb.Residues).values)
             chunks.append(slots.view(float) if self._layout.paired else slots.real)
         return self._layout.unpack(np.array(chunks))
 
@@ -96,13 +82,8 @@ class EncryptedCohort(OpenableCohort):
     ) -> Floats:
         chunks = []
         for masked, blinding in blinded:
-            request = pb.Blinded(
-                epoch=self._keyholder.epoch,
-                ciphertexts=masked,
-                statistic=statistic.kind,
-                count=statistic.count,
-                paired=self._layout.paired,
-            )
+            request = pb.Blinded(statistic=statistic.kind, count=statistic.count, paired=self._layout.paired)
+            request.ciphertexts.extend(masked)
             chunks.append(blinding.undo(self._keyholder.numbers(method, request, self._layout.per_chunk)))
         return self._layout.unpack(np.array(chunks))
 
@@ -111,7 +92,7 @@ class EncryptedCohort(OpenableCohort):
         jobs = ((self._uploads[start : start + _PRODUCT_GROUP], vectors) for start in starts)
         masked = itertools.chain.from_iterable(self._pool.map("planes", Evaluator.inner_products, jobs))
         requests = (
-            pb.Sums(epoch=self._keyholder.epoch, client=name, totals=totals, readouts=len(vectors))
+            pb.Sums(client=name, totals=totals, readouts=len(vectors))
             for name, totals in zip(self.names, masked, strict=True)
         )
         return np.array([self._keyholder.numbers("ReadProducts", each, len(vectors)) for each in requests])
@@ -122,13 +103,12 @@ class EncryptedCohort(OpenableCohort):
             ({i: self._uploads[i] for i in set(itertools.chain(*pairs))}, pairs, self.norms)
             for pairs in batches
         )
+        results = self._pool.map("distances", Evaluator.distances, jobs)
         distances = np.zeros((len(self), len(self)))
-        for pairs, masked in zip(
-            batches, self._pool.map("distances", Evaluator.distances, jobs), strict=True
-        ):
+        for pairs, masked in zip(batches, results, strict=True):
             for start in range(0, len(pairs), len(self)):
                 part = slice(start, start + len(self))
-                request = pb.Distances(epoch=self._keyholder.epoch, totals=masked[part])
+                request = pb.Distances(totals=masked[part])
                 first, second = np.array(pairs[part]).T
                 distances[first, second] = self._keyholder.numbers("ReadDistances", request, len(first))
         return distances + distances.T
@@ -146,44 +126,35 @@ class EncryptedCohort(OpenableCohort):
         reduction = self.context.validation.axes.reduction
         count = len(self.context.validation.axes.origin()) + 2 * (len(readouts) - reduction.plane_readouts)
         toward = b"" if reduction.toward is None else pack_floats(reduction.toward)
-        numbers = []
-        for name, masked in zip(
-            self.names, self._pool.map("planes", Evaluator.plane_rows, self._jobs(readouts)), strict=True
-        ):
-            request = pb.RowValues(
-                epoch=self._keyholder.epoch,
-                client=name,
-                ciphertexts=masked,
-                labels=reduction.labels.tolist(),
-                classes=reduction.classes,
-                toward=toward,
-                readouts=len(readouts),
-            )
+        about_rows: Any = {
+            "labels": reduction.labels.tolist(),
+            "classes": reduction.classes,
+            "toward": toward,
+        }
+        numbers, results = [], self._pool.map("planes", Evaluator.plane_rows, self._jobs(readouts))
+        for name, masked in zip(self.names, results, strict=True):
+            request = pb.RowValues(client=name, ciphertexts=masked, readouts=len(readouts), **about_rows)
             numbers.append(self._keyholder.numbers("ReadRows", request, count))
         if reduction.toward is None:
             return np.array(numbers), None
         distances, upper = np.zeros((len(self), len(self))), np.triu_indices(len(self), 1)
-        clients = pb.Clients(epoch=self._keyholder.epoch, names=self.names)
+        clients = pb.Clients(names=self.names)
         distances[upper] = np.maximum(self._keyholder.numbers("CompareRows", clients, len(upper[0])), 0)
         return np.array(numbers), distances + distances.T
 
     def _read_sums(self, sketches: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
         count = len(sketches) + len(scored)
         jobs = ((*job, len(scored)) for job in self._jobs([*sketches, *scored]))
-        numbers = []
-        for name, (sums, squares) in zip(
-            self.names, self._pool.map("planes", Evaluator.plane_sums, jobs), strict=True
-        ):
-            request = pb.Sums(
-                epoch=self._keyholder.epoch, client=name, totals=sums, block_totals=squares, readouts=count
-            )
+        numbers, results = [], self._pool.map("planes", Evaluator.plane_sums, jobs)
+        for name, (sums, squares) in zip(self.names, results, strict=True):
+            request = pb.Sums(client=name, totals=sums, block_totals=squares, readouts=count)
             numbers.append(self._keyholder.numbers("ReadSums", request, count + len(squares)))
         return np.array(numbers)
 
-    def _jobs(self, readouts: Sequence[Readout]) -> Iterator[tuple[Upload, int, Floats, Sequence[Readout]]]:
+    def _jobs(self, readouts: Sequence[Readout]) -> Iterator[tuple[Upload, Floats, Sequence[Readout]]]:
         if not self._layout.networks:
             raise FedveilError(
                 "under encryption, a rule that calls cohort.behaviour() must set uses_planes = True on its "
                 'class, and needs model.name = "quadratic".'
             )
-        return ((upload, self._round.number, self.context.model, readouts) for upload in self._uploads)
+        return ((upload, self.context.model, readouts) for upload in self._uploads)

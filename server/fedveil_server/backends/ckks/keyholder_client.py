@@ -1,6 +1,6 @@
 """The server's calls to the key holder."""
 
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
@@ -44,8 +44,13 @@ class KeyHolderClient:
                 f"the key holder refused {method}: {refusal}."
             ) from None
 
+    def ask(self, method: str, request: Message, reply: type[M]) -> M:
+        """A call about ciphertexts, which must name the key pair that they are under."""
+        cast(Any, request).epoch = self.epoch
+        return self.call(method, request, reply)
+
     def numbers(self, method: str, request: Message, count: int) -> Floats:
-        return unpack_floats(self.call(method, request, pb.Numbers).values, count)
+        return unpack_floats(self.ask(method, request, pb.Numbers).values, count)
 
     def take_traffic(self) -> dict[str, int]:
         traffic = {"server->keyholder": self._link.sent, "keyholder->server": self._link.received}

@@ -34,7 +34,7 @@ class EvaluatorPool:
     def __init__(
         self, setup: EvaluatorSetup, workers: int, meter: CostMeter, scheduler: str | None = None
     ) -> None:
-        self._meter, self._ahead = meter, 2 * workers
+        self.setup, self._meter, self._ahead = setup, meter, 2 * workers
         self._peaks: dict[str, int] = {}
         self._billed: dict[str, float] = {}
         self._executor: Executor | None = None

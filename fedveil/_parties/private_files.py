@@ -1,7 +1,11 @@
-"""One party's certificate and private key, as files."""
+"""Stores what only one party may read: its credentials and its encoded rows."""
 
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
+
+from fedveil_core.data.rows import Rows
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import write_atomically
 from fedveil_proto.transport.channels import Credentials
@@ -19,3 +23,15 @@ def load_credentials(folder: Path) -> Credentials:
         return Credentials(**{field: (folder / name).read_bytes() for field, name in _FILES.items()})
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from error
+
+
+def save_rows(path: Path, rows: Rows) -> None:
+    arrays = {"x": np.ascontiguousarray(rows.x), "y": np.ascontiguousarray(rows.y)}
+    write_atomically(path, safetensors.numpy.save(arrays), secret=True)
+
+
+def load_rows(path: Path) -> Rows:
+    try:
+        return Rows(**safetensors.numpy.load_file(path))
+    except (safetensors.SafetensorError, OSError, TypeError) as error:
+        raise InputError(f"{path} is missing or damaged: {error}.") from error
