@@ -59,7 +59,7 @@ def aggregate(
     if not len(matrix):
         raise InputError(f"there is nothing to aggregate: {counted_as}.")
     # Updates that were dropped must not stop a rule that has a fallback for the rest.
-    enough = len(matrix) >= chosen.fewest_clients and len(sound) >= chosen.min_clients
+    enough = len(matrix) >= chosen.min_useful_updates and len(sound) >= chosen.min_clients
     require_enough_clients(chosen, len(sound) if enough else len(matrix), counted_as, config.min_cohort)
     names = config.client_names[: len(matrix)]
     if encrypted:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedveil._deploy.kit import KEY_HISTORY, OWN_ROWS, Kit, using_kit
-from fedveil._deploy.own_loop import Loop, OwnLoopSite
-from fedveil._parties.assembly import Federation, Site, threads_for
+from fedveil._deploy.own_loop import Loop, OwnLoopBuilder
+from fedveil._parties.assembly import ClientBuilder, Federation, threads_for
 from fedveil._parties.private_files import load_rows
 from fedveil._parties.serving import connect
 from fedveil._run.run_folder import stored_schema
@@ -41,13 +41,17 @@ def join(
 def run_client(kit: Kit, loop: Loop | None = None) -> None:
     config, name, encoder = kit.config, kit.peer.name, stored_schema(kit.folder)
     federation = Federation(config, kit.needs, encoder.task, encoder.fingerprint)
-    site = OwnLoopSite(federation, name, kit.folder, loop) if loop else Site(federation, name, kit.folder)
+    builder = (
+        OwnLoopBuilder(federation, name, kit.folder, loop)
+        if loop
+        else ClientBuilder(federation, name, kit.folder)
+    )
     rows = _own_rows(kit, encoder)
-    trainer = site.trainer(rows)
+    trainer = builder.trainer(rows)
     _log.info("%s has %s rows; %s", name, f"{len(rows):,}", _policy(config))
 
     def report(round_number: int, *_: object) -> None:
-        spent = site.spent()
+        spent = builder.spent()
         _log.info("round %d/%d%s", round_number, config.rounds, "" if spent is None else f"  ε = {spent:.4g}")
 
     with (
@@ -55,7 +59,7 @@ def run_client(kit: Kit, loop: Loop | None = None) -> None:
         closing(connect(config, config.network.server, SERVER, kit.credentials)) as link,
     ):
         history = KeyHistory(kit.folder / KEY_HISTORY)
-        site.client(trainer, len(rows), link, kit.credentials.authority, report, history).run()
+        builder.client(trainer, len(rows), link, kit.credentials.authority, report, history).run()
     _log.info("the run is over")
 
 

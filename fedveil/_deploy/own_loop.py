@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from fedveil._parties.assembly import LEDGER, Federation, Site
+from fedveil._parties.assembly import LEDGER, ClientBuilder, Federation
 from fedveil_client.dp.ledger import Ledger
 from fedveil_client.dp.trainer import noisy_update
 from fedveil_client.training.local import LocalTrainer, Trainer
@@ -19,7 +19,7 @@ Loop = Callable[[nn.Module, Tensor, Tensor], object]
 """Trains a model in place on features and class indices."""
 
 
-class OwnLoopSite(Site):
+class OwnLoopBuilder(ClientBuilder):
     def __init__(self, federation: Federation, name: str, state: Path, loop: Loop) -> None:
         if federation.config.dp.mechanism == "dp-sgd":
             raise InputError(

@@ -51,7 +51,7 @@ class Federation:
     schema: str = ""
 
     @property
-    def keys(self) -> KeyPlan:
+    def key_plan(self) -> KeyPlan:
         return plan_keys(self.needs, self.config.model)
 
     def network(self) -> Network:
@@ -61,10 +61,10 @@ class Federation:
 
     def layout(self, size: int) -> Layout:
         hidden = self.config.model.hidden
-        return plan_layout(self.keys, self.task, size, hidden=hidden, generator=self.needs.generator)
+        return plan_layout(self.key_plan, self.task, size, hidden=hidden, generator=self.needs.generator)
 
     def hello(self, network: Network) -> pb.Hello:
-        encryption = self.keys.describe() if self.config.encrypted else "none"
+        encryption = self.key_plan.describe() if self.config.encrypted else "none"
         shape = repr((self.config.model.name, network.tensor_sizes, encryption))
         return pb.Hello(
             protocol=PROTOCOL,
@@ -74,8 +74,8 @@ class Federation:
         )
 
 
-class Site:
-    """One client's model and the trainers that it has built. `state` is the folder for its privacy ledger."""
+class ClientBuilder:
+    """Builds one client and its trainers around one model. `state` is the folder for its privacy ledger."""
 
     def __init__(self, federation: Federation, name: str, state: Path) -> None:
         self.federation, self.name, self.state = federation, name, state
@@ -111,7 +111,7 @@ class Site:
     ) -> Client:
         federation, config = self.federation, self.federation.config
         return Client(
-            parameters=federation.keys.parameters if config.encrypted else None,
+            parameters=federation.key_plan.parameters if config.encrypted else None,
             rounds=config.rounds,
             patience=config.network.patience,
             link=link,
@@ -143,16 +143,16 @@ def build_server(
     config, meter, network = federation.config, CostMeter(), federation.network()
     initial, validation, rule = network.vector(), Validation(network, rows), make_rule(config)
     max_norm, per_round = config.aggregation.max_norm, config.clients_per_round
+    layout = federation.layout(network.size)
     backend: Backend = PlainBackend(network.size, max_norm)
     if config.encrypted:
         assert keyholder is not None
-        layout = federation.layout(network.size)
         inputs = validation.inputs() if layout.networks else {}
         holder = KeyHolderClient(keyholder, meter, config.network.patience)
         backend = EncryptedBackend(
-            federation.keys, layout, inputs, holder, meter, config.encryption, max_norm, per_round, run
+            federation.key_plan, layout, inputs, holder, meter, config.encryption, max_norm, per_round, run
         )
-    uploads = UploadStore(folder, local_workers=config.encryption.scheduler is None)
+    uploads = UploadStore(folder, layout.chunks, local_workers=config.encryption.scheduler is None)
     privacy, names, hello = plan_privacy(config), config.client_names, federation.hello(network)
     with_cohort = f" with encryption.min_cohort = {config.min_cohort:g}" * config.encrypted
     return Server(
@@ -162,7 +162,7 @@ def build_server(
             per_round=per_round,
             seed=config.seed,
             quorum=config.network.quorum,
-            fewest=rule.fewest_clients,
+            fewest=rule.min_useful_updates,
             fewest_for=config.aggregation.rule + with_cohort,
             privacy=privacy,
         ),

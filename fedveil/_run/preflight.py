@@ -40,7 +40,11 @@ def check_config(config: Config) -> None:
 def check_model(federation: Federation) -> None:
     """The checks that need the shape of the data."""
     size = federation.network().size
-    sent = upload_limit(federation.keys, federation.layout(size)) if federation.config.encrypted else 4 * size
+    sent = (
+        upload_limit(federation.key_plan, federation.layout(size))
+        if federation.config.encrypted
+        else 4 * size
+    )
     if sent > UPLOAD_BYTES:
         raise InputError(
             f"an update of {size:,} parameters would take {sent / 2**20:,.0f} MiB, over the limit of "

@@ -57,7 +57,7 @@ def summarise(federation: Federation, records: list[Record], network: Network, i
         "seconds": sum(record["wall_seconds"] for record in records),
         "bytes": sum(sum(record["bytes"].values()) for record in records),
         "parameters": network.size,
-        "encryption": federation.keys.describe() if config.encrypted else None,
+        "encryption": federation.key_plan.describe() if config.encrypted else None,
         "privacy": privacy,
         "costs": _costs(records),
         "warnings": warnings,

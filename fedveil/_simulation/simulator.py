@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-from fedveil._parties.assembly import Federation, Site
+from fedveil._parties.assembly import ClientBuilder, Federation
 from fedveil._run.run_folder import client_folder
 from fedveil._simulation.metrics import validity
 from fedveil_client.attacks.attacker import Attacker
@@ -45,31 +45,34 @@ def simulated_client(
 ) -> Client:
     """`validation` and `honest_updates` serve the attacks that are handed them."""
     config = federation.config
-    site, notes = Site(federation, name, client_folder(folder, name)), _Notes(name, scratch / _NOTES)
+    builder, notes = (
+        ClientBuilder(federation, name, client_folder(folder, name)),
+        _Notes(name, scratch / _NOTES),
+    )
     training = partial(notes.meter.phase, "training")
     trainer: Trainer
     if name in config.attacker_names:
         # An attacker pays for the ordinary training that it does. Crafting the attack is simulation.
         def billed_trainer(own: Rows) -> Trainer:
-            return _Within(training, site.trainer(own))
+            return _Within(training, builder.trainer(own))
 
         known = rows.take(rows.y[:0]) if validation is None else validation
         context = AttackContext(
-            name, site.network, rows, billed_trainer, honest_updates, known, site.state.parent
+            name, builder.network, rows, billed_trainer, honest_updates, known, builder.state.parent
         )
         attacker = Attacker(
             config.attack, context, training=config.training, seed=config.seed, plugin_config=config
         )
         trainer = _Within(unbilled, attacker)
     else:
-        trainer = site.trainer(rows)
+        trainer = builder.trainer(rows)
 
     def tell_simulator(round_number: int, model: Floats, update: Floats, costs: Costs) -> None:
         with unbilled():
             facts: Record = {}
             if config.evaluation.local_accuracy:
-                site.network.load_vector(model + update)
-                facts["local_accuracy"] = site.network.accuracy(rows)
+                builder.network.load_vector(model + update)
+                facts["local_accuracy"] = builder.network.accuracy(rows)
             if isinstance(trainer, PrivateTrainer) and trainer.overflowed:
                 facts["overflowed"] = True
             notes.round = round_number
@@ -79,9 +82,9 @@ def simulated_client(
 
     def spent() -> float | None:
         with training():
-            return site.spent()
+            return builder.spent()
 
-    client = site.client(trainer, len(rows), link, authority, tell_simulator)
+    client = builder.client(trainer, len(rows), link, authority, tell_simulator)
     client.spent = spent
     client.step = partial(notes.metered, client.step)  # type: ignore[method-assign]
     return client

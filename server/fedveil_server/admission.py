@@ -7,7 +7,7 @@ ciphertext it follows the protocol in fedveil_crypto/protocol/admission.py.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fedveil_crypto.protocol.admission import Upload
+from fedveil_crypto.protocol.admission import Ciphertexts
 from fedveil_proto import fedveil_pb2 as pb
 
 STRIKES = 3
@@ -22,7 +22,7 @@ class Submission:
 
     upload: pb.Upload
     """Without its ciphertexts, which are in the upload store."""
-    ciphertexts: Upload = ()
+    ciphertexts: Ciphertexts = ()
     size: int = 0
     """In bytes, as it was received."""
     seed: bytes = b""

@@ -125,7 +125,8 @@ class Cohort(ABC):
         if len(vectors) > self._products_left:
             raise FedveilError(
                 f"the rule asks for {len(vectors)} inner products, and has {self._products_left} left in "
-                f"this round.\nRaise uses_inner_products on its class, up to {MOST_INNER_PRODUCTS}."
+                f"this round.\nRaise uses_inner_products on its class, up to {MOST_INNER_PRODUCTS}. "
+                "A deployment then needs new kits."
             )
         if not len(vectors):
             return np.zeros((len(self), 0))

@@ -109,8 +109,8 @@ class Server:
         present = self.coordinator.gather(queue, sampler.needed, queue[: sampler.per_round])
         if len(present) < sampler.needed:
             raise FedveilError(
-                f"round {state.round} cannot start: fewer than {sampler.need} clients are connected and "
-                f"not evicted, after up to network.patience = {self.coordinator.patience:g} s."
+                f"round {state.round} cannot start: fewer than {sampler.needed_text} clients are connected "
+                f"and not evicted, after up to network.patience = {self.coordinator.patience:g} s."
             )
         return sampler.sample(queue, present), present
 
@@ -174,7 +174,7 @@ class Server:
                 present = self.coordinator.gather(unasked, short, unasked)
         if unasked or not present:
             cause = "could give an update" if present else "are left after evictions"
-            record["kept"] = f"fewer than {sampler.need} clients {cause}"
+            record["kept"] = f"fewer than {sampler.needed_text} clients {cause}"
         return dict(sorted(submissions.items()))
 
     def _reported_epsilon(self, state: Checkpoint) -> dict[str, float]:

@@ -35,8 +35,9 @@ class StoredCiphertext:
 class UploadStore:
     """Uses the disk that `folder` is on. `local_workers` says whether the workers run on this machine."""
 
-    def __init__(self, folder: Path, *, local_workers: bool) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, chunks: int, *, local_workers: bool) -> None:
+        self._folder, self.chunks = folder, chunks
+        """The ciphertexts in one upload. Each takes some memory here, so a caller must refuse more."""
         self._shared = local_workers and os.path.isdir(_DESCRIPTORS)
         self._file: IO[bytes] | None = None
 

@@ -122,12 +122,12 @@ def test_under_sums_the_key_holder_gets_no_label_no_row_and_at_most_32_numbers_a
 @pytest.mark.parametrize("run", RUNS)
 def test_the_server_is_given_no_secret_key(tmp_path, run):
     trial, recorder = trial_of(run, tmp_path)
-    search = KeySearch(shared_decryptor(trial.federation.keys))
+    search = KeySearch(shared_decryptor(trial.federation.key_plan))
     assert search.at_server(trial, recorder) == set()
 
     # Nor is there room for the key in another encoding: its 8,192 or more ternary digits need 1,623 bytes.
     reply = next(reply for _, method, _, reply in recorder.messages if method == "FetchKeys")
-    keys, context = pb.Keys.FromString(reply), shared_ckks(trial.federation.keys).seal
+    keys, context = pb.Keys.FromString(reply), shared_ckks(trial.federation.key_plan).seal
     blobs = {
         sealapi.PublicKey: keys.public_key.public_key,
         sealapi.RelinKeys: keys.relinearisation,
@@ -160,7 +160,7 @@ def test_a_secret_key_that_is_planted_at_the_server_is_found(tmp_path, monkeypat
     monkeypatch.setattr(KeyHolder, "_end_round", leaky)
     recorder = Recorder()
     trial = Trial(tmp_path, {"clients": 2, "data.partition": "iid"}, recorder).run()
-    decryptor = decryptors(trial.federation.keys)
+    decryptor = decryptors(trial.federation.key_plan)
     search = KeySearch(decryptor)
     assert search.at_server(trial, recorder) == {"messages"}
 

@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 
 import fedveil
+from fedveil_proto import fedveil_pb2 as pb
+from fedveil_proto.transport.errors import Refused
+from fedveil_proto.transport.service import PROTOCOL, LocalLink, Peer
 from fedveil_server.checkpoint import read_checkpoint
 from fedveil_server.upload_store import UploadStore
-from support.harness import SMALL, Trial
+from support.harness import SMALL, Trial, coordinator_for
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
@@ -30,7 +33,7 @@ def unnamed_bytes(folder):
 
 @pytest.mark.parametrize("local", [True, False])
 def test_a_local_worker_reads_the_file_and_any_other_is_sent_the_bytes(tmp_path, local):
-    store, contents = UploadStore(tmp_path, local_workers=local), [os.urandom(50_000), b"", b"last"]
+    store, contents = UploadStore(tmp_path, 2, local_workers=local), [os.urandom(50_000), b"", b"last"]
     store.put([b"of an earlier round"])
     store.clear()
     sent = pickle.dumps(store.put(contents[:1]) + store.put(contents[1:]))
@@ -86,3 +89,18 @@ def test_a_full_disk_stops_the_run_blames_no_client_and_can_be_resumed(tmp_path,
     assert unnamed_bytes(tmp_path) == []
     assert fedveil.resume(tmp_path).summary["untrained"] is None
     assert not read_checkpoint(tmp_path).strikes
+
+
+def test_an_upload_of_too_many_ciphertexts_is_refused_before_any_is_stored(monkeypatch):
+    monkeypatch.delattr(UploadStore, "put")
+    hello = pb.Hello(protocol=PROTOCOL)
+
+    def upload(_):
+        link = LocalLink(coordinator.service, Peer("client", "client-1"))
+        ticket = link.call("NextTask", hello, pb.Task).ticket
+        with pytest.raises(Refused, match="instead of 1"):
+            link.call("Submit", pb.Upload(ticket=ticket, ciphertexts=[b""] * 1000), pb.Challenge)
+
+    coordinator = coordinator_for({"clients": 2}, hello, 10_000, upload)
+    submissions = coordinator.collect(1, [0.0], pb.SignedKey(epoch=b"e"), ["client-1"])
+    assert submissions["client-1"].unusable == "1000 ciphertexts instead of 1"

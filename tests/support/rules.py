@@ -9,6 +9,10 @@ from fedveil_server.rules.shields import Shields
 class Undeclared(fedveil.Rule):
     """As written for the first release: it declares nothing, and asks for distances."""
 
+    def __init__(self, config):
+        super().__init__(config)
+        self.uses_generator = self.needs = None  # Its own attributes, whatever later releases call theirs.
+
     def decide(self, cohort):
         return fedveil.Decision(1 / (1 + cohort.squared_distances().sum(axis=1)))
 

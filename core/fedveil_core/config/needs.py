@@ -10,7 +10,7 @@ MOST_INNER_PRODUCTS = 256
 
 
 class Needs(Section):
-    """All that a rule learns beyond the updates' norms and one weighted sum. The key holder opens no more."""
+    """Every rule gets row counts, norms and one weighted sum. These are what it may get besides."""
 
     planes: bool = False
     """Each client's model is evaluated on the validation rows."""

@@ -6,6 +6,7 @@
 # code, on its private classes, and doubles the CPU time of passing 8 MB.
 
 import os
+import pickle
 import shutil
 import sys
 import tempfile
@@ -58,7 +59,7 @@ class Workers:
             if self._closed:
                 raise CancelledError
             if thread not in self._workers:
-                self._workers[thread] = _Worker(self._temporary / f"fedveil-{uuid.uuid4().hex}")
+                self._workers[thread] = _Worker(self._temporary)
             worker = self._workers[thread]
         try:
             if self._initializer is not None and not worker.ready:
@@ -85,13 +86,13 @@ class _Died(Exception):
 
 
 class _Worker:
-    """One process. Its temporary files go in `folder`, which is removed however the process ends."""
+    """One process. Its temporary files go in a folder under `temporary`, removed however it ends."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self.ready = folder, False
+    def __init__(self, temporary: Path) -> None:
+        self._folder, self.ready = f"{temporary}/fedveil-{uuid.uuid4().hex}", False
         self._connection, theirs = Pipe()
         with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid()), str(folder)]
+            arguments = [str(theirs.fileno()), str(os.getpid()), self._folder]
             self.process = start_python(__name__, arguments, keep=[theirs.fileno()])
 
     def call(self, task: Callable[[], T]) -> T:
@@ -111,14 +112,17 @@ class _Worker:
 
 
 def _serve(connection: Connection, parent: int, folder: str) -> None:
-    os.mkdir(folder, 0o700)
-    tempfile.tempdir, clean_up = folder, partial(shutil.rmtree, folder, ignore_errors=True)
+    # On a full disk, a task that needs a temporary file gets the true error from the default folder.
+    with suppress(OSError):
+        os.mkdir(folder, 0o700)
+        tempfile.tempdir = folder
+    clean_up = partial(shutil.rmtree, folder, ignore_errors=True)
     exit_with_parent(parent, clean_up)
     with suppress(EOFError, OSError):
         while True:
-            task = connection.recv()
+            task = connection.recv_bytes()
             try:
-                reply = False, task()
+                reply = False, pickle.loads(task)()
             except Exception as error:
                 reply = True, error
             connection.send(reply)

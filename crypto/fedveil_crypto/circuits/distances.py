@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks
-from fedveil_crypto.protocol.admission import Upload, load_admitted
+from fedveil_crypto.protocol.admission import Ciphertexts, load_admitted
 from fedveil_crypto.protocol.masking import mask_total
 
 _MASK = 2.0**16
@@ -13,7 +13,11 @@ _MASK = 2.0**16
 
 
 def squared_distances(
-    ckks: Ckks, layout: Layout, uploads: Mapping[int, Upload], pairs: Sequence[tuple[int, int]], norms: Floats
+    ckks: Ckks,
+    layout: Layout,
+    uploads: Mapping[int, Ciphertexts],
+    pairs: Sequence[tuple[int, int]],
+    norms: Floats,
 ) -> list[bytes]:
     """For each pair of keys of `uploads`, a masked ciphertext whose slots add up to ‖a‖² + ‖b‖² − 2⟨a, b⟩."""
     products: dict[tuple[int, int], Ciphertext] = dict.fromkeys([*pairs, *((i, i) for i in uploads)])

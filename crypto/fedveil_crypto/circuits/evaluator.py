@@ -15,7 +15,7 @@ from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, PublicKeys
 from fedveil_crypto.ckks.wire import Malformed
-from fedveil_crypto.protocol.admission import Probes, Upload, make_probes
+from fedveil_crypto.protocol.admission import Ciphertexts, Probes, make_probes
 from fedveil_crypto.protocol.masking import UniformMask
 
 
@@ -43,25 +43,25 @@ class Evaluator:
     def ready(self) -> None:
         """A job that makes a worker load its keys now."""
 
-    def probes(self, upload: Upload, seed: bytes) -> Probes | Malformed:
+    def probes(self, upload: Ciphertexts, seed: bytes) -> Probes | Malformed:
         try:
             return make_probes(self._ckks, self._layout, upload, seed)
         except Malformed as error:
             return error
 
-    def plane_rows(self, upload: Upload, model: Floats, readouts: Sequence[Readout]) -> list[bytes]:
+    def plane_rows(self, upload: Ciphertexts, model: Floats, readouts: Sequence[Readout]) -> list[bytes]:
         return self._quadratic.mask_rows(self._local_model(upload, model), readouts)
 
     def plane_sums(
-        self, upload: Upload, model: Floats, readouts: Sequence[Readout], squared: int
+        self, upload: Ciphertexts, model: Floats, readouts: Sequence[Readout], squared: int
     ) -> tuple[list[bytes], list[bytes]]:
         return self._quadratic.mask_sums(self._local_model(upload, model), readouts, squared)
 
-    def inner_products(self, uploads: Sequence[Upload], vectors: Floats) -> list[list[bytes]]:
+    def inner_products(self, uploads: Sequence[Ciphertexts], vectors: Floats) -> list[list[bytes]]:
         return inner_products(self._ckks, self._layout, uploads, vectors)
 
     def distances(
-        self, uploads: Mapping[int, Upload], pairs: Sequence[tuple[int, int]], norms: Floats
+        self, uploads: Mapping[int, Ciphertexts], pairs: Sequence[tuple[int, int]], norms: Floats
     ) -> list[bytes]:
         return squared_distances(self._ckks, self._layout, uploads, pairs, norms)
 
@@ -71,10 +71,10 @@ class Evaluator:
     def blinded_sum(self, terms: Terms) -> tuple[list[bytes], Blinding]:
         return self._aggregates.blinded_sum(terms)
 
-    def shuffled(self, chunks: Upload, typical: float) -> tuple[list[bytes], Blinding]:
+    def shuffled(self, chunks: Ciphertexts, typical: float) -> tuple[list[bytes], Blinding]:
         return self._aggregates.shuffled(chunks, typical)
 
-    def _local_model(self, upload: Upload, model: Floats) -> list[Ciphertext]:
+    def _local_model(self, upload: Ciphertexts, model: Floats) -> list[Ciphertext]:
         if not np.array_equal(model, self._model):
             self._model = model
             self._quadratic.cache.new_round()

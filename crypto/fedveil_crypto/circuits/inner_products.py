@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks
-from fedveil_crypto.protocol.admission import Upload, load_admitted
+from fedveil_crypto.protocol.admission import Ciphertexts, load_admitted
 from fedveil_crypto.protocol.masking import mask_total
 
 
 def inner_products(
-    ckks: Ckks, layout: Layout, uploads: Sequence[Upload], vectors: Floats
+    ckks: Ckks, layout: Layout, uploads: Sequence[Ciphertexts], vectors: Floats
 ) -> list[list[bytes]]:
     """For each upload, a masked ciphertext for each pair of `vectors`, of shape (count, parameters).
 

@@ -12,7 +12,7 @@ from fedveil_crypto.ckks.packing import Blocks, Layout
 from fedveil_crypto.ckks.parameters import KeyPlan, next_power_of_two
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, Values
 from fedveil_crypto.protocol import masking
-from fedveil_crypto.protocol.admission import Upload, load_admitted
+from fedveil_crypto.protocol.admission import Ciphertexts, load_admitted
 
 _PRODUCT_DEPTH = 3
 
@@ -61,7 +61,7 @@ class QuadraticCircuit:
                 )
         return sums, squares
 
-    def with_global(self, upload: Upload, model: Floats) -> list[Ciphertext]:
+    def with_global(self, upload: Ciphertexts, model: Floats) -> list[Ciphertext]:
         """`model + update`: the very ciphertexts that will be aggregated are the ones judged."""
         chunks = []
         for content, values in zip(upload, self._layout.pack(model), strict=True):

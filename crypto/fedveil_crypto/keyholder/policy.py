@@ -1,4 +1,4 @@
-"""What the key holder is willing to decrypt. It follows from its own config, never from a request.
+"""What the key holder is willing to decrypt. It follows from its own config and the model's size.
 
 Each `allow_` method raises `Refused`, or else counts the request against the round's quota. It is called
 before anything is decrypted, so a request that fails half-way is not free.
@@ -54,6 +54,12 @@ class Policy:
     def allow_admission(self, client: str) -> None:
         require(client in self.clients, "no such client")
         self._spend("admission", 1, 1, client)
+
+    def note_verdict(self, client: str, failed: str | None) -> None:
+        if failed:
+            self.failed[client] = failed
+        else:
+            self.admitted.add(client)
 
     def allow_planes(self, disclosure: str, client: str, numbers: int = 0) -> None:
         """One evaluation of an admitted client's model, which under `sums` opens that many `numbers`."""

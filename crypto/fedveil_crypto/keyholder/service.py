@@ -51,7 +51,7 @@ class KeyHolder:
         self._disclosures = DisclosureLog(log)
         self._meter = CostMeter()
         self._lock = threading.Lock()
-        self._keys: Decryptor | None = None
+        self._decryptor: Decryptor | None = None
         self._scope = pb.KeyScope()
         self._unnamed_run = os.urandom(RUN_NAME_BYTES)
         self._warned = False
@@ -60,7 +60,7 @@ class KeyHolder:
         self.failure: FedveilError | None = None
 
         ciphertext = 16 * self._plan.parameters.degree * len(self._plan.parameters.prime_bits)
-        cohort = min(len(policy.clients) * ciphertext, TRANSFER_BYTES)
+        cohort_bytes = min(len(policy.clients) * ciphertext, TRANSFER_BYTES)
         operations: dict[str, tuple[type[Message], Callable[[Any], Message], str, int]] = {
             "BeginRound": (pb.Beginning, self._begin_round, "keys", SMALL_BYTES),
             "FetchKeys": (pb.Epoch, self._fetch_keys, "keys", SMALL_BYTES),
@@ -69,10 +69,10 @@ class KeyHolder:
             "CompareRows": (pb.Clients, self._compare_rows, "planes", SMALL_BYTES + 80 * len(policy.clients)),
             "ReadSums": (pb.Sums, self._read_sums, "planes", NUMBERS_PER_CLIENT * ciphertext),
             "ReadProducts": (pb.Sums, self._read_products, "planes", MOST_INNER_PRODUCTS * ciphertext),
-            "ReadDistances": (pb.Distances, self._read_distances, "distances", cohort),
+            "ReadDistances": (pb.Distances, self._read_distances, "distances", cohort_bytes),
             "OpenSum": (pb.Blinded, self._open_sum, "aggregation", ciphertext),
             "OpenMaskedSum": (pb.Blinded, self._open_masked_sum, "aggregation", ciphertext),
-            "OpenStatistic": (pb.Blinded, self._open_statistic, "aggregation", cohort),
+            "OpenStatistic": (pb.Blinded, self._open_statistic, "aggregation", cohort_bytes),
             "EndRound": (pb.Epoch, self._end_round, "aggregation", SMALL_BYTES),
             "Finish": (pb.Nothing, self._finish, "aggregation", SMALL_BYTES),
         }
@@ -85,7 +85,9 @@ class KeyHolder:
     def _guarded(self, operation: Callable[[Any], Message], phase: str) -> Callable[[Peer, Any], Message]:
         def handle(_: Peer, request: Any) -> Message:
             with self._lock, self._meter.phase(phase):
-                if hasattr(request, "epoch") and (self._keys is None or request.epoch != self._keys.epoch):
+                if hasattr(request, "epoch") and (
+                    self._decryptor is None or request.epoch != self._decryptor.epoch
+                ):
                     raise Refused(Code.ABORTED, "the key holder has other keys now; begin the round again")
                 try:
                     return operation(request)
@@ -102,8 +104,8 @@ class KeyHolder:
     @property
     def decryptor(self) -> Decryptor:
         """The current key pair. The audit uses it to play a curious key holder."""
-        assert self._keys is not None
-        return self._keys
+        assert self._decryptor is not None
+        return self._decryptor
 
     def _begin_round(self, request: pb.Beginning) -> pb.Epoch:
         require_protocol(request.protocol)
@@ -117,10 +119,10 @@ class KeyHolder:
         self._embeddings.clear()
         first, last = self._policy.key_rounds()
         scope = pb.KeyScope(run=request.run or self._unnamed_run, first_round=first, last_round=last)
-        if self._keys is None or scope != self._scope:
+        if self._decryptor is None or scope != self._scope:
             # The old keys go first, or memory would have to hold both.
-            self._keys = None
-            self._keys, self._scope = self._make_decryptor(self._plan), scope
+            self._decryptor = None
+            self._decryptor, self._scope = self._make_decryptor(self._plan), scope
         return pb.Epoch(epoch=self.decryptor.epoch, revision=REVISION)
 
     def _fetch_keys(self, request: pb.Epoch) -> pb.Keys:
@@ -143,12 +145,11 @@ class KeyHolder:
             for probe in (request.projections, request.leftovers, request.square)
         )
         failed, squared_norm = judge(in_range, projections, leftovers, square, request.claimed, policy.chunks)
+        policy.note_verdict(client, failed)
         if failed:
-            policy.failed[client] = failed
             # The norm of a ciphertext that the client does not know could depend on the secret key.
             self._disclosures.record("admission", released=0, seen=ADMISSION_NUMBERS, client=client)
             return pb.Verdict(failed=failed)
-        policy.admitted.add(client)
         value = np.array([squared_norm])
         grid = np.maximum(relative_grid(value), VALUE_GRID)
         released = self._disclosures.release("admission", value, client, seen=ADMISSION_NUMBERS, grid=grid)
@@ -237,7 +238,7 @@ class KeyHolder:
         return pb.Costs(wall=costs.wall, cpu=costs.cpu, peak_memory=costs.peak_memory)
 
     def _finish(self, _: pb.Nothing) -> pb.Nothing:
-        self._keys = None
+        self._decryptor = None
         self.finished.set()
         return pb.Nothing()
 

@@ -4,7 +4,8 @@
 2. The server sends a random seed as a challenge, and the client answers with two projections of its update.
 3. The server computes four masked ciphertexts from the upload, the *probes*.
 4. The key holder decrypts the probes, and gives a verdict and the update's norm.
-5. Everything that the server computes afterwards starts from twice the upload.
+5. Everything that the server computes afterwards starts from the ciphertext added to itself, at twice the
+   scale. That encodes the same update.
 
 A forged ciphertext decrypts to a polynomial x that is huge modulo Q, though some of its multiples are small.
 So three of the probes contain x times a secret random factor, and must all come out small. Half of a small
@@ -26,7 +27,7 @@ from fedveil_crypto.ckks.wire import Malformed
 from fedveil_crypto.protocol.masking import MASK, add_mask, mask_total, random_mask
 from fedveil_crypto.randomness import SecureRandom
 
-Upload = Sequence[SupportsBytes]
+Ciphertexts = Sequence[SupportsBytes]
 """One serialised ciphertext for each chunk of an update."""
 
 LARGEST_NORM = 2.0**19
@@ -90,7 +91,7 @@ class Probes:
     square: bytes
 
 
-def make_probes(ckks: Ckks, layout: Layout, upload: Upload, seed: bytes) -> Probes:
+def make_probes(ckks: Ckks, layout: Layout, upload: Ciphertexts, seed: bytes) -> Probes:
     """Everything here runs at the full modulus: at a lower one, huge values can read as small."""
     if len(upload) != layout.chunks:
         raise Malformed(f"{len(upload)} ciphertexts instead of {layout.chunks}")

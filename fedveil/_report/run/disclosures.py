@@ -58,7 +58,7 @@ def _parties(run: Run) -> list[list[str]]:
         server.append("A few plane numbers for each model.")
         keyholder.append(
             "A few sums over the validation rows for each model."
-            if run.needs.disclosure == "sums"
+            if run.needs.disclosure == "sums" and not any(each.kind == "plane-rows" for each in run.releases)
             else "The validation labels, each model's outputs on each validation row, and from its "
             "counterfactuals the rows' approximate positions in two dimensions."
         )

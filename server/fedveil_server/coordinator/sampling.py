@@ -28,9 +28,9 @@ class ClientSampler:
 
     def __post_init__(self) -> None:
         self.needed = max(self.quorum, self.fewest)
-        self.need = f"network.quorum = {self.needed}"
+        self.needed_text = f"network.quorum = {self.needed}"
         if self.needed > self.quorum:
-            self.need = f"{self.needed} (the fewest for {self.fewest_for})"
+            self.needed_text = f"{self.needed} (the fewest for {self.fewest_for})"
         self.spent: set[str] = set()
         """The clients that declined their last turn for want of privacy budget."""
         self._full_ledger = math.inf

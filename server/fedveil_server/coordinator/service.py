@@ -14,7 +14,7 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config import NetworkConfig
 from fedveil_core.errors import FedveilError
 from fedveil_crypto.ckks.wire import seal_mismatch
-from fedveil_crypto.protocol.admission import Upload
+from fedveil_crypto.protocol.admission import Ciphertexts
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
 from fedveil_proto.transport.errors import Code, Refused
@@ -94,7 +94,9 @@ class Coordinator:
             "client",
             {
                 "NextTask": Endpoint(pb.Hello, self._next_task, gate=self._require_member),
-                "Submit": Endpoint(pb.Upload, self._submit, upload_limit, self._open_turn, self._forfeit),
+                "Submit": Endpoint(
+                    pb.Upload, self._submit, upload_limit, self._open_turn, self._reject_upload
+                ),
                 "Respond": Endpoint(pb.Answer, self._respond, gate=self._open_turn),
             },
         )
@@ -174,7 +176,7 @@ class Coordinator:
             self._wait(lambda: not self._at(_Stage.CHALLENGED), latest + self._grace - time.monotonic())
             for name in self._at(_Stage.CHALLENGED):
                 self._missing.add(name)
-                self._escaped(name, "it did not answer its challenge in time")
+                self._strike_unanswered(name, "it did not answer its challenge in time")
             self._turns = {}
             if self._failure is not None:
                 raise self._failure
@@ -222,7 +224,7 @@ class Coordinator:
         needless = updates >= needed or (bool(done) and not updates)
         return not waiting or (needless and waiting <= self._missing)
 
-    def _escaped(self, name: str, how: str) -> None:
+    def _strike_unanswered(self, name: str, how: str) -> None:
         """End a turn whose challenge went out and will get no answer."""
         turn = self._turns[name]
         turn.stage, turn.submission = _Stage.DONE, None
@@ -244,7 +246,7 @@ class Coordinator:
             turn = self._turns.get(name)
             if turn is not None and turn.stage == _Stage.CHALLENGED:
                 # If it is honest, it restarted, and no longer knows the update that it was asked about.
-                self._escaped(name, "it asked for new work instead of answering its challenge")
+                self._strike_unanswered(name, "it asked for new work instead of answering its challenge")
             self._changed.notify_all()
 
             def asked() -> bool:
@@ -279,6 +281,9 @@ class Coordinator:
             if upload.HasField("epsilon"):
                 self._epsilon[peer.name] = max(upload.epsilon, self._epsilon.get(peer.name, 0))
             turn = self._ticketed_turn(peer, upload.ticket)
+            if (count := len(upload.ciphertexts)) > self.uploads.chunks:
+                self._reject_upload(peer, why := f"{count} ciphertexts instead of {self.uploads.chunks}")
+                raise Refused(Code.INVALID_ARGUMENT, why)
             if turn.submission is None:
                 # The seed is drawn only now that the upload is fixed.
                 challenged = self._key is not None and not upload.declined
@@ -292,7 +297,7 @@ class Coordinator:
                 raise Refused(Code.ALREADY_EXISTS, "this client has already uploaded in this round")
             return pb.Challenge(seed=turn.submission.seed)
 
-    def _store(self, upload: pb.Upload) -> Upload:
+    def _store(self, upload: pb.Upload) -> Ciphertexts:
         try:
             return self.uploads.put(upload.ciphertexts)
         except FedveilError as error:
@@ -301,11 +306,13 @@ class Coordinator:
             self._changed.notify_all()
             raise Refused(Code.ABORTED, "the server cannot store uploads, and is stopping") from None
 
-    def _forfeit(self, peer: Peer, why: str) -> None:
+    def _reject_upload(self, peer: Peer, why: str) -> None:
         with self._changed:
             turn = self._open_turn(peer)
             if turn.stage == _Stage.CHALLENGED:
-                self._escaped(peer.name, "it sent another upload instead of answering its challenge")
+                self._strike_unanswered(
+                    peer.name, "it sent another upload instead of answering its challenge"
+                )
             else:
                 turn.stage, turn.submission = _Stage.DONE, Submission(pb.Upload(), unusable=why)
             self._changed.notify_all()

@@ -62,6 +62,8 @@ class Rule(ABC):
     uses_inner_products = 32
     """The most vectors that it gives to `cohort.inner_products` in a round."""
 
+    uses_generator = False
+    """Whether every model should get a counterfactual generator, unless model.generator is false."""
     knows_attackers = False
     """Whether it is told who attacks, which only a simulation knows."""
     size_keys: tuple[str, ...] = ("tolerate",)
@@ -77,11 +79,6 @@ class Rule(ABC):
         self.state: dict[str, Any] = {}
         """What the rule remembers between rounds. It goes into checkpoints, so it must fit JSON."""
 
-    @property
-    def uses_generator(self) -> bool:
-        """Whether every model should get a counterfactual generator, unless model.generator is false."""
-        return False
-
     def check_needs(self, needs: Needs) -> None:  # noqa: B027 - most rules work with whatever they get
         """Raise `InputError` if the config has changed the declared needs in a way that cannot work."""
 
@@ -91,7 +88,7 @@ class Rule(ABC):
         return 1
 
     @property
-    def fewest_clients(self) -> int:
+    def min_useful_updates(self) -> int:
         """The fewest admitted updates with which a round can still change the model.
 
         This counts the rule's fallback and `encryption.min_cohort`, but not `network.quorum`.

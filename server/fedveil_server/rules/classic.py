@@ -31,7 +31,7 @@ class Oracle(BuiltInRule):
         self._attackers = config.attacker_names
 
     @property
-    def fewest_clients(self) -> int:
+    def min_useful_updates(self) -> int:
         # The attackers need not be among them.
         return math.ceil(self._min_cohort)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedveil_core.config import Needs
+from fedveil_core.config import Config, Needs
 from fedveil_core.errors import InputError
 from fedveil_server.cohort import Cohort
 from fedveil_server.rules.base import BuiltInRule, Decision
@@ -17,9 +17,9 @@ class PublishedShields(BuiltInRule):
     uses_planes = True
     weighs_by_trust = True
 
-    @property
-    def uses_generator(self) -> bool:
-        return self.settings.planes != "error"
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.uses_generator = self.settings.planes != "error"
 
     def check_needs(self, needs: Needs) -> None:
         if needs.disclosure == "sums":

@@ -134,6 +134,8 @@ def test_the_disclosure_log_is_totalled_by_kind(tmp_path):
     assert "The key holder's disclosure log" in page.text
     [row] = [row for row in page.rows if row[0] == "plane-rows"]
     assert row[1::2] == ["9", "3,960", "54"]
+    # The config says `sums`, as it would if the rule's declaration had changed before a resume.
+    assert "each model's outputs on each validation row" in page.text
 
 
 def test_too_many_distances_are_thinned_but_the_last_round_stays(tmp_path, monkeypatch):

@@ -150,12 +150,12 @@ def test_every_cohort_from_2f_plus_1_withstands_f_colluders(name, settings, f):
         # The colluders agree exactly, and come first, which wins ties.
         updates = [*np.full((f, 5), 1000), *random.normal(3, 1, (size - f, 5))]
         assert aggregate_cohort(rule, cohort_of(updates)).step == pytest.approx([3] * 5, abs=4)
-    assert rule.fewest_clients == 2 * f + 1
+    assert rule.min_useful_updates == 2 * f + 1
 
 
 @pytest.mark.parametrize("min_cohort", [None, 1.5, 4])
 @pytest.mark.parametrize("name", RULES)
-def test_fewest_clients_is_the_smallest_cohort_that_changes_the_model(first_round, name, min_cohort):
+def test_min_useful_updates_is_the_smallest_cohort_that_changes_the_model(first_round, name, min_cohort):
     updates, context = first_round
     outcomes = (
         aggregate_cohort(
@@ -164,7 +164,7 @@ def test_fewest_clients_is_the_smallest_cohort_that_changes_the_model(first_roun
         for size in range(1, 8)
     )
     fewest = next((size + 1 for size, outcome in enumerate(outcomes) if outcome.step is not None), 8)
-    assert rule_named(name, 7, min_cohort).fewest_clients == fewest
+    assert rule_named(name, 7, min_cohort).min_useful_updates == fewest
 
 
 def test_a_users_rule_needs_its_min_clients_and_gets_no_fallback():
@@ -175,7 +175,7 @@ def test_a_users_rule_needs_its_min_clients_and_gets_no_fallback():
             return fedveil.Decision(cohort.samples)
 
     rule = Picky(build_config())
-    assert rule.fewest_clients == 4
+    assert rule.min_useful_updates == 4
     assert "needs 4 updates" in aggregate_cohort(rule, cohort_of(np.eye(3))).kept
 
 

@@ -13,7 +13,7 @@ from fedveil_core.statistics import Statistic
 from fedveil_crypto.circuits.aggregates import Blinding, Weight
 from fedveil_crypto.circuits.evaluator import Evaluator
 from fedveil_crypto.ckks.scheme import Context
-from fedveil_crypto.protocol.admission import Upload
+from fedveil_crypto.protocol.admission import Ciphertexts
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
 from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient
@@ -23,7 +23,7 @@ from fedveil_server.guards.min_cohort import NORM_FLOOR
 
 DISTANCE_GROUP = 16
 _PRODUCT_GROUP = 4
-"""Clients in one job. They share the encoding of the vectors, and each holds a ciphertext for each."""
+"""Clients in one job. They share the encoded vectors; the job holds a ciphertext per client and vector."""
 _NORM_NOISE = 1e-3
 
 
@@ -35,7 +35,7 @@ class EncryptedCohort(OpenableCohort):
         self,
         pool: EvaluatorPool,
         keyholder: KeyHolderClient,
-        uploads: Mapping[str, Upload],
+        uploads: Mapping[str, Ciphertexts],
         samples: Sequence[int],
         norms: Floats,
         context: RoundContext | None,
@@ -151,10 +151,10 @@ class EncryptedCohort(OpenableCohort):
             numbers.append(self._keyholder.numbers("ReadSums", request, count + len(squares)))
         return np.array(numbers)
 
-    def _jobs(self, readouts: Sequence[Readout]) -> Iterator[tuple[Upload, Floats, Sequence[Readout]]]:
+    def _jobs(self, readouts: Sequence[Readout]) -> Iterator[tuple[Ciphertexts, Floats, Sequence[Readout]]]:
         if not self._layout.networks:
             raise FedveilError(
                 "under encryption, a rule that calls cohort.behaviour() must set uses_planes = True on its "
-                'class, and needs model.name = "quadratic".'
+                'class, and needs model.name = "quadratic". A deployment then needs new kits.'
             )
         return ((upload, self.context.model, readouts) for upload in self._uploads)
