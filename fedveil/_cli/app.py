@@ -15,13 +15,12 @@ app = typer.Typer(
 )
 
 ConfigArgument = Annotated[
-    str | None,
-    typer.Argument(metavar="[CONFIG.toml|PRESET]", help="Without one, the defaults.", show_default=False),
+    str | None, typer.Argument(metavar="[CONFIG.toml|PRESET]", help="Without one, the defaults.")
 ]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a config key; may be repeated."),
 ]
-Folder = Annotated[Path, typer.Argument(metavar="DIR", show_default=False)]
+Folder = Annotated[Path, typer.Argument(metavar="DIR")]
 Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where the results go.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

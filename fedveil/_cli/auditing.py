@@ -16,21 +16,12 @@ _ATTACKS = {
     "attribution": "Whose value (share)",
     "spread": "Spread (rank corr.)",
 }
+_DEFAULT = "Without one, 30 rounds of fedavg on digits, with half of the clients in each."
+AuditedConfig = Annotated[str | None, typer.Argument(metavar="[CONFIG.toml|PRESET]", help=_DEFAULT)]
 
 
 @app.command()
-def audit(
-    out: Out,
-    config: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[CONFIG.toml|PRESET]",
-            help="Without one, 30 rounds of fedavg on digits, with half of the clients in each.",
-            show_default=False,
-        ),
-    ] = None,
-    settings: Settings = None,
-) -> None:
+def audit(out: Out, config: AuditedConfig = None, settings: Settings = None) -> None:
     """Measure what each party could learn, with and without encryption and DP-SGD."""
     from fedveil._run.configs import PRESETS
     from fedveil_bench.audit.settings import audit_config
@@ -61,13 +52,9 @@ def audit(
 
 
 def _print_figures(result: dict[str, Any], report: Path) -> None:
-    details = result["details"]
-    by_protection = {
-        name: {attack: details[attack][name] for attack in details} for name in result["membership"]
-    }
-    planes = {
-        name: {"membership": {"keyholder": run["membership"]}} for name, run in result["keyholder"].items()
-    }
+    details, protections, keyholder = result["details"], result["membership"], result["keyholder"]
+    by_protection = {name: {attack: details[attack][name] for attack in details} for name in protections}
+    planes = {name: {"membership": {"keyholder": run["membership"]}} for name, run in keyholder.items()}
     _print_table("The server", by_protection, "server", "from global models alone")
     _print_table("The server, given", result["rule_inputs"], "server", "without those numbers")
     _print_table("The key holder, given", planes, "keyholder")

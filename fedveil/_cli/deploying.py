@@ -18,9 +18,7 @@ if TYPE_CHECKING:
     from fedveil._deploy.kit import Kit
     from fedveil_proto.transport.service import Role
 
-KitArgument = Annotated[
-    Path, typer.Argument(metavar="KIT", help="A folder from `fedveil provision`.", show_default=False)
-]
+KitArgument = Annotated[Path, typer.Argument(metavar="KIT", help="A folder from `fedveil provision`.")]
 Listen = Annotated[
     str | None,
     typer.Option(metavar="HOST:PORT", help="Listen here, if callers come through NAT or a forwarded port."),
@@ -88,7 +86,7 @@ def client(
 @app.command()
 def predict(
     folder: Folder,
-    file: Annotated[Path, typer.Argument(metavar="FILE", show_default=False)],
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
     counterfactuals: Annotated[
         Path | None,
         typer.Option(metavar="OUT.csv", help="Also write, for each row, a changed row of another class."),

@@ -11,7 +11,7 @@ from fedveil._cli.app import AsJson, Out, Settings, app
 
 @app.command()
 def sweep(
-    source: Annotated[str, typer.Argument(metavar="SWEEP.toml|PRESET", show_default=False)],
+    source: Annotated[str, typer.Argument(metavar="SWEEP.toml|PRESET")],
     out: Out,
     settings: Settings = None,
     jobs: Annotated[
@@ -32,18 +32,15 @@ def sweep(
 
 
 @app.command()
-def bench(
-    name: Annotated[str, typer.Argument(metavar="NAME", show_default=False)], as_json: AsJson = False
-) -> None:
+def bench(name: Annotated[str, typer.Argument(metavar="NAME")], as_json: AsJson = False) -> None:
     """Time fedveil beside a peer in one run, and check both answers."""
     from fedveil._run.runner import experiment
     from fedveil_bench.speed import run_benchmark
+    from fedveil_core.config import flatten
 
     result = run_benchmark(name, experiment)
     if as_json:
         print(json.dumps(result))
     else:
-        from fedveil_core.config import flatten
-
         for key, value in flatten(result).items():
             print(f"{key:<48} {value:.4g}" if isinstance(value, float) else f"{key:<48} {value}")

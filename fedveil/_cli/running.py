@@ -72,7 +72,5 @@ def epsilon(config: ConfigArgument = None, settings: Settings = None, as_json: A
     if as_json:
         print(json.dumps(vars(plan), ensure_ascii=False))
     else:
-        print(
-            f"ε = {plan.epsilon:.4g} at δ = {plan.delta:g} for {plan.protects}, "
-            f"by {plan.mechanism} with σ₀ = {plan.sigma:.4g}"
-        )
+        guarantee = f"ε = {plan.epsilon:.4g} at δ = {plan.delta:g} for {plan.protects}"
+        print(f"{guarantee}, by {plan.mechanism} with σ₀ = {plan.sigma:.4g}")

@@ -4,22 +4,21 @@ Strings in blocks are text and never markup. Plotly reads markup in its labels, 
 and `layout`, pass users' text through `charts.label`.
 """
 
-import functools
-import math
 import sys
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
-from importlib import resources
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
+from plotly.utils import PlotlyJSONEncoder
 
 from fedveil_core.storage.files import write_atomically
 
 REPORT = "report.html"
+_ASSETS = Path(__file__).with_name("assets")
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,8 @@ class Figure:
     """Plotly's traces and layout as plain data. The `title` also names the exported file."""
 
     title: str
-    data: Sequence[Mapping[str, Any]] = ()
-    layout: Mapping[str, Any] = field(default_factory=dict)
+    data: Sequence[Mapping[str, Any]]
+    layout: Mapping[str, Any]
     caption: str = ""
     height: int = 380
 
@@ -96,52 +95,25 @@ class Widget:
 Block = Text | Facts | Table | Figure | Listing | Beside | Choice | Widget
 
 
-@dataclass(frozen=True)
-class Section:
-    """A section without blocks is left out."""
-
-    title: str
-    blocks: Sequence[Block]
-
-
-def write_page(folder: Path, title: str, subtitle: str, sections: Sequence[Section]) -> Path:
-    """Write `folder`/report.html, and return its path."""
-    page = _template().render(
-        title=title,
-        subtitle=subtitle,
-        sections=[section for section in sections if section.blocks],
-        asset=lambda name: Markup(_asset(name)),
-        plotly=Markup(get_plotlyjs()),
-    )
-    # A file name that is not valid UTF-8 can reach a label as lone surrogates.
-    write_atomically(folder / REPORT, page.encode(errors="replace"))
-    return folder / REPORT
-
-
-@functools.cache
-def _template() -> jinja2.Template:
+def write_page(folder: Path, title: str, subtitle: str, sections: Mapping[str, Iterable[Block]]) -> Path:
+    """Write `folder`/report.html, and return its path. A section without blocks is left out."""
     environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_asset),
+        loader=jinja2.FileSystemLoader(_ASSETS),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.filters.update(kind=lambda block: type(block).__name__, finite=_finite)
-    return environment.get_template("page.html")
-
-
-def _asset(name: str) -> str:
-    return resources.files("fedveil._report").joinpath("assets", name).read_text(encoding="utf-8")
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, and plotly draws null as a gap."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return _finite(value.tolist()) if hasattr(value, "tolist") else value
+    # This encoder takes arrays, and writes NaN and infinity as null, which plotly draws as a gap.
+    environment.policies["json.dumps_kwargs"] = {"cls": PlotlyJSONEncoder, "separators": (",", ":")}
+    environment.filters["kind"] = lambda block: type(block).__name__
+    page = environment.get_template("page.html").render(
+        title=title,
+        subtitle=subtitle,
+        sections={heading: found for heading, blocks in sections.items() if (found := list(blocks))},
+        asset=lambda name: Markup((_ASSETS / name).read_text(encoding="utf-8")),
+        plotly=Markup(get_plotlyjs()),
+    )
+    # A file name that is not valid UTF-8 can reach a label as lone surrogates.
+    write_atomically(folder / REPORT, page.encode(errors="replace"))
+    return folder / REPORT

@@ -15,6 +15,11 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
+def text_or_number(stored: object) -> str:
+    """A float as a `number`, and text or anything else as it is."""
+    return number(stored) if stored is None or isinstance(stored, float) else str(stored)
+
+
 def seconds(value: float | None) -> str:
     if value is None:
         return MISSING

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fedveil._report.audit import keyholder, overview, server
-from fedveil._report.page import Section, write_page
+from fedveil._report.audit import attacks, overview
+from fedveil._report.page import write_page
 from fedveil._report.stored import FORMAT
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import read_json, require_format
@@ -15,15 +15,16 @@ def write_audit_report(folder: Path) -> Path:
     require_format(audit.get("format"), FORMAT, path)
     try:
         subtitle = overview.subtitle(audit)
-        sections = [
-            Section("Overview", overview.blocks(audit)),
-            Section("Reconstruction", server.reconstruction(audit)),
-            Section("Membership", server.membership(audit)),
-            Section("Update estimation", server.update_estimation(audit)),
-            Section("Plane numbers and distances", server.rule_inputs(audit)),
-            Section("Key holder", [*keyholder.planes(audit), *keyholder.statistic(audit)]),
-            Section("Settings", overview.settings(audit)),
-        ]
+        # As lists, so that every field is read inside this block.
+        sections = {
+            "Overview": list(overview.blocks(audit)),
+            "Reconstruction": list(attacks.reconstruction(audit)),
+            "Membership": list(attacks.membership(audit)),
+            "Update estimation": list(attacks.update_estimation(audit)),
+            "Plane numbers and distances": list(attacks.rule_inputs(audit)),
+            "Key holder": list(attacks.keyholder(audit)),
+            "Settings": list(overview.settings(audit)),
+        }
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged: a field is missing or wrong ({error}).") from None
     return write_page(folder, "Privacy audit", subtitle, sections)

@@ -1,11 +1,11 @@
 """An audit's headline figures, and the settings of its federations."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from fedveil._report import charts, units
-from fedveil._report.audit.estimates import VIEWS, Audit
+from fedveil._report.audit.attacks import VIEWS, Audit
 from fedveil._report.page import Beside, Block, Figure, Listing, Table, Text
 
 
@@ -18,36 +18,29 @@ def subtitle(audit: Audit) -> str:
     )
 
 
-def blocks(audit: Audit) -> list[Block]:
-    return [
-        Text(
-            "A failed attack is no proof of privacy. Each figure is what one attack achieved, and a better "
-            "attack may achieve more. Only differential privacy bounds all attacks, and DP-SGD only in what "
-            "they learn about one row.",
-            "warning",
-        ),
-        *(Text(warning, "warning") for warning in audit["warnings"]),
-        Text(
-            "Each attack uses only what one party received. Higher means more leakage; the dotted line is "
-            "what guessing scores. Encryption cannot hide what the global models alone give away."
-        ),
-        Beside(
-            [
-                _bars(audit, "reconstruction", "Reconstruction of a record", "cosine", chance=0),
-                _bars(audit, "membership", "Membership", "AUC", chance=0.5),
-                _bars(audit, "update_estimation", "Estimation of a client's update", "cosine", chance=0),
-                Table(
-                    "What each protection costs",
-                    ["Protection", "Test accuracy"],
-                    [[name, units.percent(value)] for name, value in audit["test_accuracy"].items()],
-                    caption="The audit holds out up to half of each client's rows, as non-members.",
-                ),
-            ]
-        ),
+def blocks(audit: Audit) -> Iterator[Block]:
+    yield Text(
+        "A failed attack is no proof of privacy. Each figure is what one attack achieved, and a better "
+        "attack may achieve more. Only differential privacy bounds all attacks, and DP-SGD only in what "
+        "they learn about one row.",
+        "warning",
+    )
+    yield from (Text(warning, "warning") for warning in audit["warnings"])
+    yield Text(
+        "Each attack uses only what one party received. Higher means more leakage; the dotted line is "
+        "what guessing scores. Encryption cannot hide what the global models alone give away."
+    )
+    bars = [
+        _bars(audit, "reconstruction", "Reconstruction of a record", "cosine", chance=0),
+        _bars(audit, "membership", "Membership", "AUC", chance=0.5),
+        _bars(audit, "update_estimation", "Estimation of a client's update", "cosine", chance=0),
     ]
+    rows = [[name, units.percent(value)] for name, value in audit["test_accuracy"].items()]
+    caption = "The audit holds out up to half of each client's rows, as non-members."
+    yield Beside([*bars, Table("What each protection costs", ["Protection", "Test accuracy"], rows, caption)])
 
 
-def settings(audit: Audit) -> list[Block]:
+def settings(audit: Audit) -> Iterator[Block]:
     titles = {
         "many_rounds": "Membership and updates",
         "single_record": "Reconstruction",
@@ -58,17 +51,11 @@ def settings(audit: Audit) -> list[Block]:
     configs = [audit["settings"][name] for name in titles]
     keys = sorted({key for config in configs for key in config})
     differing = [key for key in keys if len({str(config.get(key)) for config in configs}) > 1]
-    rows = [[key, *(_setting(config.get(key)) for config in configs)] for key in differing]
+    rows = [[key, *(units.text_or_number(config.get(key)) for config in configs)] for key in differing]
     rows.append(["noise σ₀", *(units.number(audit["privacy"]["sigma"][name]) for name in titles)])
-    return [
-        Table("Where the federations differ", ["Key", *titles.values()], rows, numeric=()),
-        Text("What they share, apart from the protection that is varied:"),
-        Listing("\n".join(f"{key} = {configs[0][key]}" for key in keys if key not in differing)),
-    ]
-
-
-def _setting(value: Any) -> str:
-    return units.number(value) if value is None or isinstance(value, float) else str(value)
+    yield Table("Where the federations differ", ["Key", *titles.values()], rows, numeric=())
+    yield Text("What they share, apart from the protection that is varied:")
+    yield Listing("\n".join(f"{key} = {configs[0][key]}" for key in keys if key not in differing))
 
 
 def _bars(audit: Audit, attack: str, title: str, unit: str, *, chance: float) -> Figure:
@@ -76,15 +63,8 @@ def _bars(audit: Audit, attack: str, title: str, unit: str, *, chance: float) ->
     for index, (view, name) in enumerate(VIEWS.items()):
         values = np.array([run[view]["value"] for run in results.values()], dtype=float)
         low, high = np.array([run[view]["interval"] for run in results.values()], dtype=float).T
-        traces.append(
-            {
-                "type": "bar",
-                "name": name,
-                "x": [charts.label(protection) for protection in results],
-                "y": values,
-                "error_y": {"array": high - values, "arrayminus": values - low, "thickness": 1.2},
-                "marker": charts.fill(index),
-            }
-        )
+        bars = {"type": "bar", "name": name, "x": list(map(charts.label, results)), "y": values}
+        whiskers = {"array": high - values, "arrayminus": values - low, "thickness": 1.2}
+        traces.append(bars | {"error_y": whiskers, "marker": charts.fill(index)})
     layout = {"yaxis": charts.axis(unit), "shapes": [charts.horizontal_line(chance)]}
     return Figure(title, traces, layout, "Whiskers are 95% intervals.", height=320)

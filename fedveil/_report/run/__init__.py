@@ -1,9 +1,10 @@
 """The report of one run, finished or not."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from fedveil._report import units
-from fedveil._report.page import Listing, Section, write_page
+from fedveil._report.page import Block, Listing, write_page
 from fedveil._report.run import costs, disclosures, overview, planes, progress, weights
 from fedveil._report.run.folder import read_run
 from fedveil_core.config import dump_config
@@ -17,17 +18,12 @@ def write_run_report(folder: Path) -> Path:
         f"{units.count(config.clients, 'client')}{attack} · {config.model.name} model · "
         f"{units.count(config.rounds, 'round')} · seed {config.seed}"
     )
-    sections = [Section("Overview", overview.blocks(run))]
+    sections: dict[str, Iterable[Block]] = {"Overview": overview.blocks(run)}
     if run.rounds:
-        sections += [
-            Section("Planes", planes.blocks(run)),
-            Section("Weights", weights.blocks(run)),
-            Section("Progress", progress.blocks(run)),
-            Section("Counterfactuals", overview.counterfactuals(run)),
-            Section("Costs", costs.blocks(run)),
-        ]
-    sections += [
-        Section("Disclosures", disclosures.blocks(run)),
-        Section("Config", [Listing(dump_config(config))]),
-    ]
+        sections["Planes"] = planes.blocks(run)
+        sections["Weights"] = weights.blocks(run)
+        sections["Progress"] = progress.blocks(run)
+        sections["Counterfactuals"] = overview.counterfactuals(run.summary)
+        sections["Costs"] = costs.blocks(run)
+    sections |= {"Disclosures": disclosures.blocks(run), "Config": [Listing(dump_config(config))]}
     return write_page(folder, f"Run: {config.aggregation.rule} on {config.data.name}", subtitle, sections)

@@ -13,27 +13,21 @@ _ROLES = {"server": "server", "workers": "server's workers", "keyholder": "key h
 Seconds = dict[tuple[str, str], float]
 
 
-def blocks(run: Run) -> list[Block]:
+def blocks(run: Run) -> Iterator[Block]:
     wall = _totals(each.seconds for each in run.rounds)
     cpu = _totals(each.cpu_seconds for each in run.rounds)
     traffic: Counter[str] = Counter()
     for each in run.rounds:
-        traffic.update({_link(link): amount for link, amount in each.bytes.items()})
-    return [
-        Facts(list(_facts(run, cpu))),
-        Beside([_time_figure(cpu), _traffic_figure(traffic)]),
-        Beside(
-            [_time_table(wall, cpu), Beside([_traffic_table(traffic, len(run.rounds)), _memory_table(run)])]
-        ),
-    ]
+        traffic.update({" → ".join(map(_role, link.split("->"))): sent for link, sent in each.bytes.items()})
+    rows = [[link, units.size(sent), units.size(sent / len(run.rounds))] for link, sent in traffic.items()]
+    traffic_table = Table("Traffic over the whole run", ["Link", "Total", "A round, on average"], rows)
+    yield Facts(list(_facts(run, cpu)))
+    yield Beside([_time_figure(cpu), _traffic_figure(traffic)])
+    yield Beside([_time_table(wall, cpu), Beside([traffic_table, _memory_table(run)])])
 
 
 def _role(party: str) -> str:
     return _ROLES.get(party, "clients")
-
-
-def _link(link: str) -> str:
-    return " → ".join(map(_role, link.split("->")))
 
 
 def _totals(rounds: Iterable[dict[str, dict[str, float]]]) -> Seconds:
@@ -62,9 +56,8 @@ def _memory_table(run: Run) -> Table:
             peaks[_role(party)] = max(peaks[_role(party)], peak)
     if run.config.transport == "inprocess":
         peaks = {"all parties, in one process": max(peaks.values(), default=0)}
-    rows = [
-        ["the largest client" if r == "clients" else r, units.size(peak)] for r, peak in peaks.items() if peak
-    ]
+    names = {"clients": "the largest client"}
+    rows = [[names.get(role, role), units.size(peak)] for role, peak in peaks.items() if peak]
     return Table("Peak memory", ["Party", "Resident"], rows)
 
 
@@ -80,12 +73,8 @@ def _time_figure(cpu: Seconds) -> Figure:
         }
         for index, phase in enumerate(dict.fromkeys(phase for _, phase in cpu))
     ]
-    layout = {
-        "barmode": "stack",
-        "xaxis": charts.axis("CPU seconds", hoverformat=".3f"),
-        "yaxis": {"autorange": "reversed"},
-        "legend": {"traceorder": "normal"},
-    }
+    axes = {"xaxis": charts.axis("CPU seconds", hoverformat=".3f"), "yaxis": {"autorange": "reversed"}}
+    layout = {"barmode": "stack", **axes, "legend": {"traceorder": "normal"}}
     return Figure("CPU time by party and phase", bars, layout, height=320)
 
 
@@ -99,11 +88,8 @@ def _traffic_figure(traffic: Counter[str]) -> Figure:
         "hoverinfo": "y+text",
         "marker": charts.fill(0),
     }
-    layout = {
-        "xaxis": charts.axis("bytes as serialised", tickformat="~s", ticksuffix="B"),
-        "yaxis": {"autorange": "reversed"},
-    }
-    return Figure("Bytes by link", [bars], layout, height=320)
+    xaxis = charts.axis("bytes as serialised", tickformat="~s", ticksuffix="B")
+    return Figure("Bytes by link", [bars], {"xaxis": xaxis, "yaxis": {"autorange": "reversed"}}, height=320)
 
 
 def _time_table(wall: Seconds, cpu: Seconds) -> Table:
@@ -117,8 +103,3 @@ def _time_table(wall: Seconds, cpu: Seconds) -> Table:
         "summed over clients, so wall times overlap and do not add up to the run's. CPU times do add up. A "
         "deployed server does not learn its clients' times.",
     )
-
-
-def _traffic_table(traffic: Counter[str], rounds: int) -> Table:
-    rows = [[link, units.size(amount), units.size(amount / rounds)] for link, amount in traffic.items()]
-    return Table("Traffic over the whole run", ["Link", "Total", "A round, on average"], rows)

@@ -1,6 +1,6 @@
 """What was disclosed to whom: by design, and as the key holder's disclosure log counted it."""
 
-from collections import defaultdict
+from collections.abc import Iterator
 
 from fedveil._report.page import Block, Table, Text
 from fedveil._report.run.folder import Release, Run
@@ -18,36 +18,31 @@ _KINDS = {
 }
 
 
-def blocks(run: Run) -> list[Block]:
-    found: list[Block] = [Table("Who received what", ["Party", "Received"], _parties(run), numeric=())]
+def blocks(run: Run) -> Iterator[Block]:
+    yield Table("Who received what", ["Party", "Received"], _parties(run), numeric=())
     if run.releases:
-        found.append(_log_totals(run.releases))
+        yield _log_totals(run.releases)
     elif run.config.encrypted and run.rounds:
-        missing = "This folder holds no entries of the key holder's disclosure log to count."
-        found.append(Text(missing, "aside"))
+        yield Text("This folder holds no entries of the key holder's disclosure log to count.", "aside")
     if run.config.encrypted:
-        found.append(
-            Text(
-                "Encryption hides each update, not what follows from the aggregates: over many rounds the "
-                "server can estimate a client's update from aggregates and weights. Only differential "
-                "privacy bounds that. The key holder is trusted to collude with nobody."
-            )
+        yield Text(
+            "Encryption hides each update, not what follows from the aggregates: over many rounds the "
+            "server can estimate a client's update from aggregates and weights. Only differential "
+            "privacy bounds that. The key holder is trusted to collude with nobody."
         )
-    sensitive = (
-        "This page shows each client's weight and behaviour, so share it as carefully as the run folder."
-    )
+    note = "This page shows each client's weight and behaviour, so share it as carefully as the run folder."
     if any(each.test_accuracy is not None for each in run.rounds):
-        sensitive += (
+        note += (
             " Test results, baselines, examples and who attacks are known only to the simulator, and no "
             "privacy guarantee covers them."
         )
-    return [*found, Text(sensitive, "aside")]
+    yield Text(note, "aside")
 
 
 def _parties(run: Run) -> list[list[str]]:
     clients = ["Clients", "The global model of each round in which they were asked."]
     if not run.config.encrypted:
-        noise = ", after the client added its noise" if run.privacy else ""
+        noise = ", after the client added its noise" if run.summary.privacy else ""
         return [clients, ["Server", f"Every update in the clear{noise}, and each client's number of rows."]]
     server = [
         "Each round's aggregate.",
@@ -79,18 +74,12 @@ def _parties(run: Run) -> list[list[str]]:
 
 
 def _log_totals(releases: list[Release]) -> Table:
-    by_kind = defaultdict(list)
-    for release in releases:
-        by_kind[release.kind].append(release.numbers)
     rows = []
-    for kind, numbers in by_kind.items():
+    for kind in dict.fromkeys(release.kind for release in releases):
+        numbers = [release.numbers for release in releases if release.kind == kind]
         saw, got = _KINDS.get(kind, ("", ""))
         seen, released = sum(n.keyholder for n in numbers), sum(n.server for n in numbers)
         rows.append([kind, f"{len(numbers):,}", saw, f"{seen:,}", got, f"{released:,}"])
-    return Table(
-        "The key holder's disclosure log",
-        ["Kind", "Releases", "The key holder saw", "Numbers", "The server got", "Numbers"],
-        rows,
-        numeric=(1, 3, 5),
-        caption="Totals of disclosures.jsonl, including any round that broke off and was repeated.",
-    )
+    columns = ["Kind", "Releases", "The key holder saw", "Numbers", "The server got", "Numbers"]
+    caption = "Totals of disclosures.jsonl, including any round that broke off and was repeated."
+    return Table("The key holder's disclosure log", columns, rows, caption, numeric=(1, 3, 5))

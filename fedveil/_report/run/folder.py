@@ -1,5 +1,6 @@
 """Reads a run folder. docs/reference/outputs.md describes the files."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from fedveil._report.stored import Privacy, Stored, parse, parse_lines
+from fedveil._report.stored import Privacy, Stored
 from fedveil._run.needs import stored_needs
 from fedveil_core.config import Config, Needs, build_config, read_toml
 from fedveil_core.errors import InputError
@@ -137,37 +138,35 @@ class Release(Stored):
 
 @dataclass(frozen=True)
 class Run:
-    """An unfinished run has no `summary`."""
+    """Until a run is `finished`, its `summary` holds only the planned privacy and the warnings so far."""
 
     config: Config
     needs: Needs
     rounds: list[Round]
-    summary: Summary | None
     releases: list[Release]
-    privacy: Privacy | None
-    warnings: list[str]
+    summary: Summary
+    finished: bool
 
     @cached_property
-    def names(self) -> list[str]:
-        return list(self.rounds[0].clients) if self.rounds else []
+    def entries(self) -> dict[str, list[Entry]]:
+        """Each client's entry in every round."""
+        return {name: [each.clients[name] for each in self.rounds] for name in self.rounds[0].clients}
 
     @cached_property
     def attackers(self) -> set[str]:
         return {name for each in self.rounds for name, entry in each.clients.items() if entry.attacker}
-
-    @property
-    def epsilon(self) -> float:
-        """A deployed client may spend more than it reports, so the summary can state more than the log."""
-        stated = self.summary.epsilon if self.summary else None
-        return max(stated or 0.0, self.rounds[-1].epsilon if self.rounds else 0.0)
 
     def title(self, name: str) -> str:
         return f"{name} (attacker)" if name in self.attackers else name
 
 
 def read_run(folder: Path) -> Run:
-    config = _read_config(folder / CONFIG)
-    rounds = parse_lines(Round, folder / ROUNDS)
+    tables = read_toml(folder / CONFIG)
+    try:
+        config = build_config(tables)
+    except InputError as error:
+        raise InputError(f"{folder / CONFIG}: {error}") from error
+    rounds = Round.read_lines(folder / ROUNDS)
     for number, each in enumerate(rounds, 1):
         if each.round != number:
             raise InputError(f"{folder / ROUNDS} is damaged: record {number} is of round {each.round}.")
@@ -175,24 +174,24 @@ def read_run(folder: Path) -> Run:
         if each.clients.keys() != known or (compared and set(compared.clients) - known):
             raise InputError(f"{folder / ROUNDS} is damaged: round {number} has other clients than round 1.")
     needs = stored_needs(folder, config)
-    releases = parse_lines(Release, folder / DISCLOSURES)
+    releases = Release.read_lines(folder / DISCLOSURES)
     if not (folder / SUMMARY).exists():
-        return Run(config, needs, rounds, None, releases, *_planned_privacy(config, rounds))
-    summary = parse(Summary, read_json(folder / SUMMARY), folder / SUMMARY)
+        return Run(config, needs, rounds, releases, _summary_so_far(config, rounds), finished=False)
+    summary = Summary.parse(read_json(folder / SUMMARY), folder / SUMMARY)
     if summary.rounds_completed != len(rounds):
         raise InputError(
             f"{folder} is damaged: {SUMMARY} tells of {summary.rounds_completed} rounds, "
             f"and {ROUNDS} holds {len(rounds)}."
         )
-    return Run(config, needs, rounds, summary, releases, summary.privacy, summary.warnings)
+    return Run(config, needs, rounds, releases, summary, finished=True)
 
 
-def _read_config(path: Path) -> Config:
-    tables = read_toml(path)
-    try:
-        return build_config(tables)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+def _summary_so_far(config: Config, rounds: list[Round]) -> Summary:
+    privacy, warnings = _planned_privacy(config, rounds)
+    seen = Counter(warning for each in rounds for warning in each.warnings)
+    seen.update(f"the model was kept, as {each.kept}" for each in rounds if each.kept)
+    recurring = [f"{text} ({times} of {len(rounds)} rounds)" for text, times in seen.most_common(5)]
+    return Summary(rounds_completed=len(rounds), privacy=privacy, warnings=[*warnings, *recurring])
 
 
 def _planned_privacy(config: Config, rounds: list[Round]) -> tuple[Privacy | None, list[str]]:
@@ -207,11 +206,4 @@ def _planned_privacy(config: Config, rounds: list[Round]) -> tuple[Privacy | Non
 
     plan = plan_privacy(config)
     assert plan is not None
-    privacy = Privacy(
-        mechanism=plan.mechanism,
-        delta=plan.delta,
-        protects=plan.protects,
-        budget=plan.epsilon,
-        private=not config.dp.reproducible,
-    )
-    return privacy, plan.warnings
+    return Privacy(**vars(plan), budget=plan.epsilon, private=not config.dp.reproducible), plan.warnings

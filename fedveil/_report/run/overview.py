@@ -1,67 +1,50 @@
 """A run's results: headline figures, notes and warnings, and example counterfactuals."""
 
-from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
 from fedveil._report import units
 from fedveil._report.page import Beside, Block, Fact, Facts, Table, Text
-from fedveil._report.run.folder import Example, Run
+from fedveil._report.run.folder import Example, Run, Summary
 
 
-def blocks(run: Run) -> list[Block]:
-    return [*_cautions(run), Facts([*_results(run), *_protection(run), *_costs(run)]), *_remarks(run)]
+def blocks(run: Run) -> Iterator[Block]:
+    if not run.finished:
+        logged = f"{len(run.rounds)} of {run.config.rounds} rounds are logged"
+        yield Text(f"This run is not finished: {logged}.", "warning")
+    if run.summary.privacy and not run.summary.privacy.private:
+        yield Text("NOT PRIVATE: the noise follows from the seed, so no ε on this page holds.", "warning")
+    yield Facts([*_results(run), *_protection(run), *_costs(run)] if run.rounds else [*_protection(run)])
+    yield from _remarks(run.summary)
 
 
-def counterfactuals(run: Run) -> list[Block]:
-    if run.summary is None or not (run.summary.counterfactuals or run.summary.counterfactual_examples):
-        return []
-    found: list[Block] = [
-        Text(
+def counterfactuals(summary: Summary) -> Iterator[Block]:
+    quality, examples = summary.counterfactuals, summary.counterfactual_examples
+    if quality or examples:
+        yield Text(
             "A counterfactual is a row changed by the final model's generator, so that the predictor should "
             "give another class. It explains the model, not the world: a changed value need not be a "
             "possible one. Each example lists only its largest changes."
         )
-    ]
-    if quality := run.summary.counterfactuals:
+    if quality:
         facts = [
             Fact("Validity", units.percent(quality.validity), "reach their target class"),
             Fact("Proximity", units.number(quality.proximity), "to the nearest training row of that class"),
             Fact("Sparsity", units.number(quality.sparsity), "features changed, on average"),
         ]
-        found.append(Facts(facts))
-    if examples := run.summary.counterfactual_examples:
-        found.append(Beside([_example(example) for example in examples]))
-    return found
+        yield Facts(facts)
+    if examples:
+        yield Beside([_example(example) for example in examples])
 
 
 def _example(example: Example) -> Table:
-    def shown(value: str | float | None) -> str:
-        return value if isinstance(value, str) else units.number(value)
-
-    return Table(
-        f"From {example.source} to {example.target}",
-        ["Column", "Before", "After"],
-        [[change.column, shown(change.before), shown(change.after)] for change in example.changes],
-        caption="Valid: the predictor gives the target class."
-        if example.valid
-        else "Not valid: the predictor does not give the target class.",
-    )
-
-
-def _cautions(run: Run) -> Iterator[Text]:
-    if run.summary is None:
-        yield Text(
-            f"This run is not finished: {len(run.rounds)} of {run.config.rounds} rounds are logged.",
-            "warning",
-        )
-    if run.privacy and not run.privacy.private:
-        yield Text("NOT PRIVATE: the noise follows from the seed, so no ε on this page holds.", "warning")
+    rows = [[each.column, *map(units.text_or_number, (each.before, each.after))] for each in example.changes]
+    verdict = "Valid: the predictor gives" if example.valid else "Not valid: the predictor does not give"
+    title = f"From {example.source} to {example.target}"
+    return Table(title, ["Column", "Before", "After"], rows, f"{verdict} the target class.")
 
 
 def _results(run: Run) -> Iterator[Fact]:
-    if not run.rounds:
-        return
     last, after = run.rounds[-1], f"after {units.count(len(run.rounds), 'round')}"
     if last.test_accuracy is not None:
         yield Fact("Test accuracy", units.percent(last.test_accuracy), after)
@@ -71,36 +54,33 @@ def _results(run: Run) -> Iterator[Fact]:
     else:
         yield Fact("Test accuracy", "not measured", f"{after}; only a simulation has test rows")
     if run.attackers:
-        mean = units.percent(fmean(each.attacker_weight for each in run.rounds))
-        yield Fact(
-            "Attackers' weight", units.percent(last.attacker_weight), f"in the last round; {mean} on average"
-        )
-    if run.summary and run.summary.backdoor_success is not None:
+        mean = fmean(each.attacker_weight for each in run.rounds)
+        detail = f"in the last round; {units.percent(mean)} on average"
+        yield Fact("Attackers' weight", units.percent(last.attacker_weight), detail)
+    if run.summary.backdoor_success is not None:
         success = units.percent(run.summary.backdoor_success)
         yield Fact("Backdoor success", success, "of triggered rows get the attacker's class")
 
 
 def _protection(run: Run) -> Iterator[Fact]:
     if run.config.encrypted:
-        parameters = run.summary.encryption if run.summary else None
-        yield Fact("Encryption", "CKKS", parameters or "updates reach the server encrypted")
+        yield Fact("Encryption", "CKKS", run.summary.encryption or "updates reach the server encrypted")
     else:
         yield Fact("Encryption", "none", "the server saw every update")
-    if (privacy := run.privacy) is None:
+    if (privacy := run.summary.privacy) is None:
         yield Fact("Differential privacy", "none", "nothing bounds what the model reveals")
         return
-    epsilon = f"ε = {units.number(run.epsilon)}"
+    # A deployed client may spend more than it reports, so the summary can state more than the log.
+    spent = max(run.summary.epsilon or 0.0, run.rounds[-1].epsilon if run.rounds else 0.0)
+    epsilon = f"ε = {units.number(spent)}"
     if privacy.private:
         yield Fact("Differential privacy", epsilon, f"{privacy.terms}, by {privacy.mechanism}")
     else:
-        yield Fact(
-            "Differential privacy", "NOT PRIVATE", f"with secret noise, {epsilon} {privacy.terms}", True
-        )
+        detail = f"with secret noise, {epsilon} {privacy.terms}"
+        yield Fact("Differential privacy", "NOT PRIVATE", detail, alarm=True)
 
 
 def _costs(run: Run) -> Iterator[Fact]:
-    if not run.rounds:
-        return
     wall = sum(each.wall_seconds for each in run.rounds)
     cpu = sum(sum(phases.values()) for each in run.rounds for phases in each.cpu_seconds.values())
     traffic = sum(sum(each.bytes.values()) for each in run.rounds)
@@ -108,16 +88,9 @@ def _costs(run: Run) -> Iterator[Fact]:
     yield Fact("Traffic", units.size(traffic), "over all links")
 
 
-def _remarks(run: Run) -> Iterator[Text]:
-    summary, warnings = run.summary, list(run.warnings)
-    if summary is None:
-        seen = Counter(warning for each in run.rounds for warning in each.warnings)
-        seen.update(f"the model was kept, as {each.kept}" for each in run.rounds if each.kept)
-        warnings += [f"{text} ({times} of {len(run.rounds)} rounds)" for text, times in seen.most_common(5)]
-    for warning in warnings:
+def _remarks(summary: Summary) -> Iterator[Text]:
+    for warning in summary.warnings:
         yield Text(f"Warning: {warning}", "warning")
-    if summary is None:
-        return
     if alone := summary.baselines:
         yield Text(
             f"Without federating, test accuracy is {units.percent(alone.centralised)} on all rows in one "

@@ -1,6 +1,7 @@
 """The data of the round explorer: both planes, the distance matrix, and each round's clients."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from fedveil._report import charts, units
@@ -32,13 +33,12 @@ _PLANES = {
 
 def blocks(run: Run) -> list[Block]:
     planes = [plane for field in _PLANES if (plane := _plane(run, field))]
-    scores = list(
-        dict.fromkeys(key for each in run.rounds for e in each.clients.values() for key in e.scores)
-    )
+    entries = [entry for each in run.rounds for entry in each.clients.values()]
+    scores = list(dict.fromkeys(key for entry in entries for key in entry.scores))
+    split = any(entry.generator_weight is not None for entry in entries)
     distances = _distances(run)
-    split = any(e.generator_weight is not None for each in run.rounds for e in each.clients.values())
     data = {
-        "clients": [_client(run, index, name) for index, name in enumerate(run.names)],
+        "clients": [_client(run, index, name) for index, name in enumerate(run.entries)],
         "planes": planes,
         "distances": distances,
         "distanceScale": charts.BLUES,
@@ -46,65 +46,52 @@ def blocks(run: Run) -> list[Block]:
         "rounds": [
             {
                 "kept": each.kept,
-                "weighted": [int(each.clients[name].weight > 0) for name in run.names],
-                "rows": [_row(each.clients[name], scores, split) for name in run.names],
+                "weighted": [int(each.clients[name].weight > 0) for name in run.entries],
+                "rows": [_row(each.clients[name], scores, split) for name in run.entries],
             }
             for each in run.rounds
         ],
     }
-    return [*_explanation(run, planes, len(distances)), Widget("explorer", data)]
+    return [*_explanation(run, len(planes), len(distances)), Widget("explorer", data)]
 
 
-def _explanation(run: Run, planes: list[dict[str, Any]], matrices: int) -> list[Text]:
+def _explanation(run: Run, planes: int, matrices: int) -> Iterator[Text]:
     if not planes:
         why = "Rules other than Shields record them only with planes.record = true."
-        return [Text(f"This run recorded no planes. {why}", "aside")]
-    texts = [
-        Text(
-            "Every client's model runs on the server's validation rows, and becomes one point on each plane. "
-            "Lines lead through the earlier rounds. A hollow marker had no weight in this round, and the "
-            "star is the global model that the round started from."
-        )
-    ]
-    if len(planes) == 1:
-        texts.append(Text("The model has no generator, so there is no counterfactual plane.", "aside"))
+        yield Text(f"This run recorded no planes. {why}", "aside")
+        return
+    yield Text(
+        "Every client's model runs on the server's validation rows, and becomes one point on each plane. "
+        "Lines lead through the earlier rounds. A hollow marker had no weight in this round, and the "
+        "star is the global model that the round started from."
+    )
+    if planes == 1:
+        yield Text("The model has no generator, so there is no counterfactual plane.", "aside")
     if run.needs.disclosure == "sums":
-        texts.append(
-            Text(
-                'With planes.disclosure = "sums", the clients\' error points are an estimate from mean '
-                "margins. There is no distance matrix.",
-                "aside",
-            )
-        )
+        estimated = "the clients' error points are an estimate from mean margins"
+        yield Text(f'With planes.disclosure = "sums", {estimated}. There is no distance matrix.', "aside")
     if matrices < (logged := sum(each.counterfactual_distances is not None for each in run.rounds)):
         kept = f"{matrices} of the {logged} distance matrices"
-        texts.append(Text(f"To stay small, this page holds {kept}; rounds.jsonl has all.", "aside"))
-    return texts
+        yield Text(f"To stay small, this page holds {kept}; rounds.jsonl has all.", "aside")
 
 
 def _client(run: Run, index: int, name: str) -> dict[str, Any]:
     """Clients of one `group` share a style and an entry in the legend."""
-    few = len(run.names) <= _OWN_STYLES
+    few = len(run.entries) <= _OWN_STYLES
     if name in run.attackers:
         symbol = ("x", "cross", "hourglass")[sorted(run.attackers).index(name) % 3] if few else "x"
         group, style = "attackers", {"color": charts.VERMILION, "symbol": symbol}
     else:
         group, style = "honest clients" if run.attackers else "clients", charts.marker(index if few else 0)
-    return {
-        "name": run.title(name),
-        "label": charts.label(run.title(name)),
-        "group": charts.label(run.title(name)) if few else group,
-        "color": style["color"],
-        "symbol": style["symbol"],
-    }
+    label = charts.label(run.title(name))
+    naming = {"name": run.title(name), "label": label, "group": label if few else group}
+    return naming | {"color": style["color"], "symbol": style["symbol"]}
 
 
 def _plane(run: Run, field: str) -> dict[str, Any] | None:
-    points = [[_rounded(getattr(each.clients[name], field)) for each in run.rounds] for name in run.names]
-    if not any(map(any, points)):
-        return None
+    points = [[_rounded(getattr(entry, field)) for entry in entries] for entries in run.entries.values()]
     starts = [_rounded(getattr(each.start, field)) for each in run.rounds]
-    return {**_PLANES[field], "points": points, "global": starts}
+    return {**_PLANES[field], "points": points, "global": starts} if any(map(any, points)) else None
 
 
 def _rounded(point: Point | None) -> list[float] | None:
@@ -116,7 +103,7 @@ def _distances(run: Run) -> list[dict[str, Any]]:
     logged = [(each.round, found) for each in run.rounds if (found := each.counterfactual_distances)]
     numbers = sum(math.comb(len(found.clients), 2) for _, found in logged)
     stride = max(1, math.ceil(numbers / _MOST_DISTANCES))
-    indices = {name: index for index, name in enumerate(run.names)}
+    indices = {name: index for index, name in enumerate(run.entries)}
     return [
         {
             "round": number,

@@ -1,18 +1,21 @@
 """Accuracy, validity, the attackers' weight and ε, round by round."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fedveil._report import charts, units
 from fedveil._report.page import Beside, Block, Figure
 from fedveil._report.run.folder import Run
-from fedveil._report.stored import Privacy
 
 _MARKED_ROUNDS = 40
 
 
 def blocks(run: Run) -> list[Block]:
-    figures = []
+    figures = list(_figures(run))
+    return [Beside(figures)] if figures else []
+
+
+def _figures(run: Run) -> Iterator[Figure]:
     series = {
         "test accuracy": [each.test_accuracy for each in run.rounds],
         "validation accuracy": [each.validation_accuracy for each in run.rounds],
@@ -20,34 +23,24 @@ def blocks(run: Run) -> list[Block]:
     }
     known = {name: values for name, values in series.items() if set(values) != {None}}
     if lines := [_line(index, name, values) for index, (name, values) in enumerate(known.items())]:
-        title = (
-            "Accuracy and validity by round" if "counterfactual validity" in known else "Accuracy by round"
-        )
+        measures = "Accuracy and validity" if "counterfactual validity" in known else "Accuracy"
         caption = "Of the global model after each round."
         if "test accuracy" in known:
             caption += " Test rows are used neither for training nor for validation."
-        figures.append(Figure(title, lines, _layout(run, "share of rows", tickformat=".1~%"), caption))
+        yield Figure(f"{measures} by round", lines, _layout(run, "share of rows", tickformat=".1~%"), caption)
     if run.attackers:
-        lines = [
-            _line(0, "attackers' weight", [each.attacker_weight for each in run.rounds]),
-            _reference_line(run, "their share of the clients", len(run.attackers) / len(run.names)),
-        ]
+        weight = _line(0, "attackers' weight", [each.attacker_weight for each in run.rounds])
+        share = _reference_line(run, "their share of the clients", len(run.attackers) / len(run.entries))
         caption = "Only the simulator knows who attacks; the rule is not told, unless it is the oracle."
         layout = _layout(run, "share of the weight", tickformat=".1~%")
-        figures.append(Figure("Attackers' weight by round", lines, layout, caption))
-    if run.privacy:
-        figures.append(_epsilon(run, run.privacy))
-    return [Beside(figures)] if figures else []
-
-
-def _epsilon(run: Run, privacy: Privacy) -> Figure:
-    lines = [
-        _line(0, "spent", [each.epsilon for each in run.rounds]),
-        _reference_line(run, f"budget, {units.number(privacy.budget)}", privacy.budget),
-    ]
-    layout = _layout(run, f"ε at δ = {privacy.delta:g}", rangemode="tozero")
-    title = f"ε by round, for {privacy.protects}" + ("" if privacy.private else " (NOT PRIVATE)")
-    return Figure(title, lines, layout, f"The most that any honest client has spent so far, {privacy.terms}.")
+        yield Figure("Attackers' weight by round", [weight, share], layout, caption)
+    if privacy := run.summary.privacy:
+        spent = _line(0, "spent", [each.epsilon for each in run.rounds])
+        budget = _reference_line(run, f"budget, {units.number(privacy.budget)}", privacy.budget)
+        title = f"ε by round, for {privacy.protects}" + ("" if privacy.private else " (NOT PRIVATE)")
+        caption = f"The most that any honest client has spent so far, {privacy.terms}."
+        layout = _layout(run, f"ε at δ = {privacy.delta:g}", rangemode="tozero")
+        yield Figure(title, [spent, budget], layout, caption)
 
 
 def _line(index: int, name: str, values: Sequence[float | None]) -> dict[str, Any]:

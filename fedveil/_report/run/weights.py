@@ -1,7 +1,7 @@
 """Who had how much weight in each round, and why."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
 
@@ -19,22 +19,19 @@ _LABELLED_CLIENTS, _LABELLED_ROUNDS = 30, 20
 _MOST_REASONS = 4
 
 
-def blocks(run: Run) -> list[Block]:
-    found: list[Block] = [
-        Text(
-            "A low weight is not an accusation. An honest client gets one too when its data is unusual or "
-            "noisy, or when the server's validation rows do not cover it."
-        ),
-        _heatmap(run, "Weights by client and round", lambda entry: entry.weight),
-    ]
+def blocks(run: Run) -> Iterator[Block]:
+    yield Text(
+        "A low weight is not an accusation. An honest client gets one too when its data is unusual or "
+        "noisy, or when the server's validation rows do not cover it."
+    )
+    yield _heatmap(run, "Weights by client and round", lambda entry: entry.weight)
     # A user's rule may take a statistic without saying so, and usually does not.
     if run.needs.statistic and not is_reference(rule := run.config.aggregation.rule):
         meaning = "so a weight says only that an update took part, not how far it moved the model"
-        found.append(Text(f"The rule {rule} takes a statistic of each coordinate, {meaning}.", "aside"))
-    entries = [entry for each in run.rounds for entry in each.clients.values()]
-    if any(entry.generator_weight not in (None, entry.weight) for entry in entries):
-        found.append(_heatmap(run, "Weights in the generator", _generator_weight))
-    return [*found, _table(run)]
+        yield Text(f"The rule {rule} takes a statistic of each coordinate, {meaning}.", "aside")
+    if any(_generator_weight(entry) != entry.weight for row in run.entries.values() for entry in row):
+        yield _heatmap(run, "Weights in the generator", _generator_weight)
+    yield _table(run)
 
 
 def _generator_weight(entry: Entry) -> float:
@@ -50,8 +47,8 @@ def _kind(entry: Entry, weight: float) -> str | None:
 
 
 def _heatmap(run: Run, title: str, weight: Callable[[Entry], float]) -> Figure:
-    grid = [[each.clients[name] for each in run.rounds] for name in run.names]
-    labelled = len(run.names) <= _LABELLED_CLIENTS and len(run.rounds) <= _LABELLED_ROUNDS
+    grid = run.entries.values()
+    labelled = len(run.entries) <= _LABELLED_CLIENTS and len(run.rounds) <= _LABELLED_ROUNDS
 
     def layer(kind: str, value: Callable[[Entry], Any], elsewhere: str | None = None) -> list[list[Any]]:
         return [[value(e) if _kind(e, weight(e)) == kind else elsewhere for e in row] for row in grid]
@@ -59,26 +56,23 @@ def _heatmap(run: Run, title: str, weight: Callable[[Entry], float]) -> Figure:
     shared = {
         "type": "heatmap",
         "x": [each.round for each in run.rounds],
-        "y": [charts.label(run.title(name)) for name in run.names],
+        "y": [charts.label(run.title(name)) for name in run.entries],
         "hoverongaps": False,
         "xgap": 2 * labelled,
         "ygap": 2 * labelled,
     }
-    data = [
-        shared
-        | {
-            "z": layer("weight", lambda entry: round(weight(entry), 6)),
-            "zmin": 0,
-            "zmax": max(weight(entry) for row in grid for entry in row) or 1,
-            "colorscale": charts.BLUES,
-            "colorbar": {"title": {"text": "weight"}, "tickformat": ".1~%", "thickness": 12},
-            "text": layer("weight", lambda entry: charts.label(units.percent(weight(entry))), "")
-            if labelled
-            else None,
-            "texttemplate": "%{text}" if labelled else "",
-            "hovertemplate": "%{y}, round %{x}: %{z:.2%}<extra></extra>",
-        }
-    ]
+    percentages = layer("weight", lambda entry: charts.label(units.percent(weight(entry))), "")
+    weights = {
+        "z": layer("weight", lambda entry: round(weight(entry), 6)),
+        "zmin": 0,
+        "zmax": max(weight(entry) for row in grid for entry in row) or 1,
+        "colorscale": charts.BLUES,
+        "colorbar": {"title": {"text": "weight"}, "tickformat": ".1~%", "thickness": 12},
+        "text": percentages if labelled else None,
+        "texttemplate": "%{text}" if labelled else "",
+        "hovertemplate": "%{y}, round %{x}: %{z:.2%}<extra></extra>",
+    }
+    data = [shared | weights]
     for kind, (sign, colour) in _MARKS.items():
         if not any(map(any, cells := layer(kind, lambda _: 1))):
             continue
@@ -100,7 +94,7 @@ def _heatmap(run: Run, title: str, weight: Callable[[Entry], float]) -> Figure:
         "showlegend": True,
     }
     caption = "Point at a cell for its weight or reason, and drag to zoom. A blank cell was not sampled."
-    return Figure(title, data, layout, caption, height=min(150 + 26 * len(run.names), 820))
+    return Figure(title, data, layout, caption, height=min(150 + 26 * len(run.entries), 820))
 
 
 def _why(entry: Entry) -> str:
@@ -110,25 +104,18 @@ def _why(entry: Entry) -> str:
 
 
 def _table(run: Run) -> Table:
-    accuracy = (run.summary.client_accuracy if run.summary else None) or {}
+    accuracy = run.summary.client_accuracy
     rows = []
-    for name in run.names:
-        entries = [each.clients[name] for each in run.rounds]
+    for name, entries in run.entries.items():
         asked = [entry for entry in entries if entry.status != "not-sampled"]
         reasons = Counter(_why(entry) for entry in asked if entry.weight == 0 or entry.reason)
         told = [f"{why} ({units.count(times, 'round')})" for why, times in reasons.most_common(_MOST_REASONS)]
         if len(reasons) > _MOST_REASONS:
             told.append(f"and {units.count(len(reasons) - _MOST_REASONS, 'other reason')}")
-        rows.append(
-            [
-                run.title(name),
-                units.percent(fmean(entry.weight for entry in entries)),
-                units.percent(asked[-1].weight if asked else None),
-                f"{sum(entry.weight == 0 for entry in asked)} of {len(asked)}",
-                *([units.percent(accuracy.get(name))] if accuracy else []),
-                "; ".join(told),
-            ]
-        )
+        weights = fmean(entry.weight for entry in entries), asked[-1].weight if asked else None
+        without = f"{sum(entry.weight == 0 for entry in asked)} of {len(asked)}"
+        own_accuracy = [units.percent(accuracy.get(name))] if accuracy else []
+        rows.append([run.title(name), *map(units.percent, weights), without, *own_accuracy, "; ".join(told)])
     columns = ["Client", "Mean weight", "Weight at its last turn", "Turns without weight"]
     columns += ["Accuracy", "Reasons"] if accuracy else ["Reasons"]
     caption = "Accuracy is the final model's, on the test rows that resemble the client's own."

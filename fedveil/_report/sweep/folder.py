@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import Field
 
 from fedveil._report import units
-from fedveil._report.stored import Privacy, Stored, parse_lines
+from fedveil._report.stored import Privacy, Stored
 from fedveil_bench.sweep.results import RESULTS
 from fedveil_bench.sweep.runner import CELLS
 from fedveil_bench.sweep.summaries import ACCURACY, RULE, Estimate, Group, Row, read_results, summarise
@@ -40,7 +40,7 @@ class Cell(Stored):
     summary: Summary
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Setup:
     """One combination of settings, with the summary of each of its finished runs."""
 
@@ -78,14 +78,8 @@ class Setup:
         return mean if found.margin is None else f"{mean} ± {scale * found.margin:.{places}f}"
 
 
-@dataclass(frozen=True)
-class Sweep:
-    rows: list[Row]
-    setups: list[Setup]
-
-
-def read_sweep(folder: Path) -> Sweep:
-    stored = {cell.digest: cell.summary for cell in parse_lines(Cell, folder / CELLS)}
+def read_sweep(folder: Path) -> tuple[list[Row], list[Setup]]:
+    stored = {cell.digest: cell.summary for cell in Cell.read_lines(folder / CELLS)}
     rows = read_results(folder)
     groups = summarise(rows)
     if any(row.digest not in stored for group in groups for row in group.runs):
@@ -93,4 +87,4 @@ def read_sweep(folder: Path) -> Sweep:
             f"{folder} is damaged: {RESULTS} has a result that {CELLS} lacks. "
             f"Run the sweep's command again to rewrite {RESULTS}."
         )
-    return Sweep(rows, [Setup(group, [stored[row.digest] for row in group.runs]) for group in groups])
+    return rows, [Setup(group, [stored[row.digest] for row in group.runs]) for group in groups]

@@ -32,9 +32,8 @@ def differing(setups: Sequence[Setup], among: Callable[[str], bool] = lambda _: 
         table = key.partition(".")[0]
         return _ORDER.index(table) if table in _ORDER else len(_ORDER), key not in _SELF_EVIDENT
 
-    keys = [
-        k for k in setups[0].group.settings if among(k) and count(k) > 1 and not comes_with_the_data_set(k)
-    ]
+    varied = [key for key in setups[0].group.settings if among(key) and count(key) > 1]
+    keys = [key for key in varied if not comes_with_the_data_set(key)]
     # What is measured changes no result, so it is named only if nothing else tells two setups apart.
     telling = [key for key in keys if not key.startswith("evaluation.")]
     return sorted(telling if count(*telling) == count(*keys) else keys, key=place)

@@ -1,12 +1,13 @@
 """A sweep's tables: the overview, rules by attacks, every setup, and the cells that gave no result."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from fedveil._report import units
 from fedveil._report.page import Block, Choice, Fact, Facts, Table, Text
 from fedveil._report.sweep import naming
-from fedveil._report.sweep.folder import Setup, Sweep
+from fedveil._report.sweep.folder import Setup
 from fedveil_bench.sweep.results import UNTRAINED
 from fedveil_bench.sweep.summaries import ACCURACY, GAP, Row
 
@@ -18,84 +19,107 @@ _OPTIONAL = {
     "backdoor_success": "Backdoor success",
     "uncovered_accuracy": "Uncovered client's accuracy",
 }
+_SCORES = {
+    "honest_score": "Honest clients",
+    "lowest_honest_score": "Lowest honest client",
+    "uncovered_score": "Uncovered client",
+    "attacker_score": "Attackers",
+}
+_SHARES = {
+    ACCURACY: "Accuracy, %",
+    "centralised_accuracy": "Centralised, %",
+    "client_alone_accuracy": "A client alone, %",
+    "validity": "Validity, %",
+}
+_FLOPS = {"training_flops": "FLOPs to train", "inference_flops": "FLOPs to apply"}
+
+Columns = dict[str, list[str]]
+"""Under each heading, a cell for each setup."""
 
 
-def overview(sweep: Sweep) -> list[Block]:
-    statuses = Counter(row.status for row in sweep.rows)
+def overview(rows: Sequence[Row], setups: Sequence[Setup]) -> Iterator[Block]:
+    statuses = Counter(row.status for row in rows)
     finished = statuses.pop("ok", 0) + statuses[UNTRAINED]
     rest = ", ".join(f"{count} {status}" for status, count in statuses.items())
-    cpu = sum(row.measures.get("cpu_seconds", 0) for row in sweep.rows)
+    cpu = sum(row.measures.get("cpu_seconds", 0) for row in rows)
     alarm = "failed" in statuses or UNTRAINED in statuses
     facts = [
-        Fact("Finished runs", f"{finished:,} of {len(sweep.rows):,}", rest, alarm=alarm),
-        Fact("Setups", f"{len(sweep.setups):,}", "each pooled over its seeds and folds"),
+        Fact("Finished runs", f"{finished:,} of {len(rows):,}", rest, alarm=alarm),
+        Fact("Setups", f"{len(setups):,}", "each pooled over its seeds and folds"),
         Fact("CPU time", units.seconds(cpu), "of all parties in all runs"),
     ]
-    found: list[Block] = [
-        Facts(facts),
-        Text(
-            "Figures are means over a setup's runs, and ± gives the 95% t-interval, which needs two runs. "
-            "Cells share the machine's cores, so costs are in CPU seconds, not wall time."
-        ),
-    ]
+    yield Facts(facts)
+    yield Text(
+        "Figures are means over a setup's runs, and ± gives the 95% t-interval, which needs two runs. "
+        "Cells share the machine's cores, so costs are in CPU seconds, not wall time."
+    )
     if UNTRAINED in statuses:
-        found.append(
-            Text(
-                f"{units.count(statuses[UNTRAINED], 'run')} ended with an untrained model, whose accuracy "
-                "counts in the means. The last section says why.",
-                "warning",
-            )
-        )
-    if any(setup.group.private is False for setup in sweep.setups):
-        found.append(
-            Text("Setups marked NOT PRIVATE drew noise from the seed: their ε does not hold.", "warning")
-        )
-    notes = Counter(note for setup in sweep.setups for summary in setup.summaries for note in summary.notes)
-    found += [Text(f"Note: {note}", "aside") for note, _ in notes.most_common(_MOST_WARNINGS)]
-    warnings = Counter(w for setup in sweep.setups for summary in setup.summaries for w in summary.warnings)
-    if warnings:
-        rows = [[f"{count:,}", text] for text, count in warnings.most_common(_MOST_WARNINGS)]
-        caption = (
-            f"The commonest of {len(warnings)}; cells.jsonl has all." if len(warnings) > len(rows) else ""
-        )
-        found.append(Table("Warnings", ["Runs", "Warning"], rows, caption, numeric=[0]))
-    return found
+        ended = f"{units.count(statuses[UNTRAINED], 'run')} ended with an untrained model"
+        yield Text(f"{ended}, whose accuracy counts in the means. The last section says why.", "warning")
+    if any(setup.group.private is False for setup in setups):
+        yield Text("Setups marked NOT PRIVATE drew noise from the seed: their ε does not hold.", "warning")
+    runs = [summary for setup in setups for summary in setup.summaries]
+    for note, _ in Counter(note for run in runs for note in run.notes).most_common(_MOST_WARNINGS):
+        yield Text(f"Note: {note}", "aside")
+    if warnings := Counter(warning for run in runs for warning in run.warnings):
+        top = [[f"{count:,}", text] for text, count in warnings.most_common(_MOST_WARNINGS)]
+        caption = f"The commonest of {len(warnings)}; cells.jsonl has all."
+        yield Table("Warnings", ["Runs", "Warning"], top, caption if len(warnings) > len(top) else "", [0])
 
 
 def rules_by_attacks(setups: Sequence[Setup]) -> list[Block]:
     """Tables for each combination of the other settings under which several attacks were run."""
     others = naming.differing(setups, lambda key: not key.startswith((*_RULE_KEYS, "attack.")))
     options = {
-        title: _cross_tables(members)
+        title: list(_cross_tables(members))
         for title, members in naming.split(setups, others).items()
         if naming.differing(members, lambda key: key.startswith("attack."))
     }
     return [Choice("Setting", options)] if options else []
 
 
-def summaries(setups: Sequence[Setup]) -> list[Block]:
+def summaries(setups: Sequence[Setup]) -> Iterator[Table]:
     keys = naming.differing(setups)
-    columns: dict[str, Callable[[Setup], str]] = {
-        "Setup": lambda setup: naming.name(setup, keys),
-        "Runs": _runs,
-        "Accuracy, %": _accuracy,
-        "Worst run, %": lambda setup: f"{100 * setup.accuracy.least:.1f}",
+    columns = {
+        "Setup": [naming.name(setup, keys) for setup in setups],
+        "Runs": [_runs(setup) for setup in setups],
+        "Accuracy, %": [setup.formatted(ACCURACY) for setup in setups],
+        "Worst run, %": [f"{100 * setup.accuracy.least:.1f}" for setup in setups],
+        **_columns(setups, {GAP: "Gap to oracle, points"}, partial(Setup.formatted, sign="+")),
+        **_columns(setups, _OPTIONAL, lambda setup, measure: units.percent(setup.mean(measure))),
+        "CPU": [units.seconds(setup.mean("cpu_seconds")) for setup in setups],
+        "Traffic": [units.size(setup.mean("bytes")) for setup in setups],
     }
-    if any(setup.has(GAP) for setup in setups):
-        columns["Gap to oracle, points"] = _gap
-    for measure, title in _OPTIONAL.items():
-        if any(setup.has(measure) for setup in setups):
-            columns[title] = _share(measure)
-    columns["CPU"] = lambda setup: units.seconds(setup.mean("cpu_seconds"))
-    columns["Traffic"] = lambda setup: units.size(setup.mean("bytes"))
     numeric = range(1, len(columns))
     if any(setup.privacy for setup in setups):
-        columns["Differential privacy"] = _privacy
-    rows = [[cell(setup) for cell in columns.values()] for setup in setups]
+        columns["Differential privacy"] = [_privacy(setup) for setup in setups]
     caption = "summary.csv has these numbers in full, with the other measures; results.csv has each run."
     if any(setup.has("attacker_weight_share") for setup in setups):
         caption += " Under a coordinate-wise rule such as the median, a weight says only who took part."
-    return [Table("Every setup", list(columns), rows, caption, numeric)]
+    yield Table("Every setup", list(columns), list(zip(*columns.values(), strict=True)), caption, numeric)
+
+
+def scores(setups: Sequence[Setup]) -> list[Table]:
+    scored = [setup for setup in setups if any(map(setup.has, _SCORES))]
+    columns = _columns(scored, _SCORES, partial(Setup.formatted, places=3, scale=1))
+    caption = (
+        "Means over rounds. Under fbs a score is a reputation from −1 to 1; under fbs-paper the clients' "
+        "scores sum to 1. A low score is not an accusation."
+    )
+    return _by_setup("Scores by kind of client", scored, naming.differing(setups), columns, caption)
+
+
+def models(setups: Sequence[Setup]) -> list[Table]:
+    """Shown where the grid asks for baselines, or compares one setup with and without the generator."""
+    keys = naming.differing(setups)
+    alike = naming.split(setups, [key for key in keys if key != "model.generator"]).values()
+    asked = [s for members in alike for s in members if len(members) > 1 or s.has("centralised_accuracy")]
+    columns = _columns(asked, _SHARES, Setup.formatted)
+    columns |= _columns(asked, {"proximity": "Proximity"}, partial(Setup.formatted, places=2, scale=1))
+    columns |= _columns(asked, {"sparsity": "Sparsity"}, partial(Setup.formatted, scale=1))
+    columns |= _columns(asked, _FLOPS, _whole)
+    caption = "FLOPs are for one row, and include the generator's where there is one."
+    return _by_setup("Accuracy, counterfactuals and FLOPs", asked, keys, columns, caption)
 
 
 def unfinished(rows: Sequence[Row]) -> list[Block]:
@@ -111,7 +135,7 @@ def unfinished(rows: Sequence[Row]) -> list[Block]:
     return [Table("By reason", columns, listed, numeric=[1])] if listed else []
 
 
-def _cross_tables(setups: list[Setup]) -> list[Block]:
+def _cross_tables(setups: list[Setup]) -> Iterator[Block]:
     attack_keys = naming.differing(setups, lambda key: key.startswith("attack."))
     rule_keys = naming.differing(setups, lambda key: key.startswith(_RULE_KEYS))
     attacks = [attack or "default" for attack in naming.split(setups, attack_keys)]
@@ -120,57 +144,41 @@ def _cross_tables(setups: list[Setup]) -> list[Block]:
         attack = naming.describe(setup.group.settings, attack_keys) or "default"
         grid[naming.name(setup, rule_keys)][attack] = setup
 
-    def table(
-        title: str,
-        grid: dict[str, dict[str, Setup]],
-        cell: Callable[[Setup], str],
-        worst: Callable[[list[Setup]], str],
-        caption: str,
-    ) -> Table:
-        rows = [
-            [
-                rule,
-                *(cell(row[attack]) if attack in row else units.MISSING for attack in attacks),
-                worst(list(row.values())),
-            ]
-            for rule, row in grid.items()
-        ]
+    def table(title: str, rules: Iterable[str], measure: str, sign: str, caption: str) -> Table:
+        rows = []
+        for rule in rules:
+            cells = {attack: setup.formatted(measure, sign=sign) for attack, setup in grid[rule].items()}
+            means = [mean for setup in grid[rule].values() if (mean := setup.mean(measure)) is not None]
+            worst = f"{100 * min(means):{sign}z.1f}" if means else units.MISSING
+            rows.append([rule, *(cells.get(attack, units.MISSING) for attack in attacks), worst])
         return Table(title, ["Rule", *attacks, "Worst mean"], rows, caption)
 
-    caption = "A dash was not run, or did not finish."
-    found: list[Block] = [table("Test accuracy, %", grid, _accuracy, _worst_accuracy, caption)]
+    yield table("Test accuracy, %", grid, ACCURACY, "", "A dash was not run, or did not finish.")
     if any(setup.has(GAP) and not setup.is_oracle for setup in setups):
         caption = (
             "Each run minus the oracle's run with the same seed, data, protection and number of attackers. "
             "The oracle averages the honest clients alone."
         )
-        rules = {rule: row for rule, row in grid.items() if not any(s.is_oracle for s in row.values())}
-        found.append(table("Paired gap to the oracle, points", rules, _gap, _worst_gap, caption))
+        rules = [rule for rule, row in grid.items() if not any(setup.is_oracle for setup in row.values())]
+        yield table("Paired gap to the oracle, points", rules, GAP, "+", caption)
     if setups[0].privacy:
         weakest = max(setups, key=lambda setup: setup.epsilon or 0)
-        found.append(Text(f"Differential privacy: {_privacy(weakest)}.", "aside"))
-    return found
+        yield Text(f"Differential privacy: {_privacy(weakest)}.", "aside")
 
 
-def _accuracy(setup: Setup) -> str:
-    return setup.formatted(ACCURACY)
+def _columns(setups: Sequence[Setup], titles: dict[str, str], show: Callable[[Setup, str], str]) -> Columns:
+    """A column for each measure in `titles` that any of the setups has."""
+    measures = [measure for measure in titles if any(setup.has(measure) for setup in setups)]
+    return {titles[measure]: [show(setup, measure) for setup in setups] for measure in measures}
 
 
-def _gap(setup: Setup) -> str:
-    return setup.formatted(GAP, sign="+")
+def _by_setup(title: str, setups: list[Setup], keys: list[str], columns: Columns, note: str) -> list[Table]:
+    rows = list(zip((naming.name(setup, keys) for setup in setups), *columns.values(), strict=True))
+    return [Table(title, ["Setup", *columns], rows, note)] if rows else []
 
 
-def _worst_accuracy(setups: list[Setup]) -> str:
-    return f"{100 * min(setup.accuracy.mean for setup in setups):.1f}"
-
-
-def _worst_gap(setups: list[Setup]) -> str:
-    gaps = [gap for setup in setups if (gap := setup.mean(GAP)) is not None]
-    return f"{100 * min(gaps):+z.1f}" if gaps else units.MISSING
-
-
-def _share(measure: str) -> Callable[[Setup], str]:
-    return lambda setup: units.percent(setup.mean(measure))
+def _whole(setup: Setup, measure: str) -> str:
+    return f"{setup.mean(measure):,.0f}" if setup.has(measure) else units.MISSING
 
 
 def _runs(setup: Setup) -> str:

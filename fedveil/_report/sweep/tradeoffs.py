@@ -1,7 +1,7 @@
 """Accuracy against ε, CPU time and bytes, each with its Pareto front."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fedveil._report import charts, units
@@ -13,7 +13,11 @@ from fedveil_bench.sweep.summaries import RULE
 _OWN_STYLES = 20
 """With more setups than this, the legend lists rules."""
 
-Cost = Callable[[Setup], float | None]
+# For each measure of cost: its name, its axis, and how a value of it is written.
+_COSTS = {
+    "cpu_seconds": ("CPU time", charts.axis("CPU seconds of a run, all parties"), units.seconds),
+    "bytes": ("bytes", charts.axis("bytes of a run, all links", tickformat="~s"), units.size),
+}
 
 
 def blocks(setups: Sequence[Setup]) -> list[Block]:
@@ -38,66 +42,44 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
     return front
 
 
-def _figures(setups: list[Setup], problem: str) -> list[Block]:
+def _figures(setups: list[Setup], problem: str) -> list[Figure]:
     suffix = f" ({problem})" if problem else ""
     # ε means something else at another δ or for another unit, so each has a figure of its own.
     guarantees = {setup.privacy.terms: setup.privacy.mechanism for setup in setups if setup.privacy}
-    return [
-        *(_against_epsilon(setups, terms, f" under {name}{suffix}") for terms, name in guarantees.items()),
-        _figure(
-            setups,
-            f"Accuracy against CPU time{suffix}",
-            lambda setup: setup.mean("cpu_seconds"),
-            charts.axis("CPU seconds of a run, all parties"),
-            units.seconds,
-        ),
-        _figure(
-            setups,
-            f"Accuracy against bytes{suffix}",
-            lambda setup: setup.mean("bytes"),
-            charts.axis("bytes of a run, all links", tickformat="~s"),
-            units.size,
-        ),
-    ]
+    figures = [_against_epsilon(setups, terms, name + suffix) for terms, name in guarantees.items()]
+    for measure, (name, xaxis, shown) in _COSTS.items():
+        costs = {setup: setup.mean(measure) for setup in setups}
+        figures.append(_figure(name + suffix, costs, xaxis, shown))
+    return figures
 
 
-def _against_epsilon(setups: list[Setup], terms: str, suffix: str) -> Figure:
-    def epsilon(setup: Setup) -> float | None:
-        return setup.epsilon if setup.privacy and setup.privacy.terms == terms else None
-
-    return _figure(
-        setups,
-        f"Accuracy against ε{suffix}",
-        epsilon,
-        charts.axis(f"ε {terms}"),
-        lambda value: f"ε = {units.number(value)} {terms}",
-        without_dp=max((s.accuracy.mean for s in setups if not s.privacy and not s.is_oracle), default=None),
-    )
+def _against_epsilon(setups: list[Setup], terms: str, mechanism: str) -> Figure:
+    costs = {s: s.epsilon if s.privacy and s.privacy.terms == terms else None for s in setups}
+    best = max((s.accuracy.mean for s in setups if not s.privacy and not s.is_oracle), default=None)
+    name, xaxis = f"ε under {mechanism}", charts.axis(f"ε {terms}")
+    return _figure(name, costs, xaxis, lambda value: f"ε = {units.number(value)} {terms}", without_dp=best)
 
 
 def _figure(
-    setups: list[Setup],
-    title: str,
-    cost: Cost,
+    cost_name: str,
+    costs: Mapping[Setup, float | None],
     xaxis: dict[str, Any],
     shown: Callable[[float | None], str],
     without_dp: float | None = None,
 ) -> Figure:
+    """A setup whose cost is None is not drawn, but keeps its style from figure to figure."""
+    setups = list(costs)
     keys = naming.differing(setups)
-    placed = [(value, setup) for setup in setups if (value := cost(setup)) is not None]
+    placed = {setup: cost for setup, cost in costs.items() if cost is not None}
     data = [_front(placed)]
     series = naming.split(setups, keys if len(setups) <= _OWN_STYLES else [RULE])
-    for index, (title_of_series, members) in enumerate(series.items()):
-        if here := [setup for setup in members if cost(setup) is not None]:
-            name = naming.name(here[0], keys) if len(members) == 1 else title_of_series or "setups"
-            data.append(
-                _series(index, name, here, cost, [(naming.name(s, keys), shown(cost(s))) for s in here])
-            )
+    for index, (title, members) in enumerate(series.items()):
+        if here := {setup: placed[setup] for setup in members if setup in placed}:
+            name = naming.name(members[0], keys) if len(members) == 1 else title or "setups"
+            data.append(_series(index, name, here, [(naming.name(s, keys), shown(here[s])) for s in here]))
     layout: dict[str, Any] = {
-        "xaxis": xaxis | _scale([value for value, _ in placed]),
-        "yaxis": charts.axis(
-            "test accuracy", tickformat=".1~%", range=_accuracy_range([s for _, s in placed], without_dp)
-        ),
+        "xaxis": xaxis | _scale(list(placed.values())),
+        "yaxis": charts.axis("test accuracy", tickformat=".1~%", range=_accuracy_range(placed, without_dp)),
         "legend": {"orientation": "v", "x": 1.02, "y": 1, "yref": "paper", "yanchor": "top"},
         "showlegend": True,
     }
@@ -106,11 +88,13 @@ def _figure(
         layout["shapes"] = [line | {"name": "best without DP", "showlegend": True}]
     scale = " The horizontal axis is logarithmic." if layout["xaxis"].get("type") == "log" else ""
     caption = f"Bars are 95% t-intervals.{scale}"
-    return Figure(title, data, layout, caption, height=max(380, 110 + 19 * len(data)))
+    return Figure(f"Accuracy against {cost_name}", data, layout, caption, max(380, 110 + 19 * len(data)))
 
 
-def _front(placed: list[tuple[float, Setup]]) -> dict[str, Any]:
-    front = pareto_front([(value, setup.accuracy.mean) for value, setup in placed if not setup.is_oracle])
+def _front(costs: dict[Setup, float]) -> dict[str, Any]:
+    front = pareto_front(
+        [(cost, setup.accuracy.mean) for setup, cost in costs.items() if not setup.is_oracle]
+    )
     return {
         "name": "Pareto front",
         "x": [cost for cost, _ in front],
@@ -122,15 +106,13 @@ def _front(placed: list[tuple[float, Setup]]) -> dict[str, Any]:
     }
 
 
-def _series(
-    index: int, name: str, setups: list[Setup], cost: Cost, hints: list[tuple[str, str]]
-) -> dict[str, Any]:
+def _series(index: int, name: str, costs: dict[Setup, float], hints: list[tuple[str, str]]) -> dict[str, Any]:
     marker = charts.marker(index, 11)
-    margins = [setup.accuracy.margin for setup in setups]
+    margins = [setup.accuracy.margin for setup in costs]
     return {
         "name": charts.label(name),
-        "x": list(map(cost, setups)),
-        "y": [setup.accuracy.mean for setup in setups],
+        "x": list(costs.values()),
+        "y": [setup.accuracy.mean for setup in costs],
         "mode": "markers",
         "marker": marker,
         "error_y": {"array": margins, "color": marker["color"], "thickness": 1, "width": 3},
@@ -146,7 +128,7 @@ def _scale(values: list[float]) -> dict[str, Any]:
     return {"rangemode": "tozero"}
 
 
-def _accuracy_range(setups: list[Setup], without_dp: float | None) -> list[float]:
+def _accuracy_range(setups: Iterable[Setup], without_dp: float | None) -> list[float]:
     """The axis covers the intervals, cut to between 0 and 1, as those from few runs reach far beyond."""
     ends = [s.accuracy.mean + sign * (s.accuracy.margin or 0) for s in setups for sign in (-1, 1)]
     ends += [] if without_dp is None else [without_dp]
