@@ -47,20 +47,17 @@ class KeyHistory:
             raise self._refusal("belongs to an earlier run", restorable=True)
         if run == at.run and scope.last_round < at.first_round:
             raise self._refusal(f"serves {rounds}, which this client is past", restorable=True)
-        if run != at.run:
-            self._move(_Position(run=run, first_round=scope.first_round, past_runs=self._all_runs()))
-        elif scope.first_round > at.first_round:
-            self._move(_Position(run=run, first_round=scope.first_round, past_runs=at.past_runs))
+        if run != at.run or scope.first_round > at.first_round:
+            self._move(run, scope.first_round)
 
     def end_run(self) -> None:
         if self._position.run is not None:
-            self._move(_Position(run=None, first_round=0, past_runs=self._all_runs()))
+            self._move(None, 0)
 
-    def _all_runs(self) -> list[str]:
+    def _move(self, run: str | None, first_round: int) -> None:
         at = self._position
-        return at.past_runs if at.run is None else [*at.past_runs, at.run]
-
-    def _move(self, position: _Position) -> None:
+        past_runs = at.past_runs if at.run is None or at.run == run else [*at.past_runs, at.run]
+        position = _Position(run=run, first_round=first_round, past_runs=past_runs)
         if self._path is not None:
             write_atomically(self._path, json.dumps({"format": FORMAT, **position.model_dump()}) + "\n")
         self._position = position

@@ -9,12 +9,12 @@ from typing import TypeVar
 import numpy as np
 from google.protobuf.message import Message
 
-from fedveil_client.dp import BudgetExhausted
+from fedveil_client.dp.ledger import BudgetExhausted
 from fedveil_client.key_history import KeyHistory
 from fedveil_client.training.local import Trainer
 from fedveil_core.arrays import Floats
 from fedveil_core.costs import CostMeter, Costs
-from fedveil_core.errors import FedveilError, InputError
+from fedveil_core.errors import FedveilError, InputError, as_input_error
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import Parameters
 from fedveil_crypto.ckks.scheme import Ckks, PublicKeys
@@ -78,10 +78,9 @@ class Client:
 
     def step(self) -> bool:
         """Ask for a task and do it; return whether the run goes on."""
+        largest_task = 4 * len(self.layout.positions) + _PUBLIC_KEY_BYTES
         try:
-            task = self._call(
-                "NextTask", self.hello, pb.Task, 4 * len(self.layout.positions) + _PUBLIC_KEY_BYTES
-            )
+            task = self._call("NextTask", self.hello, pb.Task, largest_task)
             if task.kind == pb.Task.EVICTED:
                 raise FedveilError(
                     "the server evicted this client, for a failed upload or unanswered challenges."
@@ -126,11 +125,8 @@ class Client:
 
         seed = self._call("Submit", upload, pb.Challenge).seed
         if upload.ciphertexts:
-            self._call(
-                "Respond",
-                pb.Answer(ticket=task.ticket, projections=answer_challenge(seed, update)),
-                pb.Nothing,
-            )
+            answer = pb.Answer(ticket=task.ticket, projections=answer_challenge(seed, update))
+            self._call("Respond", answer, pb.Nothing)
 
     def _update(self, task: pb.Task, model: Floats) -> Floats:
         if not 1 <= task.round <= self.rounds:
@@ -147,10 +143,8 @@ class Client:
         return self._latest[2]
 
     def _fill(self, upload: pb.Upload, update: Floats) -> None:
-        if update.shape != self.layout.positions.shape:
-            raise FedveilError(
-                f"the trainer gave an update of shape {update.shape}, not {self.layout.positions.shape}."
-            )
+        if update.shape != (expected := self.layout.positions.shape):
+            raise FedveilError(f"the trainer gave an update of shape {update.shape}, not {expected}.")
         if not (np.abs(update).max() <= LARGEST_NORM and np.linalg.norm(update) <= LARGEST_NORM):
             upload.declined = pb.Upload.OUT_OF_RANGE
         elif self.parameters is not None:
@@ -170,10 +164,8 @@ class Client:
             _log.warning(
                 "warning: the public key names no run, so an old one would pass. Upgrade the key holder."
             )
-        try:
+        with as_input_error("the key holder's public key cannot be used", Malformed, ending="."):
             self._ckks = Ckks(parameters, PublicKeys(public))
-        except Malformed as error:
-            raise InputError(f"the key holder's public key cannot be used: {error}.") from None
         self.hello.epoch, self._scope = task.epoch, scope
 
     def _call(self, method: str, request: Message, reply: type[M], limit: int = SMALL_BYTES) -> M:

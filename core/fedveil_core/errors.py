@@ -1,5 +1,8 @@
 """The errors that fedveil shows to a person, without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class FedveilError(Exception):
     """A run could not go on; the message names the cause."""
@@ -7,3 +10,12 @@ class FedveilError(Exception):
 
 class InputError(FedveilError, ValueError):
     """The config, an argument or a file is wrong; the message says what to change."""
+
+
+@contextmanager
+def as_input_error(problem: str, kind: type[Exception] = Exception, *, ending: str = "") -> Iterator[None]:
+    """Report an exception of this `kind` as an `InputError` that states `problem` and then the cause."""
+    try:
+        yield
+    except kind as error:
+        raise InputError(f"{problem}: {error}{ending}") from error

@@ -23,10 +23,9 @@ class Statistic:
     count: int = 0
 
     def fits(self, clients: int) -> bool:
-        limits = {"median": (0, 0), "trimmed-mean": (0, (clients - 1) // 2), "around-median": (1, clients)}
-        return (
-            clients > 0 and self.kind in limits and limits[self.kind][0] <= self.count <= limits[self.kind][1]
-        )
+        least = 1 if self.kind == "around-median" else 0
+        most = {"median": 0, "trimmed-mean": (clients - 1) // 2, "around-median": clients}
+        return clients > 0 and self.kind in most and least <= self.count <= most[self.kind]
 
     def __call__(self, values: Floats) -> Floats:
         """Reduce (clients, coordinates) to (coordinates,)."""

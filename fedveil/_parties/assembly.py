@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from threadpoolctl import threadpool_limits
 
-from fedveil_client.dp import PrivateTrainer
+from fedveil_client.dp.trainer import PrivateTrainer
 from fedveil_client.key_history import KeyHistory
 from fedveil_client.session import Client, Observe
 from fedveil_client.training.local import LocalTrainer, Trainer

@@ -16,8 +16,8 @@ from fedveil._parties.assembly import ClientBuilder, Federation
 from fedveil._run.run_folder import client_folder
 from fedveil._simulation.metrics import validity
 from fedveil_client.attacks.attacker import Attacker
-from fedveil_client.attacks.context import AttackContext
-from fedveil_client.dp import PrivateTrainer
+from fedveil_client.attacks.context import AttackContext, Toolkit
+from fedveil_client.dp.trainer import PrivateTrainer
 from fedveil_client.session import Client, Observe
 from fedveil_client.training.local import Trainer
 from fedveil_core.arrays import Floats
@@ -60,9 +60,7 @@ def simulated_client(
         context = AttackContext(
             name, builder.network, rows, billed_trainer, honest_updates, known, builder.state.parent
         )
-        attacker = Attacker(
-            config.attack, context, training=config.training, seed=config.seed, plugin_config=config
-        )
+        attacker = Attacker(config.attack, Toolkit(context, config.training, config.seed), config)
         trainer = _Within(unbilled, attacker)
     else:
         trainer = builder.trainer(rows)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.config import TrainingConfig
 from fedveil_core.config.dp import DpConfig
+from fedveil_core.config.schema import TrainingConfig
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
 from fedveil_core.privacy import PrivacyPlan

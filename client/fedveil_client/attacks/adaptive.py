@@ -35,9 +35,8 @@ class AdaptiveAttack:
         room = (self._length * np.median(np.linalg.norm(peers, axis=1))) ** 2 - generator @ generator
         cover = _unit(self._cover.update(model, round_number)[:split])
         harms = [_unit(trainer.update(model, round_number)[:split]) for trainer in self._harms]
-        blends = [
-            _unit(share * harm + (1 - share) * cover) for harm in harms for share in np.linspace(1, 0, 11)
-        ]
+        shares = np.linspace(1, 0, 11)
+        blends = [_unit(share * harm + (1 - share) * cover) for harm in harms for share in shares]
         candidates = [np.concatenate([np.sqrt(max(room, 0)) * blend, generator]) for blend in blends]
         passing = [candidates[i] for i in np.flatnonzero(self._evidence(model, peers, candidates) >= 0)]
         return max(passing, key=lambda update: self._loss(model + update), default=peers.mean(axis=0))
@@ -45,16 +44,14 @@ class AdaptiveAttack:
     def _evidence(self, model: Floats, peers: Floats, candidates: list[Floats]) -> Floats:
         """The attacker's copy of the error-plane tests of docs/reference/shields.md, for each candidate."""
         before = self._logits(model, self._validation)
-        changes = (
-            np.array([self._logits(model + u, self._validation) for u in (*peers, *candidates)]) - before
-        )
+        after = np.array([self._logits(model + update, self._validation) for update in (*peers, *candidates)])
         truth = np.eye(self._network.task.classes)[self._validation.y]
         errors = truth - softmax(before, axis=1)
         sharpening = (errors * before).sum(axis=1)
         overconfident = sharpening.sum() < -2 * np.linalg.norm(sharpening)
         evidence = []
         for direction in [errors, truth - 1 / truth.shape[1]] if overconfident else [errors]:
-            honest, own = np.split((changes * direction).sum(axis=2), [len(peers)])
+            honest, own = np.split(((after - before) * direction).sum(axis=2), [len(peers)])
             typical = np.median(honest.sum(axis=1))
             usual_harm = 3 * np.median(np.abs(honest.sum(axis=1) - typical)) - typical
             scale = np.linalg.norm(own, axis=1) + 1e-2

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedveil_client.training.local import LocalTrainer, Trainer
 from fedveil_core.arrays import Floats
-from fedveil_core.config import TrainingConfig
+from fedveil_core.config.schema import TrainingConfig
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
 

@@ -1,21 +1,16 @@
 """How one row's clip norm is shared between the predictor and the generator."""
 
 import math
-from typing import Protocol
+from collections.abc import Callable
 
 from fedveil_core.arrays import Floats, Ints
 
 _PREDICTOR_SHARE = 0.75
 """Of the squared norm. Clipping the two apart keeps a large generator gradient from slowing the predictor."""
 
-
-class ClippedGradients(Protocol):
-    """Sums the rows' gradients, each of norm at most `dp.clip` over both networks together.
-
-    A row whose gradient is not finite adds nothing.
-    """
-
-    def __call__(self, model: Floats, x: Floats, labels: Ints, targets: Ints) -> Floats: ...
+ClippedGradients = Callable[[Floats, Floats, Ints, Ints], Floats]
+"""Takes a model, rows, labels and target classes. Sums the rows' gradients, each of norm at most `dp.clip`
+over both networks together. A row whose gradient is not finite adds nothing."""
 
 
 def network_norms(*, clip: float, has_generator: bool) -> tuple[float, float]:

@@ -43,11 +43,8 @@ class Ledger:
         """The ε of the releases so far."""
         self._refresh()
         epsilon = self._plan.epsilon_of(sigmas=_sigmas(self._releases))
-        return (
-            min(epsilon, self._plan.epsilon)
-            if self._releases and self._within_plan(self._releases)
-            else epsilon
-        )
+        planned = self._releases and self._within_plan(self._releases)
+        return min(epsilon, self._plan.epsilon) if planned else epsilon
 
     def charge(self, round_number: int) -> float:
         """Put one more release on disk and return the σ that it must use, or raise `BudgetExhausted`."""

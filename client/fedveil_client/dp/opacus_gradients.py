@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from fedveil_client.dp.clipping import network_norms
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.errors import InputError
+from fedveil_core.errors import InputError, as_input_error
 from fedveil_core.models import Network
 
 _MOST_ROWS, _MOST_NUMBERS = 128, 2**24
@@ -31,16 +31,12 @@ class OpacusGradients:
         self._closeness = closeness
         self._norms = network_norms(clip=clip, has_generator=network.generator is not None)
         self._chunk = max(1, min(_MOST_ROWS, _MOST_NUMBERS // network.size))
-        try:
+        advice = '\nUse layers that it supports, with no in-place operations, or dp.mechanism = "update".'
+        with as_input_error("Opacus cannot compute this model's per-row gradients", ending=advice):
             self._hooks = GradSampleModule(network.predictor, loss_reduction="sum")
             if network.generator is not None:
                 GradSampleModule(network.generator, loss_reduction="sum")
             independent = self._rows_are_independent()
-        except Exception as error:
-            raise InputError(
-                f"Opacus cannot compute this model's per-row gradients: {error}\n"
-                'Use layers that it supports, with no in-place operations, or dp.mechanism = "update".'
-            ) from error
         if not independent:
             raise InputError(
                 "this model lets one row affect another's gradient, or keeps statistics of the rows, so "

@@ -59,9 +59,8 @@ class _ClippingNet(QuadraticNet):
         """Sum the clipped parameter gradients of the rows whose output gradients are `error`."""
         x, hidden, inner = self._x, self._hidden, self._z_gradient(error)
         # The floor keeps an error whose square underflows from hiding a huge activation.
-        norms = np.sqrt(
-            (_squares(inner) + 1e-30) * (_squares(x) + 1) + (_squares(error) + 1e-30) * (_squares(hidden) + 1)
-        )
+        first_layer = (_squares(inner) + 1e-30) * (_squares(x) + 1)
+        norms = np.sqrt(first_layer + (_squares(error) + 1e-30) * (_squares(hidden) + 1))
         finite = np.isfinite(norms)
         if not finite.all():
             x, hidden, inner, error, norms = (part[..., finite] for part in (x, hidden, inner, error, norms))

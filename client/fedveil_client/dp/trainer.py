@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,8 @@ from fedveil_client.dp.quadratic_gradients import QuadraticGradients
 from fedveil_client.training.local import LocalTrainer
 from fedveil_client.training.quadratic import is_quadratic
 from fedveil_core.arrays import Floats
-from fedveil_core.config import TrainingConfig
 from fedveil_core.config.dp import DpConfig
+from fedveil_core.config.schema import TrainingConfig
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
 from fedveil_core.privacy import PrivacyPlan
@@ -25,32 +24,26 @@ from fedveil_crypto.randomness import SecureRandom
 _log = logging.getLogger(__name__)
 
 
+@dataclass
 class PrivateTrainer:
     """A `Trainer` that follows `plan`, and raises `BudgetExhausted` rather than go beyond it.
 
     `ledger` is the file of its releases. `seed` gives the noise only under `dp.reproducible`.
     """
 
-    def __init__(
-        self,
-        network: Network,
-        rows: Rows,
-        settings: TrainingConfig,
-        dp: DpConfig,
-        *,
-        plan: PrivacyPlan,
-        seed: int,
-        name: str,
-        ledger: Path,
-    ) -> None:
-        self._dp, self._seed, self._name = dp, seed, name
-        self._ledger = Ledger(ledger, plan, name=name)
-        self._trainer: _NoisySteps | LocalTrainer
-        if plan.mechanism == "dp-sgd":
-            self._trainer = _NoisySteps(network, rows, settings, plan, dp.clip)
-        else:
-            # Its batches may be public: the bound holds for any two updates within the clip norm.
-            self._trainer = LocalTrainer(network, rows, settings, seed=seed, name=name)
+    network: Network
+    rows: Rows
+    settings: TrainingConfig
+    dp: DpConfig
+    _: KW_ONLY
+    plan: PrivacyPlan
+    seed: int
+    name: str
+    ledger: Path
+
+    def __post_init__(self) -> None:
+        self._ledger = Ledger(self.ledger, self.plan, name=self.name)
+        self._gradients = self._clipped_gradients() if self.plan.mechanism == "dp-sgd" else None
         self.overflowed = False
         """Whether the last update was noise alone, as training diverged. ε does not cover this."""
 
@@ -61,12 +54,39 @@ class PrivateTrainer:
 
     def update(self, model: Floats, round_number: int) -> Floats:
         sigma = self._ledger.charge(round_number)
-        key = repr((self._seed, "dp", self._name, round_number)).encode()
-        random = SecureRandom(key if self._dp.reproducible else None)
-        if isinstance(self._trainer, _NoisySteps):
-            return self._trainer.update(model, sigma=sigma, random=random)
-        update = self._trainer.update(model, round_number)
-        update, self.overflowed = noisy_update(update, clip=self._dp.clip, sigma=sigma, random=random)
+        key = repr((self.seed, "dp", self.name, round_number)).encode()
+        random = SecureRandom(key if self.dp.reproducible else None)
+        if self._gradients is not None:
+            return self._dp_sgd(self._gradients, model, sigma, random)
+        # Its batches may be public: the bound holds for any two updates within the clip norm.
+        trainer = LocalTrainer(self.network, self.rows, self.settings, seed=self.seed, name=self.name)
+        update = trainer.update(model, round_number)
+        update, self.overflowed = noisy_update(update, clip=self.dp.clip, sigma=sigma, random=random)
+        return update
+
+    def _clipped_gradients(self) -> ClippedGradients:
+        if is_quadratic(self.network):
+            return QuadraticGradients(self.network, clip=self.dp.clip, closeness=self.settings.closeness)
+        # Opacus takes seconds to import.
+        from fedveil_client.dp.opacus_gradients import OpacusGradients
+
+        return OpacusGradients(self.network, clip=self.dp.clip, closeness=self.settings.closeness)
+
+    def _dp_sgd(self, clipped: ClippedGradients, model: Floats, sigma: float, random: SecureRandom) -> Floats:
+        """Poisson batches, each row's gradient clipped, and noise on every sum."""
+        rows, classes, uses_torch = self.rows, self.network.task.classes, not is_quadratic(self.network)
+        # The expected batch size follows from the public row count. The drawn one is a secret.
+        rate = self.settings.learning_rate / (self.plan.sample_rate * max(len(rows), 1))
+        update = np.zeros(len(model))
+        with torch.random.fork_rng(devices=[], enabled=uses_torch):
+            for _ in range(self.plan.steps):
+                batch = rows.take(np.flatnonzero(random.uniform(len(rows)) < self.plan.sample_rate))
+                offsets = 1 + (random.uniform(len(batch)) * (classes - 1)).astype(np.int64)
+                if uses_torch:
+                    # Forked clients share torch's generator, and the server must not guess dropout masks.
+                    torch.manual_seed(int(random.uniform(1)[0] * 2**52))
+                total = clipped(model + update, batch.x, batch.y, (batch.y + offsets) % classes)
+                update -= rate * (total + sigma * self.dp.clip * random.normal(len(model)))
         return update
 
 
@@ -83,41 +103,3 @@ def noisy_update(update: Floats, *, clip: float, sigma: float, random: SecureRan
         _log.info("training diverged, so this update is noise alone; lower training.learning_rate")
         return noise, True
     return update * (clip / max(norm, clip)) + noise, False
-
-
-class _NoisySteps:
-    """DP-SGD: Poisson batches, each row's gradient clipped, and noise on every sum."""
-
-    def __init__(
-        self, network: Network, rows: Rows, settings: TrainingConfig, plan: PrivacyPlan, clip: float
-    ) -> None:
-        self._plan, self._rows, self._clip, self._classes = plan, rows, clip, network.task.classes
-        # The expected batch size follows from the public row count. The drawn one is a secret.
-        self._rate = settings.learning_rate / (plan.sample_rate * max(len(rows), 1))
-        self._closed_form = is_quadratic(network)
-        self._gradients: ClippedGradients
-        if self._closed_form:
-            self._gradients = QuadraticGradients(network, clip=clip, closeness=settings.closeness)
-        else:
-            # Opacus takes seconds to import.
-            from fedveil_client.dp.opacus_gradients import OpacusGradients
-
-            self._gradients = OpacusGradients(network, clip=clip, closeness=settings.closeness)
-
-    def update(self, model: Floats, *, sigma: float, random: SecureRandom) -> Floats:
-        update = np.zeros(len(model))
-        for _ in range(self._plan.steps):
-            batch = self._rows.take(np.flatnonzero(random.uniform(len(self._rows)) < self._plan.sample_rate))
-            offsets = 1 + (random.uniform(len(batch)) * (self._classes - 1)).astype(np.int64)
-            with nullcontext() if self._closed_form else _reseeded_torch(random):
-                total = self._gradients(model + update, batch.x, batch.y, (batch.y + offsets) % self._classes)
-            update -= self._rate * (total + sigma * self._clip * random.normal(len(model)))
-        return update
-
-
-@contextmanager
-def _reseeded_torch(random: SecureRandom) -> Iterator[None]:
-    """Forked clients share torch's generator, and dropout masks that the server can guess are no secret."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(int(random.uniform(1)[0] * 2**52))
-        yield

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.config import TrainingConfig
+from fedveil_core.config.schema import TrainingConfig
 from fedveil_core.models import Network
 from fedveil_core.models.dense import Quadratic
 
@@ -18,6 +18,9 @@ Batch = tuple[Floats, Ints, Ints]
 
 Slope = Callable[[float], float]
 """The derivative of a loss with respect to the mean cross-entropy of which it is a function."""
+
+Slopes = tuple[Slope | None, Slope | None]
+"""Those of the predictor's loss and of the generator's validity loss. None means plain cross-entropy."""
 
 
 def is_quadratic(network: Network) -> bool:
@@ -30,15 +33,10 @@ def is_quadratic(network: Network) -> bool:
 
 
 def train_quadratic(
-    network: Network,
-    model: Floats,
-    batches: Iterable[Batch],
-    settings: TrainingConfig,
-    *,
-    predictor_slope: Slope | None,
-    validity_slope: Slope | None,
+    network: Network, model: Floats, batches: Iterable[Batch], settings: TrainingConfig, slopes: Slopes
 ) -> Floats:
-    """Return the update after one clipped step on each batch. No slope means plain cross-entropy."""
+    """Return the update after one clipped step on each batch."""
+    predictor_slope, validity_slope = slopes
     start = model.astype(np.float32)
     vector = start.copy()
     one_hot = np.eye(network.task.classes, dtype=np.float32)
@@ -74,14 +72,10 @@ class QuadraticNet:
     """
 
     def __init__(self, vector: Floats, sizes: list[int]) -> None:
-        first, hidden, _, outputs = sizes
         self._vector = vector
-        self._first, self._first_bias = (
-            vector[:first].reshape(hidden, -1),
-            vector[first : first + hidden, None],
-        )
-        self._second = vector[first + hidden : -outputs].reshape(outputs, hidden)
-        self._second_bias = vector[-outputs:, None]
+        first, first_bias, second, second_bias = np.split(vector, np.cumsum(sizes[:-1]))
+        self._first, self._first_bias = first.reshape(len(first_bias), -1), first_bias[:, None]
+        self._second, self._second_bias = second.reshape(len(second_bias), -1), second_bias[:, None]
 
     def forward(self, x: Floats) -> Floats:
         self._x, self._s = x, self._derivative(x)

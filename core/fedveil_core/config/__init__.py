@@ -2,28 +2,6 @@
 
 from fedveil_core.config.loading import build_config, dump_config, flatten, parse_settings, read_toml
 from fedveil_core.config.needs import Needs
-from fedveil_core.config.schema import (
-    AggregationConfig,
-    AttackConfig,
-    Config,
-    EncryptionConfig,
-    ModelConfig,
-    NetworkConfig,
-    TrainingConfig,
-)
+from fedveil_core.config.schema import Config
 
-__all__ = [
-    "AggregationConfig",
-    "AttackConfig",
-    "Config",
-    "EncryptionConfig",
-    "ModelConfig",
-    "Needs",
-    "NetworkConfig",
-    "TrainingConfig",
-    "build_config",
-    "dump_config",
-    "flatten",
-    "parse_settings",
-    "read_toml",
-]
+__all__ = ["Config", "Needs", "build_config", "dump_config", "flatten", "parse_settings", "read_toml"]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from fedveil_core.errors import InputError
+from fedveil_core.errors import InputError, as_input_error
 
 
 def is_reference(name: str) -> bool:
@@ -19,10 +19,8 @@ def load_plugin(reference: str, key: str) -> Callable[..., Any]:
     module_name, attribute = reference.split(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    try:
+    with as_input_error(f'{key} = "{reference}": cannot import {module_name}'):
         module = importlib.import_module(module_name)
-    except Exception as error:
-        raise InputError(f'{key} = "{reference}": cannot import {module_name}: {error}') from error
     found = getattr(module, attribute, None)
     if not callable(found):
         raise InputError(f'{key} = "{reference}": {module_name} has no function or class "{attribute}".')

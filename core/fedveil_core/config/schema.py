@@ -11,32 +11,11 @@ from fedveil_core.config.dp import DpConfig
 from fedveil_core.config.needs import Needs
 from fedveil_core.config.section import Section, one_of
 
-RULES = (
-    "fbs",
-    "fbs-paper",
-    "bulyan",
-    "bulyan-trimmed",
-    "fedavg",
-    "median",
-    "trimmed-mean",
-    "krum",
-    "multi-krum",
-    "rfa",
-    "oracle",
-)
-ATTACKS = (
-    "none",
-    "label-flip",
-    "inverted-loss",
-    "noise",
-    "inverted-gradient",
-    "scale",
-    "alie",
-    "ipm",
-    "backdoor",
-    "generator",
-    "adaptive",
-)
+_CLASSIC_RULES = ("fedavg", "median", "trimmed-mean", "krum", "multi-krum", "rfa")
+RULES = ("fbs", "fbs-paper", "bulyan", "bulyan-trimmed", *_CLASSIC_RULES, "oracle")
+
+_FBS_PAPER_ATTACKS = ("label-flip", "inverted-loss", "noise", "inverted-gradient")
+ATTACKS = ("none", *_FBS_PAPER_ATTACKS, "scale", "alie", "ipm", "backdoor", "generator", "adaptive")
 
 
 class ModelConfig(Section):
@@ -177,11 +156,9 @@ class Config(Section):
     def needs(self, declared: Needs) -> Needs:
         """What the run needs: what its rule `declared`, as the keys under [planes] and [model] change it."""
         generator = self.model.generator
-        changes = {
-            "planes": declared.planes or self.planes.record,
-            "disclosure": self.planes.disclosure or declared.disclosure,
-            "generator": declared.generator or self.model.name == "quadratic"
-            if generator is None
-            else generator,
-        }
+        if generator is None:
+            generator = declared.generator or self.model.name == "quadratic"
+        planes = declared.planes or self.planes.record
+        disclosure = self.planes.disclosure or declared.disclosure
+        changes = {"planes": planes, "disclosure": disclosure, "generator": generator}
         return declared.model_copy(update=changes)

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import nn
 
-from fedveil_core.config import ModelConfig
 from fedveil_core.config.plugins import load_plugin
+from fedveil_core.config.schema import ModelConfig
 from fedveil_core.data.rows import Task
-from fedveil_core.errors import InputError
+from fedveil_core.errors import InputError, as_input_error
 from fedveil_core.models.cnn import groupnorm_cnn
-from fedveil_core.models.dense import Quadratic, mlp
+from fedveil_core.models.dense import Quadratic
 from fedveil_core.models.network import Network
 
 
@@ -31,10 +31,8 @@ def training_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(name)
-    missing = (device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()) or (
-        device.type == "mps" and not torch.backends.mps.is_available()
-    )
-    if missing:
+    no_cuda = device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()
+    if no_cuda or (device.type == "mps" and not torch.backends.mps.is_available()):
         raise InputError(f'device = "{name}": torch finds no such device here. Use "auto" or "cpu".')
     return device
 
@@ -44,20 +42,18 @@ def _predictor(model: ModelConfig, task: Task) -> nn.Module:
     if name == "quadratic":
         return Quadratic(features, model.hidden, task.classes)
     if name == "mlp":
-        return mlp(features, model.hidden, task.classes)
+        first, second = nn.Linear(features, model.hidden), nn.Linear(model.hidden, task.classes)
+        return nn.Sequential(nn.Flatten(), first, nn.ReLU(), second)
     if name == "groupnorm-cnn":
         if len(task.input_shape) != 3:
             raise InputError(
                 'model.name = "groupnorm-cnn" needs images: use digits, mnist or cifar10 with '
                 'data.features = "raw", or model.name = "mlp".'
             )
-        channels, height, width = task.input_shape
-        return groupnorm_cnn(channels, height, width, task.classes)
+        return groupnorm_cnn(task.input_shape[0], task.classes)
     factory = load_plugin(name, "model.name")
-    try:
+    with as_input_error(f'model.name = "{name}": factory(input_shape, classes) failed'):
         module = factory(task.input_shape, task.classes)
-    except Exception as error:
-        raise InputError(f'model.name = "{name}": factory(input_shape, classes) failed: {error}') from error
     if not isinstance(module, nn.Module) or not any(p.requires_grad for p in module.parameters()):
         raise InputError(f'model.name = "{name}" must return a torch.nn.Module with trainable parameters.')
     return module
@@ -76,9 +72,7 @@ def _refuse_running_statistics(predictor: nn.Module, name: str) -> None:
 @torch.no_grad()
 def _check_output(predictor: nn.Module, task: Task, name: str) -> None:
     batch = (2, *task.input_shape)
-    try:
+    with as_input_error(f'model.name = "{name}" fails on a batch of shape {batch}'):
         shape = tuple(predictor.eval()(torch.zeros(batch)).shape)
-    except Exception as error:
-        raise InputError(f'model.name = "{name}" fails on a batch of shape {batch}: {error}') from error
     if shape != (2, task.classes):
         raise InputError(f'model.name = "{name}" must give logits of shape {(2, task.classes)}, not {shape}.')

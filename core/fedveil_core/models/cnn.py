@@ -11,7 +11,7 @@ _FINE, _COARSE = 8, 4
 """Orientations: many for the edges of brightness, and fewer for colour and for edges of edges."""
 
 
-def groupnorm_cnn(channels: int, height: int, width: int, classes: int) -> nn.Module:
+def groupnorm_cnn(channels: int, classes: int) -> nn.Module:
     """Fixed edge filters, then a small tanh network trained from scratch, for images of any size.
 
     DP noise lands on every trained parameter, so the early layers, which would only learn edges, are

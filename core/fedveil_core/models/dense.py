@@ -1,4 +1,4 @@
-"""Models for flat rows."""
+"""The quadratic model, which is also every model's counterfactual generator."""
 
 from torch import Tensor, nn
 
@@ -14,7 +14,3 @@ class Quadratic(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         z = self.first(x.flatten(1))
         return self.second(z.addcmul(z, z, value=0.25))
-
-
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))

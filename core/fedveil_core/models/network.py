@@ -40,9 +40,8 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def load_vector(self, vector: Floats) -> None:
-        for parameter, part in zip(
-            self._exchanged, self.tensor(vector).split(self.tensor_sizes), strict=True
-        ):
+        parts = self.tensor(vector).split(self.tensor_sizes)
+        for parameter, part in zip(self._exchanged, parts, strict=True):
             parameter.copy_(part.view_as(parameter))
 
     def shift(self, x: Tensor, targets: Tensor) -> Tensor:

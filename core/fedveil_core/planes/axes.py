@@ -15,7 +15,8 @@ class PlaneAxes:
         self.x = rows.x.reshape(len(rows), -1).astype(np.float64)
         self.labels = rows.y
         self.targets = counterfactual_targets(rows.y, classes)
-        self.reduction = RowReduction(rows.y, classes, None)
+        self._truth = np.eye(classes)[rows.y]
+        toward = None
         if generator:
             centred = self.x - self.x.mean(axis=0)
             self.components = _principal_pair(centred)
@@ -23,17 +24,13 @@ class PlaneAxes:
             centres = np.zeros((classes, 2))
             for label in np.unique(rows.y):
                 centres[label] = self.positions[rows.y == label].mean(axis=0)
-            self.reduction = RowReduction(
-                rows.y, classes, np.where(centres[self.targets] >= centres[rows.y], 1.0, -1.0)
-            )
+            toward = np.where(centres[self.targets] >= centres[rows.y], 1.0, -1.0)
+        self.reduction = RowReduction(rows.y, classes, toward)
 
     def row_readouts(self) -> list[Readout]:
         """Each logit, then each coordinate of the counterfactuals: what `reduce_rows` takes."""
-        count = len(self.labels)
-        readouts = [
-            Readout("predictor", np.tile(unit, (count, 1)), np.zeros(count))
-            for unit in np.eye(self.reduction.classes)
-        ]
+        count, units = len(self.labels), np.eye(self.reduction.classes)
+        readouts = [Readout("predictor", np.tile(unit, (count, 1)), np.zeros(count)) for unit in units]
         if self.reduction.toward is not None:
             readouts += [
                 Readout("generator", np.tile(component, (count, 1)), position)
@@ -53,12 +50,9 @@ class PlaneAxes:
         For each error axis it is the mean change, from the model `reference`, in the true class's margin.
         """
         count = len(self.labels)
-        truth = np.eye(self.reduction.classes)[self.labels]
-        margin = truth - softmax(np.where(truth > 0, -np.inf, reference.logits))
-        readouts = [
-            Readout.change("predictor", share[:, None] * margin, reference)
-            for share in self.reduction.error_shares()
-        ]
+        margin = self._truth - softmax(np.where(self._truth > 0, -np.inf, reference.logits))
+        shares = self.reduction.error_shares()
+        readouts = [Readout.change("predictor", share[:, None] * margin, reference) for share in shares]
         if self.reduction.toward is not None:
             readouts += [
                 Readout("generator", np.outer(signs, component) / count, np.zeros(count))
@@ -69,11 +63,10 @@ class PlaneAxes:
     def sketched_points(self, sums: Floats, reference: Outputs) -> Floats:
         """Turn (clients, sketches) sums into points. The counterfactual point is exact. Softmax is no
         polynomial, so the error point is an estimate: as if every row's margin had changed by the mean."""
-        truth = np.eye(self.reduction.classes)[self.labels]
         points = sums.copy()
         for axis, share in enumerate(self.reduction.error_shares()):
-            moved = softmax(reference.logits + sums[:, axis, None, None] * truth)
-            points[:, axis] = (1 - (moved * truth).sum(axis=2)) @ share
+            moved = softmax(reference.logits + sums[:, axis, None, None] * self._truth)
+            points[:, axis] = (1 - (moved * self._truth).sum(axis=2)) @ share
         return points
 
 

@@ -45,9 +45,8 @@ def reduce_rows(values: Floats, reduction: RowReduction) -> tuple[Floats, Floats
     rule's readouts), and the embedding that `sliced_wasserstein` compares, which the server never gets.
     """
     probabilities = softmax(values[: reduction.classes].T)
-    numbers = [
-        reduction.error_shares() @ (1 - probabilities[np.arange(len(reduction.labels)), reduction.labels])
-    ]
+    errors = 1 - probabilities[np.arange(len(reduction.labels)), reduction.labels]
+    numbers = [reduction.error_shares() @ errors]
     embedding = None
     if reduction.toward is not None:
         positions = values[reduction.classes : reduction.plane_readouts]

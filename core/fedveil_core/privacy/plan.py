@@ -103,13 +103,12 @@ def _calibrated_sigma(unit: PrivacyPlan, shape: Floats, dp: DpConfig) -> float:
     assert dp.epsilon is not None
     least = MIN_SIGMA / float(shape[0])
     exposure = unit.sample_rate * math.sqrt(unit.steps * float(np.sum(shape**-2)))
-    sigma = calibrate(
-        lambda sigma: unit.epsilon_of(sigmas=sigma * shape),
-        target_epsilon=dp.epsilon,
-        first_guess=4 * exposure / dp.epsilon + 0.5 / float(shape[0]),
-        least_sigma=least,
-        most_sigma=MAX_SIGMA,
-    )
+    guess = 4 * exposure / dp.epsilon + 0.5 / float(shape[0])
+
+    def epsilon_at(sigma: float) -> float:
+        return unit.epsilon_of(sigmas=sigma * shape)
+
+    sigma = calibrate(epsilon_at, target=dp.epsilon, guess=guess, least=least, most=MAX_SIGMA)
     if sigma is None:
         raise InputError(
             f"dp.epsilon = {dp.epsilon:g} at dp.delta = {dp.delta:g} would take a σ above {MAX_SIGMA:g}. "

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedveil_core.config import ModelConfig, Needs
+from fedveil_core.config import Needs
+from fedveil_core.config.schema import ModelConfig
 
 _WIDEST_BLOCK = 32
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from fedveil_core.arrays import Floats
-from fedveil_core.config import NetworkConfig
+from fedveil_core.config.schema import NetworkConfig
 from fedveil_core.errors import FedveilError
 from fedveil_crypto.ckks.wire import seal_mismatch
 from fedveil_crypto.protocol.admission import Ciphertexts

@@ -3,7 +3,7 @@ import pytest
 
 from fedveil_bench.networks import initial_network
 from fedveil_client.attacks.attacker import Attacker
-from fedveil_client.attacks.context import AttackContext
+from fedveil_client.attacks.context import AttackContext, Toolkit
 from fedveil_client.attacks.kinds import BACKDOOR_CLASS, NEEDS_HONEST_UPDATES, plant_trigger
 from fedveil_client.training.local import LocalTrainer
 from fedveil_core.config import build_config
@@ -40,9 +40,7 @@ class Stage:
 
         self.honest = LocalTrainer(self.network, self.rows, config.training, seed=0, name="a")
         context = AttackContext("a", self.network, self.rows, make_trainer, honest_updates, blobs(1), memory)
-        self.attacker = Attacker(
-            config.attack, context, training=config.training, seed=0, plugin_config=config
-        )
+        self.attacker = Attacker(config.attack, Toolkit(context, config.training, 0), config)
 
     def after(self, trainer, rounds=8):
         model = self.model

@@ -11,7 +11,8 @@ import pytest
 from scipy import stats
 
 from fedveil_bench.networks import initial_network
-from fedveil_client.dp import BudgetExhausted, PrivateTrainer
+from fedveil_client.dp.ledger import BudgetExhausted
+from fedveil_client.dp.trainer import PrivateTrainer
 from fedveil_client.training.local import LocalTrainer
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows, Task

@@ -45,7 +45,7 @@ def test_calibration_does_not_overshoot_where_epsilon_jumps():
     def jumpy(sigma):
         return 0.0 if sigma >= 7 else 50 + math.sin(100 * sigma)
 
-    sigma = calibrate(jumpy, target_epsilon=1.0, first_guess=1.0, least_sigma=1e-6, most_sigma=1e12)
+    sigma = calibrate(jumpy, target=1.0, guess=1.0, least=1e-6, most=1e12)
     assert 7 <= sigma < 7.01
 
 

@@ -124,6 +124,4 @@ class Reconstructor:
                 self._network, clip=self._setup.dp.clip, closeness=training.closeness
             )
             return -training.learning_rate * clipped(model, *batch)
-        return train_quadratic(
-            self._network, model, [batch], training, predictor_slope=None, validity_slope=None
-        )
+        return train_quadratic(self._network, model, [batch], training, slopes=(None, None))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fedveil_bench.audit.views import Mixture, View
-from fedveil_client.dp import PrivateTrainer
+from fedveil_client.dp.trainer import PrivateTrainer
 from fedveil_client.training.local import LocalTrainer, Trainer
 from fedveil_core.arrays import Floats
 from fedveil_core.seeds import seeded

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.config import EncryptionConfig
+from fedveil_core.config.schema import EncryptionConfig
 from fedveil_core.costs import CostMeter, Costs
 from fedveil_core.errors import FedveilError
 from fedveil_core.parallel.local import usable_cores
