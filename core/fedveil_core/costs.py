@@ -74,8 +74,7 @@ def billed_clock() -> float:
 
 
 def _simulator() -> CostMeter:
-    meter: CostMeter = _running.__dict__.setdefault("simulator", CostMeter())
-    return meter
+    return _running.__dict__.setdefault("simulator", CostMeter())
 
 
 def peak_memory() -> int:

@@ -19,3 +19,12 @@ def as_input_error(problem: str, kind: type[Exception] = Exception, *, ending: s
         yield
     except kind as error:
         raise InputError(f"{problem}: {error}{ending}") from error
+
+
+@contextmanager
+def optional_import(need: str, package: str) -> Iterator[None]:
+    """Report a failed import as an `InputError` that states the `need` and how to install `package`."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{need} ({error}). Install it with: pip install {package}") from error

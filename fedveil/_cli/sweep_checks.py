@@ -8,7 +8,7 @@ from fedveil_core.config import Config
 from fedveil_core.config.data import DataConfig
 from fedveil_core.data.rows import Task
 from fedveil_core.data.scenario import load_scenario
-from fedveil_core.data.sources import is_embedded, source_files
+from fedveil_core.data.sources import EMBEDDED, source_files
 from fedveil_core.errors import InputError
 from fedveil_server.rules import needs_of
 
@@ -48,4 +48,4 @@ def _loads_quickly(data: DataConfig) -> bool:
         return False
     if data.path:
         return sum(file.size for file in source_files(data.name, Path(data.path))) <= _QUICK_BYTES
-    return is_embedded(data) or data.name == "table"
+    return data.name in EMBEDDED or data.name == "table"

@@ -68,8 +68,8 @@ def counterfactual_examples(
     moved = np.abs(after - before) / np.where(spread > 0, spread, 1)
     return [
         {
-            "from": scenario.class_names[test.y[row]],
-            "to": scenario.class_names[targets[row]],
+            "from": scenario.encoder.class_names[test.y[row]],
+            "to": scenario.encoder.class_names[targets[row]],
             "valid": bool(reached[row]),
             "changes": [
                 {

@@ -27,27 +27,23 @@ class QuadraticGradients:
         hidden = self._sizes[1]
         self._chunk = max(64, _MOST_NUMBERS // max(hidden, self._sizes[0] // hidden))
 
-    def __call__(self, model: Floats, x: Floats, labels: Ints, targets: Ints) -> Floats:
-        total = np.zeros(len(model))
-        with np.errstate(all="ignore"):
-            weights = model.astype(np.float32)
-            for at in range(0, len(x), self._chunk):
-                chunk = slice(at, at + self._chunk)
-                self._add(total, weights, x[chunk], labels[chunk], targets[chunk])
+    @np.errstate(all="ignore")
+    def __call__(self, model: Floats, rows: Floats, labels: Ints, targets: Ints) -> Floats:
+        total, weights, split = np.zeros(len(model)), model.astype(np.float32), self._split
+        predictor = _ClippingNet(weights[:split], self._sizes[:4])
+        generator = _ClippingNet(weights[split:], self._sizes[4:]) if self._has_generator else None
+        for at in range(0, len(rows), self._chunk):
+            chunk = slice(at, at + self._chunk)
+            x = as_columns(rows[chunk])
+            error = softmax(predictor.forward(x), axis=0) - self._one_hot.take(labels[chunk], axis=1)
+            total[:split] += predictor.clipped_sum(error, self._norms[0])
+            if generator is not None:
+                wanted = self._one_hot.take(targets[chunk], axis=1)
+                shift = generator.forward(np.concatenate([x, wanted]))
+                error = predictor.input_gradient(softmax(predictor.forward(x + shift), axis=0) - wanted)
+                error += np.sign(shift) * np.float32(self._closeness / len(x))
+                total[split:] += generator.clipped_sum(error, self._norms[1])
         return total
-
-    def _add(self, total: Floats, weights: Floats, rows: Floats, labels: Ints, targets: Ints) -> None:
-        x = as_columns(rows)
-        predictor = _ClippingNet(weights[: self._split], self._sizes[:4])
-        error = softmax(predictor.forward(x), axis=0) - self._one_hot.take(labels, axis=1)
-        total[: self._split] += predictor.clipped_sum(error, self._norms[0])
-        if self._has_generator:
-            wanted = self._one_hot.take(targets, axis=1)
-            generator = _ClippingNet(weights[self._split :], self._sizes[4:])
-            shift = generator.forward(np.concatenate([x, wanted]))
-            error = predictor.input_gradient(softmax(predictor.forward(x + shift), axis=0) - wanted)
-            error += np.sign(shift) * np.float32(self._closeness / len(x))
-            total[self._split :] += generator.clipped_sum(error, self._norms[1])
 
 
 class _ClippingNet(QuadraticNet):

@@ -40,10 +40,9 @@ def train_quadratic(
     start = model.astype(np.float32)
     vector = start.copy()
     one_hot = np.eye(network.task.classes, dtype=np.float32)
-    predictor = QuadraticNet(vector[: network.predictor_size], network.tensor_sizes[:4])
-    generator = None
-    if network.generator is not None:
-        generator = QuadraticNet(vector[network.predictor_size :], network.tensor_sizes[4:])
+    split, sizes = network.predictor_size, network.tensor_sizes
+    predictor = QuadraticNet(vector[:split], sizes[:4])
+    generator = None if network.generator is None else QuadraticNet(vector[split:], sizes[4:])
 
     # A diverged model gives a non-finite update, which the server drops; torch does not warn either.
     with np.errstate(all="ignore"):

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 
 from fedveil_core.config.schema import Config
 from fedveil_core.config.section import Section, nearest
-from fedveil_core.errors import InputError
+from fedveil_core.errors import InputError, as_input_error
 from fedveil_core.storage.files import reading, require_format
 from fedveil_core.storage.text import decode_text
 
@@ -89,10 +89,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     """Read a TOML file in any encoding that an editor on Windows may have saved it in."""
     with reading(path):
         text, _ = decode_text(path.read_bytes(), path)
-    try:
+    with as_input_error(f"{path} is not valid TOML", tomllib.TOMLDecodeError, ending="."):
         return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
 
 
 def find_toml(source: str | os.PathLike[str], presets: Path) -> Path:

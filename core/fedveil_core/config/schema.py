@@ -4,7 +4,7 @@ import math
 import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from fedveil_core.config.data import DataConfig
 from fedveil_core.config.dp import DpConfig
@@ -33,21 +33,18 @@ class TrainingConfig(Section):
     server_momentum: float = Field(default=0.0, ge=0, lt=1)
 
 
+def _private_scheduler(address: str | None) -> str | None:
+    if address is None or re.fullmatch(r"tls://.+|tcp://(127\.0\.0\.1|localhost|\[::1\]):\d+", address):
+        return address
+    raise ValueError("workers get the validation rows, so it must be tls://HOST:PORT or tcp://127.0.0.1:PORT")
+
+
 class EncryptionConfig(Section):
     scheme: Annotated[str, one_of("ckks", "none")] = "ckks"
     min_cohort: float = Field(default=2.0, ge=1)
     rotate_every: int = Field(default=50, ge=1)
     workers: int | None = Field(default=None, ge=0, le=256)
-    scheduler: str | None = None
-
-    @field_validator("scheduler")
-    @classmethod
-    def _is_private(cls, address: str | None) -> str | None:
-        if address is None or re.fullmatch(r"tls://.+|tcp://(127\.0\.0\.1|localhost|\[::1\]):\d+", address):
-            return address
-        raise ValueError(
-            "workers get the validation rows, so it must be tls://HOST:PORT or tcp://127.0.0.1:PORT"
-        )
+    scheduler: Annotated[str | None, AfterValidator(_private_scheduler)] = None
 
 
 class AggregationConfig(Section):

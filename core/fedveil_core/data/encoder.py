@@ -126,17 +126,9 @@ class Encoder:
         return [list(row) for row in zip(*cells, strict=True)]
 
     def to_bytes(self) -> bytes:
-        """A safetensors file whose `description` is JSON text."""
-        description = {
-            "format": FORMAT,
-            "label": self.label,
-            "class_names": self.class_names,
-            "schema": [asdict(column) for column in self.schema],
-            "image_shape": self.image_shape,
-            "backbone": self.backbone and asdict(self.backbone),
-            "dialect": asdict(self.dialect),
-        }
-        arrays = {name: array for name, array in asdict(self.feature_map).items() if array is not None}
+        """A safetensors file of the feature map, whose `description` holds the other fields as JSON text."""
+        description = {"format": FORMAT, **asdict(self)}
+        arrays = {name: array for name, array in description.pop("feature_map").items() if array is not None}
         arrays["description"] = np.frombuffer(json.dumps(description).encode(), np.uint8)
         return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
 

@@ -10,6 +10,7 @@ from fedveil_core.arrays import Floats
 from fedveil_core.data.rows import INPUT_LIMIT
 
 _BLOCK_CELLS = 1 << 20
+_INDICATOR_SCALE = 0.5
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,17 @@ class FeatureMap:
         return flat * self.scale + self.centre
 
 
-def standardise_columns(values: Floats) -> FeatureMap:
-    return FeatureMap(values.mean(axis=0, dtype=np.float64), _spread(values, axis=0))
+def standardise_columns(values: Floats, indicators: list[bool]) -> FeatureMap:
+    # By its own spread a rare category's indicator would be clipped, and would outweigh the numbers.
+    scale = np.where(indicators, _INDICATOR_SCALE, _spread(values, axis=0))
+    return FeatureMap(values.mean(axis=0, dtype=np.float64), scale)
 
 
 def standardise_channels(images: NDArray[np.uint8]) -> FeatureMap:
     """One mean and spread for each colour channel, which keeps an image an image."""
     pixels = images[0, 0].size
-    return FeatureMap(
-        np.repeat(images.mean(axis=(0, 2, 3)), pixels), np.repeat(_spread(images, axis=(0, 2, 3)), pixels)
-    )
+    centre, scale = images.mean(axis=(0, 2, 3)), _spread(images, axis=(0, 2, 3))
+    return FeatureMap(np.repeat(centre, pixels), np.repeat(scale, pixels))
 
 
 def principal_components(values: NDArray[Any], components: int, *, scale: Floats | None = None) -> FeatureMap:

@@ -25,21 +25,16 @@ class Regions(Protocol):
         """Return how far each row lies from the region of `client`; smaller is more typical."""
 
 
-@dataclass(frozen=True)
 class Clusters:
     """Client k has the k-th centre of each class; a class with few distinct rows has fewer centres."""
 
-    centres: dict[int, Floats]
-
-    @classmethod
-    def fit(cls, rows: Rows, clients: int, rng: np.random.Generator) -> "Clusters":
-        centres = {}
+    def __init__(self, rows: Rows, clients: int, rng: np.random.Generator) -> None:
+        self.centres: dict[int, Floats] = {}
         for label in np.unique(rows.y):
             sample = rows.x[np.flatnonzero(rows.y == label)[: max(_KMEANS_SAMPLE, 4 * clients)]]
             count = min(clients, len({row.tobytes() for row in sample.round(3) + 0.0}))
             kmeans = KMeans(count, n_init=1, max_iter=30, random_state=int(rng.integers(2**32)))
-            centres[int(label)] = rng.permutation(kmeans.fit(sample).cluster_centers_)
-        return cls(centres)
+            self.centres[int(label)] = rng.permutation(kmeans.fit(sample).cluster_centers_)
 
     def owners(self, rows: Rows) -> Ints:
         owners = np.zeros(len(rows), np.int64)

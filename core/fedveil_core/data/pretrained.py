@@ -5,8 +5,8 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats
-from fedveil_core.errors import InputError
+from fedveil_core.errors import InputError, optional_import
 from fedveil_core.storage.cache import cache_folder
 from fedveil_core.storage.files import reading, write_atomically, writing
 
@@ -25,6 +25,8 @@ Images = NDArray[np.uint8]
 
 _BATCH, _SHARD = 32, 512
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "model.safetensors.index.json"]
+_NEED = "pretrained features need the transformers package"
 
 
 def extract_features(images: Images, *, model: str, pixels: int) -> Floats:
@@ -49,9 +51,8 @@ def extract_features(images: Images, *, model: str, pixels: int) -> Floats:
         embed = _load(files, model, pixels)
         for start in range(0, len(missing), _SHARD):
             shard = missing[start : start + _SHARD]
-            features = np.concatenate(
-                [embed(images[shard[at : at + _BATCH]]) for at in range(0, len(shard), _BATCH)]
-            )
+            batches = [shard[at : at + _BATCH] for at in range(0, len(shard), _BATCH)]
+            features = np.concatenate([embed(images[batch]) for batch in batches])
             _write_shard(cache, [keys[at] for at in shard], features)
             known.update(zip((keys[at] for at in shard), features, strict=True))
             if len(missing) > _SHARD:
@@ -61,17 +62,15 @@ def extract_features(images: Images, *, model: str, pixels: int) -> Floats:
 
 def _model_folder(model: str) -> Path:
     """The local folder itself, or the hub's copy, which is downloaded only if it is not here yet."""
-    folder = Path(model).expanduser()
+    folder, setting = Path(model).expanduser(), f'data.pretrained = "{model}"'
     if not folder.is_dir():
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
-            raise InputError(
-                f'data.pretrained = "{model}" is neither a folder nor a hub name, such as owner/model.'
-            )
+            raise InputError(f"{setting} is neither a folder nor a hub name, such as owner/model.")
         folder = _download(model)
     if not _is_complete(folder):
         raise InputError(
-            f'data.pretrained = "{model}" must hold config.json and weights as .safetensors. Other formats '
-            "can run code when loaded; convert them with save_pretrained()."
+            f"{setting} must hold config.json and weights as .safetensors. Other formats can run code when "
+            "loaded; convert them with save_pretrained()."
         )
     return folder
 
@@ -81,21 +80,15 @@ def _is_complete(folder: Path) -> bool:
 
 
 def _download(model: str) -> Path:
-    with _optional_dependency():
+    with optional_import(_NEED, "transformers"):
         from huggingface_hub import snapshot_download
 
-    patterns = [
-        "config.json",
-        "preprocessor_config.json",
-        "model*.safetensors",
-        "model.safetensors.index.json",
-    ]
     with suppress(OSError):
-        folder = Path(snapshot_download(model, allow_patterns=patterns, local_files_only=True))
+        folder = Path(snapshot_download(model, allow_patterns=_FILES, local_files_only=True))
         if _is_complete(folder):
             return folder
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        return Path(snapshot_download(model, allow_patterns=_FILES))
     except Exception as error:
         raise InputError(
             f'data.pretrained = "{model}" is not a folder, and the Hugging Face hub did not give it: '
@@ -115,15 +108,13 @@ def _features_folder(files: Path, pixels: int) -> Path:
 def _read_cache(cache: Path, wanted: set[bytes]) -> dict[bytes, Floats]:
     known: dict[bytes, Floats] = {}
     for path in sorted(cache.glob("*.safetensors")):
-        try:
-            content = path.read_bytes()
-        except OSError:
-            continue
         # A shard is named after its content. A damaged one is passed over, and its images are computed again.
-        if hashlib.sha256(content).hexdigest() == path.stem:
-            shard = safetensors.numpy.load(content)
-            pairs = zip(map(bytes, shard["keys"]), shard["features"], strict=True)
-            known.update((key, row.copy()) for key, row in pairs if key in wanted)
+        with suppress(OSError):
+            content = path.read_bytes()
+            if hashlib.sha256(content).hexdigest() == path.stem:
+                shard = safetensors.numpy.load(content)
+                pairs = zip(map(bytes, shard["keys"]), shard["features"], strict=True)
+                known.update((key, row.copy()) for key, row in pairs if key in wanted)
     return known
 
 
@@ -139,32 +130,28 @@ def _write_shard(cache: Path, keys: list[bytes], features: Floats) -> None:
 def _load(files: Path, model: str, pixels: int) -> Callable[[Images], Floats]:
     import torch
 
-    with _optional_dependency():
+    with optional_import(_NEED, "transformers"):
         from transformers import AutoModel
         from transformers.utils import logging
 
     logging.disable_progress_bar()
     logging.set_verbosity_error()
+    safely = {"use_safetensors": True, "trust_remote_code": False}
+    setting = f'data.pretrained = "{model}"'
     try:
         network, report = AutoModel.from_pretrained(
-            files,
-            use_safetensors=True,
-            trust_remote_code=False,
-            dtype=torch.float32,
-            output_loading_info=True,
+            files, dtype=torch.float32, output_loading_info=True, **safely
         )
         preprocessor = files / "preprocessor_config.json"
         statistics = _IMAGENET | (json.loads(preprocessor.read_bytes()) if preprocessor.exists() else {})
         mean, spread = (torch.tensor(statistics[key]).view(-1, 1, 1) for key in _IMAGENET)
     except Exception as error:
-        raise InputError(f'data.pretrained = "{model}" cannot be loaded: {_first_line(error)}') from error
+        raise InputError(f"{setting} cannot be loaded: {_first_line(error)}") from error
     network.eval()
     # What a checkpoint lacks is filled at random. A classifier's often lacks the pooler, so do without.
     absent = sorted(report["missing_keys"])
     if lacking := [name for name in absent if "pooler" not in name and "num_batches_tracked" not in name]:
-        raise InputError(
-            f'data.pretrained = "{model}" has no weights for {lacking[0]}. Choose another model.'
-        )
+        raise InputError(f"{setting} has no weights for {lacking[0]}. Choose another model.")
     pooled = not any("pooler" in name for name in absent)
     takes = inspect.signature(network.forward).parameters
     options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
@@ -177,7 +164,7 @@ def _load(files: Path, model: str, pixels: int) -> Callable[[Images], Floats]:
             return _summary(output, pooled).flatten(1).contiguous().numpy()
         except Exception as error:
             raise InputError(
-                f'data.pretrained = "{model}" fails at data.pixels = {pixels}: {_first_line(error)}\n'
+                f"{setting} fails at data.pixels = {pixels}: {_first_line(error)}\n"
                 "Choose an image model, and a size that it accepts."
             ) from error
 
@@ -190,17 +177,6 @@ def _summary(output: Any, pooled: bool) -> Any:
         return output["pooler_output"]
     states = output["last_hidden_state"]
     return states[:, 0] if states.ndim == 3 else states.mean(dim=(2, 3))
-
-
-@contextmanager
-def _optional_dependency() -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise InputError(
-            f"pretrained features need the transformers package ({error}). "
-            "Install it with: pip install transformers"
-        ) from error
 
 
 def _first_line(error: Exception) -> str:

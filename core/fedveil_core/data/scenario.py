@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import threadpool_limits
 
 from fedveil_core.arrays import Ints
 from fedveil_core.config import Config
@@ -33,8 +33,6 @@ class Scenario:
     """
 
     task: Task
-    class_names: list[str]
-    feature_names: list[str]
     clients: dict[str, Rows]
     validation: Rows
     test: Rows
@@ -77,18 +75,15 @@ def _build(dataset: Dataset, data: DataConfig, seed: int, names: tuple[str, ...]
     # From here on, rows are numbered by their position in `used`.
     used = np.concatenate([split.validation, split.train, split.test])
     labels = dataset.labels[used]
-    validation, train, test = np.split(
-        np.arange(len(used)), np.cumsum([len(split.validation), len(split.train)])
-    )
+    ends = np.cumsum([len(split.validation), len(split.train)])
+    validation, train, test = np.split(np.arange(len(used)), ends)
 
-    notes = list(dataset.notes)
-    encoder, values = fit_encoder(dataset, data, used, validation, notes)
+    encoder, values, notes = fit_encoder(dataset, data, used, validation)
     points = Rows(_coordinates(data, encoder, values, validation), labels)
     regions = _regions(data, points.take(train), honest, len(dataset.class_names), seed)
     if data.uncovered_client:
         _uncover(regions.owners(points) == 0, labels, validation, train)
-        notes = list(dataset.notes)
-        encoder, values = fit_encoder(dataset, data, used, validation, notes)
+        encoder, values, notes = fit_encoder(dataset, data, used, validation)
     shares = partition.share_training_rows(regions, points.take(train), honest)
     test_shares = partition.share_test_rows(regions, points.take(test), honest)
     del points
@@ -100,8 +95,6 @@ def _build(dataset: Dataset, data: DataConfig, seed: int, names: tuple[str, ...]
     )
     return Scenario(
         task=encoder.task,
-        class_names=encoder.class_names,
-        feature_names=encoder.feature_names,
         clients=dict(zip(names, map(train_rows.take, shares), strict=True)),
         validation=validation_rows,
         test=test_rows,
@@ -133,13 +126,8 @@ def _regions(data: DataConfig, train: Rows, clients: int, classes: int, seed: in
     if data.name == "synthetic":
         return partition.Sectors(clients)
     # With threads, k-means sums in an order that varies, and starts OpenMP, which does not survive a fork.
-    with _thread_pools().limit(limits=1):
-        return partition.Clusters.fit(train, clients, rng)
-
-
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
+    with threadpool_limits(1):
+        return partition.Clusters(train, clients, rng)
 
 
 def _uncover(inside: NDArray[np.bool_], labels: Ints, validation: Ints, train: Ints) -> None:

@@ -22,14 +22,15 @@ from fedveil_core.errors import InputError
 from fedveil_core.storage.cache import Stamp, stamp
 from fedveil_core.storage.files import reading
 
-_EMBEDDED = {"breast-cancer": breast_cancer, "digits": digits, "synthetic": synthetic}
+EMBEDDED = {"breast-cancer": breast_cancer, "digits": digits, "synthetic": synthetic}
+"""The data sets that come with the installed packages, and so need no file."""
 
 
 def load_dataset(data: DataConfig) -> Dataset:
     """Return the data set that `data` names, downloading it if need be."""
     _check_keys(data)
-    if data.name in _EMBEDDED:
-        return _EMBEDDED[data.name]()
+    if data.name in EMBEDDED:
+        return EMBEDDED[data.name]()
     path = fetch(data.name) if data.path is None else Path(os.path.expanduser(data.path))
     if not os.path.exists(path):
         raise InputError(f'data.path = "{data.path}": there is no file or folder {path.absolute()}.')
@@ -65,11 +66,6 @@ def local_copies(folder: Path) -> dict[str, Path]:
     return copies
 
 
-def is_embedded(data: DataConfig) -> bool:
-    """Whether the data set comes with the installed packages, and so needs no file."""
-    return data.name in _EMBEDDED
-
-
 def dialect_of(data: DataConfig) -> Dialect:
     return Dialect(data.decimal, data.encoding, data.sheet)
 
@@ -85,7 +81,7 @@ def _check_keys(data: DataConfig) -> None:
             )
         return
     unused = {
-        "path": data.path and data.name in _EMBEDDED,
+        "path": data.path and data.name in EMBEDDED,
         "label": data.label and name_key(data.label) != name_key(LABEL if data.name == "diabetes" else ""),
         "ignore": data.ignore,
         "categorical": data.categorical,

@@ -20,8 +20,7 @@ def build_network(model: ModelConfig, task: Task, *, seed: int, generator: bool)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         predictor = _predictor(model, task)
-        _refuse_running_statistics(predictor, model.name)
-        _check_output(predictor, task, model.name)
+        _check_predictor(predictor, task, model.name)
         shifts = Quadratic(features + task.classes, model.hidden, features) if generator else None
     return Network(task, predictor, shifts)
 
@@ -59,7 +58,8 @@ def _predictor(model: ModelConfig, task: Task) -> nn.Module:
     return module
 
 
-def _refuse_running_statistics(predictor: nn.Module, name: str) -> None:
+@torch.no_grad()
+def _check_predictor(predictor: nn.Module, task: Task, name: str) -> None:
     # Opacus's validator passes frozen and affine=False BatchNorm, which still learn from private rows.
     for path, layer in predictor.named_modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(layer, "track_running_stats", False):
@@ -67,10 +67,6 @@ def _refuse_running_statistics(predictor: nn.Module, name: str) -> None:
                 f'model.name = "{name}": layer "{path}" is a {type(layer).__name__}, whose statistics mix '
                 "private rows and are neither aggregated nor protected. Replace it with torch.nn.GroupNorm."
             )
-
-
-@torch.no_grad()
-def _check_output(predictor: nn.Module, task: Task, name: str) -> None:
     batch = (2, *task.input_shape)
     with as_input_error(f'model.name = "{name}" fails on a batch of shape {batch}'):
         shape = tuple(predictor.eval()(torch.zeros(batch)).shape)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 
-from fedveil_core.errors import FedveilError, InputError
+from fedveil_core.errors import FedveilError, optional_import
 
 
 class ClusterLost(FedveilError):
@@ -34,10 +34,6 @@ def open_executor(
         from fedveil_core.parallel.workers import LocalExecutor
 
         return LocalExecutor(workers, initializer)
-    try:
+    with optional_import("a cluster needs Dask", "'dask[distributed]'"):
         from fedveil_core.parallel.cluster import ClusterExecutor
-    except ImportError as error:
-        raise InputError(
-            f"a cluster needs Dask ({error}). Install it with: pip install 'dask[distributed]'"
-        ) from error
     return ClusterExecutor(scheduler, initializer, files or {})

@@ -32,6 +32,8 @@ _CLOSING_SECONDS = 3
 _SILENT, _EMPTY = "its scheduler has not answered", "it has had no worker"
 _DISCONNECTED = "its scheduler has stopped, or dropped the tasks"
 _RESUME = "Once it is back, a sweep or a deployed server continues with the same command."
+_TCP_ADVICE = "Check that it runs, and give the address that `dask scheduler` printed."
+_TLS_ADVICE = "Check that it runs there, and the certificates under distributed.comm.tls in Dask's config."
 
 _log = logging.getLogger(__name__)
 
@@ -144,14 +146,9 @@ def _connect(address: str, timeout: float, stack: ExitStack) -> Client:
     try:
         Client.__init__(client, address, timeout=timeout, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
-        advice = (
-            "Check that it runs there, and the certificates under distributed.comm.tls in Dask's config."
-            if address.startswith("tls://")
-            else "Check that it runs, and give the address that `dask scheduler` printed."
-        )
-        raise InputError(
-            f'cannot reach a Dask scheduler at "{address}": {error}\n{advice} {_RESUME}'
-        ) from error
+        advice = _TLS_ADVICE if address.startswith("tls://") else _TCP_ADVICE
+        problem = f'cannot reach a Dask scheduler at "{address}": {error}'
+        raise InputError(f"{problem}\n{advice} {_RESUME}") from error
     return client
 
 

@@ -80,10 +80,8 @@ def _tightened(
     if delta <= 0:
         return bound
 
-    pmfs = [
-        DensePLDPmf(spacing, round(loss.values[0] / spacing), loss.masses.astype(kind), 0, True)
-        for loss in losses
-    ]
+    grids = [(round(loss.values[0] / spacing), loss.masses.astype(kind)) for loss in losses]
+    pmfs = [DensePLDPmf(spacing, lowest, masses, 0, True) for lowest, masses in grids]
     tail = _TAIL * delta / (len(pmfs) + 32)
     one_step_of_each_round = _compose(pmfs, rounds, tail / steps, unit)
     total = _compose([one_step_of_each_round], np.array([steps]), tail, unit)

@@ -102,10 +102,8 @@ def _discretise(outputs: Floats, losses: Floats, shift: float | Floats, rate: fl
         raised = (within - np.exp(np.log(without) + losses[..., :-1])) / -np.expm1(-np.diff(losses))
         raised = np.maximum(np.fmin(raised, within), 0)
         raised_without = np.minimum(np.exp(np.log(raised) - losses[..., 1:]), without)
-    return (
-        Loss(losses, _to_edges(within, raised)),
-        Loss(-losses[..., ::-1], _to_edges(without, raised_without)[..., ::-1]),
-    )
+    reverse = Loss(-losses[..., ::-1], _to_edges(without, raised_without)[..., ::-1])
+    return Loss(losses, _to_edges(within, raised)), reverse
 
 
 def _normal_mass(edges: Floats) -> Floats:

@@ -6,11 +6,11 @@ import os
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
-from fedveil_core.errors import FedveilError, InputError
+from fedveil_core.errors import FedveilError, InputError, as_input_error
 
 
 @contextmanager
@@ -56,8 +56,7 @@ def write_atomically(path: Path, content: bytes | str, *, secret: bool = False) 
                 os.chmod(temporary, 0o644)
             os.replace(temporary, path)
         finally:
-            with suppress(FileNotFoundError):
-                os.unlink(temporary)
+            Path(temporary).unlink(missing_ok=True)
 
 
 def append_record(path: Path, record: Mapping[str, Any]) -> None:
@@ -96,10 +95,8 @@ def require_format(found: object, newest: int, what: str | Path) -> None:
 
 
 def _parse(text: bytes, where: str) -> dict[str, Any]:
-    try:
+    with as_input_error(f"{where} is damaged", ValueError, ending="."):
         value = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{where} is damaged: {error}.") from error
     if not isinstance(value, dict):
         raise InputError(f"{where} is damaged: it is not a JSON object.")
     return value

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedveil_core.data.dataset import Dataset
-from fedveil_core.errors import FedveilError, InputError
+from fedveil_core.errors import FedveilError, InputError, as_input_error
 from fedveil_core.storage.cache import Stamp, cache_folder
 from fedveil_core.storage.files import reading, write_atomically
 
@@ -65,18 +65,12 @@ def read_cifar(source: Path, files: Sequence[Stamp]) -> Dataset:
         try:
             arrays = _load(cached) or _decode(source, members, cached)
         except (tarfile.TarError, gzip.BadGzipFile, EOFError, lzma.LZMAError, zlib.error) as error:
-            cause = str(error).splitlines()[0]
-            raise InputError(
-                f"{source} is damaged, or is not a tar archive ({cause}). Download it again."
-            ) from error
-    training = int(arrays["training"][0])
-    return Dataset(
-        arrays["images"],
-        arrays["labels"].astype(np.int64),
-        CLASSES,
-        test_start=training if 0 < training < len(arrays["labels"]) else None,
-        notes=(_LOSSY,) if arrays["lossy"][0] else (),
-    )
+            problem = f"{source} is damaged, or is not a tar archive ({str(error).splitlines()[0]})"
+            raise InputError(f"{problem}. Download it again.") from error
+    labels, training = arrays["labels"].astype(np.int64), int(arrays["training"][0])
+    test_start = training if 0 < training < len(labels) else None
+    notes = (_LOSSY,) if arrays["lossy"][0] else ()
+    return Dataset(arrays["images"], labels, CLASSES, test_start=test_start, notes=notes)
 
 
 def _unpack(path: Path) -> Iterator[tuple[str, bytes]]:
@@ -100,10 +94,9 @@ def _decode(source: Path, members: Iterator[tuple[str, bytes]], cached: Path) ->
     lossy = False
     for name, content in members:
         if batch := _BATCH.fullmatch(name):
-            try:
+            problem = f"{source}: {batch[1]} is damaged"
+            with as_input_error(problem, ValueError, ending=". Download it again."):
                 batches[batch[1]] = _binary_batch(content) if batch[2] else _python_batch(content)
-            except ValueError as error:
-                raise InputError(f"{source}: {batch[1]} is damaged: {error}. Download it again.") from error
         elif image := _IMAGE.fullmatch(name):
             if image[2].lower() not in CLASSES:
                 raise InputError(f'{source}: "{image[2]}" is not a class of CIFAR-10: {", ".join(CLASSES)}.')
@@ -123,12 +116,8 @@ def _decode(source: Path, members: Iterator[tuple[str, bytes]], cached: Path) ->
         training = sum(not is_test for is_test, _, _ in keys)
     else:
         raise _not_cifar(source)
-    arrays = {
-        "images": images,
-        "labels": labels,
-        "training": np.array([training]),
-        "lossy": np.array([lossy]),
-    }
+    metadata = {"training": np.array([training]), "lossy": np.array([lossy])}
+    arrays = {"images": images, "labels": labels, **metadata}
     if not batches:
         # A cache that cannot be written only costs time.
         with suppress(OSError, FedveilError):

@@ -19,9 +19,8 @@ def breast_cancer() -> Dataset:
 @functools.cache
 def digits() -> Dataset:
     source = datasets.load_digits()
-    return Dataset(
-        source.images[:, None].astype(np.uint8), source.target.astype(np.int64), list("0123456789")
-    )
+    images = source.images[:, None].astype(np.uint8)
+    return Dataset(images, source.target.astype(np.int64), list("0123456789"))
 
 
 @functools.cache

@@ -20,9 +20,8 @@ def find_mnist(folder: Path) -> list[Path]:
     """Return images then labels, for each split that is present, the training split first."""
     if not folder.is_dir():
         raise InputError(f"data.path = {folder} is a file. For mnist, give the folder that holds its files.")
-    present = [
-        path for place in (folder, folder / "raw") for path in sorted(place.glob("*ubyte*")) if path.is_file()
-    ]
+    places = (folder, folder / "raw")
+    present = [path for place in places for path in sorted(place.glob("*ubyte*")) if path.is_file()]
     found = []
     for split in ("train", "t10k"):
         names = [f"{split}-images-idx3-ubyte", f"{split}-labels-idx1-ubyte"]
@@ -52,15 +51,11 @@ def read_mnist(files: Sequence[Path]) -> Dataset:
             raise InputError(f"the images in {image_file} and in {files[0]} differ in size.")
         if y.max() > 9:
             raise InputError(f"{label_file} is not MNIST's: it has the label {y.max()}, and digits end at 9.")
-    both = len(images) == 2
+    pixels, digits = np.concatenate(images)[:, None], np.concatenate(labels).astype(np.int64)
+    if len(images) == 2:
+        return Dataset(pixels, digits, list("0123456789"), test_start=len(images[0]))
     note = f"MNIST was read from {files[0].name} alone; all rows come from its {len(x):,} images."
-    return Dataset(
-        np.concatenate(images)[:, None],
-        np.concatenate(labels).astype(np.int64),
-        list("0123456789"),
-        test_start=len(images[0]) if both else None,
-        notes=() if both else (note,),
-    )
+    return Dataset(pixels, digits, list("0123456789"), notes=(note,))
 
 
 def _read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:

@@ -43,9 +43,8 @@ def find_classes(table: Table, label: str) -> list[str]:
             f"{table.path}: a label needs 2 to {MAX_CLASSES} classes, and column {quoted(cells.name)} has "
             f"{len(counts):,}: {listed(list(counts)) or 'it is empty'}. Check data.label."
         )
-    return (
-        sorted(counts, key=int) if all(re.fullmatch(r"-?\d{1,18}", name) for name in counts) else list(counts)
-    )
+    integers = all(re.fullmatch(r"-?\d{1,18}", name) for name in counts)
+    return sorted(counts, key=int) if integers else list(counts)
 
 
 def read_labels(table: Table, label: str, class_names: Sequence[str], notes: list[str]) -> tuple[Ints, Ints]:
@@ -80,9 +79,7 @@ def fit_columns(table: Table, rows: Ints, data: DataConfig, notes: list[str]) ->
         if cells not in unused
     ]
     # Sorted, so that the order of a file's columns does not change the model.
-    columns = sorted(
-        (column for column in fitted if column), key=lambda column: (name_key(column.name), column.name)
-    )
+    columns = sorted(filter(None, fitted), key=lambda column: (name_key(column.name), column.name))
     if not columns:
         raise InputError(" ".join([f"{table.path} has no column to learn from, beside the label.", *notes]))
     return tuple(columns)

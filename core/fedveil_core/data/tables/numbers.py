@@ -67,9 +67,8 @@ def _parse_plain(texts: NDArray[Any]) -> tuple[NDArray[Any], ...]:
     marks = np.where(position < 0, "", np.where(pointed == texts, ".", ","))
     ambiguous = (position > 0) & (position == np.strings.str_len(texts) - 4)
     ambiguous &= (np.abs(values) >= 1) & (np.abs(values) < 1000)
-    ambiguous[ambiguous] = np.strings.isdigit(
-        np.strings.replace(np.strings.lstrip(pointed[ambiguous], "-"), ".", "")
-    )
+    digits = np.strings.replace(np.strings.lstrip(pointed[ambiguous], "-"), ".", "")
+    ambiguous[ambiguous] = np.strings.isdigit(digits)
     return values, np.isnan(values), marks, ambiguous
 
 
@@ -86,16 +85,14 @@ def _parse_one(text: str) -> tuple[float, bool, str, bool]:
         text, factor = text[1:], -1.0 if text[0] == "-" else 1.0
     elif text.endswith("-"):
         text, factor = text[:-1], -1.0
-    percent = text.endswith("%")
+    divisor = 100 if text.endswith("%") else 1
     text = text.removesuffix("%").strip()
 
     readings = {}
     for mark, form in _FORMS.items():
         if (found := form.fullmatch(text)) and (found[1] or found[2]):
             whole = re.sub(r"\D", "", found[1])
-            readings[mark] = (
-                factor * float(f"{whole}.{found[2] or 0}{found[3] or ''}") / (100 if percent else 1)
-            )
+            readings[mark] = factor * float(f"{whole}.{found[2] or 0}{found[3] or ''}") / divisor
     if not readings:
         return np.nan, False, "", False
     if len(readings) == 1:

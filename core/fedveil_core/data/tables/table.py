@@ -42,9 +42,8 @@ class Cells:
         for code, count in zip(*np.unique(self.codes[rows], return_counts=True), strict=True):
             if shown := spelling(self.texts[code]):
                 spellings[category_key(shown)][shown] += int(count)
-        return Counter(
-            {max(sorted(seen), key=seen.__getitem__): seen.total() for _, seen in sorted(spellings.items())}
-        )
+        in_order = [spellings[key] for key in sorted(spellings)]
+        return Counter({max(sorted(seen), key=seen.__getitem__): seen.total() for seen in in_order})
 
     def positions(self, categories: Sequence[str], rows: Ints) -> Ints:
         """Where each of `rows` stands in `categories`: −1 for an empty cell, −2 for another category."""
