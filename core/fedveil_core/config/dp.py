@@ -21,7 +21,7 @@ class DpConfig(Section):
     reproducible: bool = False
 
     @model_validator(mode="after")
-    def _asks_for_one_computable_amount_of_noise(self) -> Self:
+    def _asks_for_one_amount_of_noise(self) -> Self:
         given = [f"dp.{key}" for key in ("epsilon", "sigma") if getattr(self, key) is not None]
         if self.mechanism == "none" and given:
             raise ValueError(
@@ -33,6 +33,10 @@ class DpConfig(Section):
                 f'dp.mechanism = "{self.mechanism}" takes {"only " if given else ""}one of dp.epsilon and '
                 "dp.sigma: give dp.epsilon to have the noise calibrated, or dp.sigma to be told its ε."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_computed(self) -> Self:
         # Below these, rounding would matter to the accountant, to clipping or to the sampler.
         floors = {"epsilon": 1e-6, "sigma": MIN_SIGMA, "delta": 1e-100, "clip": 1e-9, "sample_rate": 1e-9}
         for key, floor in floors.items():

@@ -1,6 +1,6 @@
 """The stratified split into training, validation and test rows."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ _TEST_SHARE = 0.2
 _FEWEST_CAPPED_TEST_ROWS = 2000
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """Disjoint row numbers, each set in random order."""
 
     train: Ints
@@ -56,7 +55,7 @@ def split_rows(dataset: Dataset, data: DataConfig, seed: int) -> Split:
 
 def _cross_validate(plain: Split, labels: Ints, data: DataConfig, seed: int) -> Split:
     """Deal the rows of the plain split into folds, class by class, so that each is a test row once."""
-    rows = seeded(seed, "folds").permutation(np.concatenate([plain.train, plain.validation, plain.test]))
+    rows = seeded(seed, "folds").permutation(np.concatenate(plain))
     rows = rows[np.argsort(labels[rows], kind="stable")]
     held_out = np.arange(len(rows)) % data.folds == data.fold
     if len(rows) < data.folds or len(plain.validation) >= np.sum(~held_out):

@@ -29,10 +29,8 @@ def find_mnist(folder: Path) -> list[Path]:
         patterns = [name.replace("-idx", "[-.]idx") + r"(\.gz)?" for name in names]
         pair = [next((path for path in present if re.fullmatch(p, path.name)), None) for p in patterns]
         if pair.count(None) == 1:
-            lacking = pair.index(None)
-            raise InputError(
-                f"{folder} has {names[1 - lacking]} but not {names[lacking]}. Add it, gzipped or not."
-            )
+            lacking, other = names if pair[0] is None else names[::-1]
+            raise InputError(f"{folder} has {other} but not {lacking}. Add it, gzipped or not.")
         found += [path for path in pair if path]
     if not found:
         raise InputError(

@@ -71,10 +71,8 @@ class Table:
         found = self._by_key.get(name_key(name), [])
         if len(found) > 1:
             found = [cells for cells in found if cells.name == name] or found
-        if len(found) > 1:
-            raise InputError(
-                f"{self.path} has {len(found)} columns named {quoted(name)}. Rename all but one."
-            )
+        if (count := len(found)) > 1:
+            raise InputError(f"{self.path} has {count} columns named {quoted(name)}. Rename all but one.")
         if not found:
             close = difflib.get_close_matches(name_key(name), self._by_key, n=1)
             hint = f" The nearest is {quoted(self._by_key[close[0]][0].name)}." if close else ""
