@@ -136,11 +136,11 @@ def _load(files: Path, model: str, pixels: int) -> Callable[[Images], Floats]:
 
     logging.disable_progress_bar()
     logging.set_verbosity_error()
-    safely = {"use_safetensors": True, "trust_remote_code": False}
+    safe_loading: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False}
     setting = f'data.pretrained = "{model}"'
     try:
         network, report = AutoModel.from_pretrained(
-            files, dtype=torch.float32, output_loading_info=True, **safely
+            files, dtype=torch.float32, output_loading_info=True, **safe_loading
         )
         preprocessor = files / "preprocessor_config.json"
         statistics = _IMAGENET | (json.loads(preprocessor.read_bytes()) if preprocessor.exists() else {})
