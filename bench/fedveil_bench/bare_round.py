@@ -62,9 +62,8 @@ class BareRound:
         submissions = {}
         for name, update, upload in zip(self._names, updates, uploads, strict=False):
             seed = os.urandom(32)
-            submissions[name] = Submission(
-                upload, list(upload.ciphertexts), seed=seed, projections=answer_challenge(seed, update)
-            )
+            answer = answer_challenge(seed, update)
+            submissions[name] = Submission(upload, list(upload.ciphertexts), seed=seed, projections=answer)
         return self._backend.admit(submissions, None)
 
     def close(self) -> None:

@@ -29,5 +29,5 @@ class Experiment(Protocol):
     ) -> dict[str, Any]:
         """Run `config` in the new or empty `folder`, without a report, and return the summary.
 
-        A `scenario` replaces the config's data. It and a `watcher` need `transport = "inprocess"`.
+        A `scenario` replaces the config's data. It and an `observer` need `transport = "inprocess"`.
         """

@@ -7,17 +7,16 @@ import functools
 import os
 import pkgutil
 import statistics
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
 import numpy as np
 
 from fedveil_bench.bare_round import BareRound
+from fedveil_bench.speed.measuring import timed
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config, build_config
 from fedveil_core.costs import CostMeter
@@ -31,24 +30,20 @@ _PACKAGES = ("", "bench", "client", "core", "crypto", "proto", "server")
 
 def compare(other: Path, repeats: int) -> Iterator[tuple[int, int, float, float]]:
     """Yield each case with the median CPU seconds for one upload, there and here."""
-    with ExitStack() as workers:
-        paths = os.pathsep.join(str(other.resolve() / package) for package in _PACKAGES), None
-        sides = [workers.enter_context(_start(path)) for path in paths]
+    paths = os.pathsep.join(str(other.resolve() / package) for package in _PACKAGES)
+    with _start(PYTHONPATH=paths) as theirs, _start() as ours:
         for degree, size in CASES:
-            turns = [[_ask(side, degree, size) for side in sides] for _ in range(repeats)]
+            turns = [[_ask(side, degree, size) for side in (theirs, ours)] for _ in range(repeats)]
             there, here = map(statistics.median, zip(*turns, strict=True))
             yield degree, size, there, here
 
 
-def _start(path: str | None) -> subprocess.Popen[str]:
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({"PYTHONPATH": path} if path else {})
-    command = [sys.executable, "-P", __file__]
-    return subprocess.Popen(
-        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    )
+def _start(**variables: str) -> Popen[str]:
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
+    return Popen([sys.executable, "-P", __file__], env=environment, stdin=PIPE, stdout=PIPE, text=True)
 
 
-def _ask(worker: subprocess.Popen[str], degree: int, size: int) -> float:
+def _ask(worker: Popen[str], degree: int, size: int) -> float:
     assert worker.stdout is not None
     print(degree, size, file=worker.stdin, flush=True)
     return float(worker.stdout.readline())
@@ -96,11 +91,9 @@ def _admissions_in_first_release(config: Config, update: Floats) -> Iterator[Cal
 
 def _measure(degree: int, size: int) -> float:
     """The server's and the key holder's work, and the client's answer to its challenge."""
-    admit = next(_admissions(degree, size))
-    start = time.process_time()
-    _, drops = admit()
+    (_, drops), seconds = timed(next(_admissions(degree, size)))
     assert not drops
-    return time.process_time() - start
+    return seconds
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ multiples of Q/d. A probe misses it whenever the probe's factor cancels d.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,6 @@ from fedveil_crypto.ckks.scheme import Context, Plaintext
 
 Garbage: TypeAlias = NDArray[np.object_]
 """A polynomial in NTT form, (primes, degree), of Python integers, since their products pass 64 bits."""
-Family: TypeAlias = Callable[[Context, np.random.Generator], Garbage]
 
 
 def add_garbage(context: Context, content: bytes, garbage: Garbage, polynomial: int) -> bytes:
@@ -25,7 +25,7 @@ def add_garbage(context: Context, content: bytes, garbage: Garbage, polynomial: 
     form = context.form(0, None)
     raw = bytearray(wire.checked_ciphertext(content, form))
     residues = np.frombuffer(raw, "<u8", offset=len(raw) - 8 * form.words).reshape(2, form.primes, -1)
-    residues[polynomial] = (residues[polynomial] + garbage) % _primes(context)
+    residues[polynomial] = (residues[polynomial] + garbage) % np.array(context.primes, object)[:, None]
     return bytes(raw)
 
 
@@ -67,18 +67,13 @@ def killed_by_power_of_one_plus_x(context: Context, power: int) -> Garbage:
     return fraction(context, coefficients, denominator)
 
 
-def _halves(context: Context, rng: np.random.Generator) -> Garbage:
-    return fraction(context, _numerator(context, rng, 2), 2)
-
-
-def _over_a_power_of_two(context: Context, rng: np.random.Generator) -> Garbage:
-    denominator = 2 ** int(rng.choice([2, 2, 2, 3, 4, 8, 20, 40]))
-    return fraction(context, _numerator(context, rng, denominator), denominator)
-
-
-def _over_an_odd_prime(context: Context, rng: np.random.Generator) -> Garbage:
-    denominator = int(rng.choice([3, 3, 5, 7, 17, 257, 8191, 12289, 65537]))
-    return fraction(context, _numerator(context, rng, denominator), denominator)
+def _over_one_of(denominators: list[int], context: Context, rng: np.random.Generator) -> Garbage:
+    """The numerator has one coefficient, every other one, all of them, or random ones, and never cancels."""
+    denominator, index = int(rng.choice(denominators)), np.arange(context.parameters.degree)
+    random = rng.integers(denominator, size=len(index))
+    numerator = rng.choice(np.array([index == 1, index % 2, np.ones_like(index), random]))
+    numerator[1] = 1
+    return fraction(context, numerator, denominator)
 
 
 def _over_a_power_of_one_plus_x(context: Context, rng: np.random.Generator) -> Garbage:
@@ -109,10 +104,10 @@ def _with_huge_slots(context: Context, rng: np.random.Generator) -> Garbage:
     return _residues(context, context.encode(slots, 0, context.parameters.scale))
 
 
-FAMILIES: dict[str, Family] = {
-    "Q/2": _halves,
-    "Q/2^k": _over_a_power_of_two,
-    "Q/p": _over_an_odd_prime,
+FAMILIES: dict[str, Callable[[Context, np.random.Generator], Garbage]] = {
+    "Q/2": partial(_over_one_of, [2]),
+    "Q/2^k": partial(_over_one_of, [2**k for k in (2, 2, 2, 3, 4, 8, 20, 40)]),
+    "Q/p": partial(_over_one_of, [3, 3, 5, 7, 17, 257, 8191, 12289, 65537]),
     "powers of 1 + X": _over_a_power_of_one_plus_x,
     "ideal above p": _in_a_split_ideal,
     "one prime of Q": _in_one_prime_of_q,
@@ -120,23 +115,5 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def _numerator(context: Context, rng: np.random.Generator, denominator: int) -> Ints:
-    """One coefficient, every other one, all of them, or random ones; never a multiple of the denominator."""
-    index = np.arange(context.parameters.degree)
-    shapes: list[Any] = [
-        index == 1,
-        index % 2,
-        np.ones_like(index),
-        rng.integers(denominator, size=len(index)),
-    ]
-    numerator: Ints = shapes[rng.integers(len(shapes))].astype(np.int64)
-    numerator[1] = 1
-    return numerator
-
-
 def _residues(context: Context, plain: Plaintext) -> Garbage:
     return wire.plaintext_residues(plain).reshape(len(context.primes), -1).astype(object)
-
-
-def _primes(context: Context) -> Garbage:
-    return np.array(context.primes, dtype=object)[:, None]

@@ -31,6 +31,12 @@ ACCURACY = 1e-4
 """A round's result counts as changed if a number is further than this from its plaintext twin."""
 _LONGEST_UPDATE = 5e5
 _MOST_ROUNDS = 500
+_SETTINGS = {
+    "clients": _MOST_ROUNDS + 2,
+    "rounds": _MOST_ROUNDS + 1,
+    "aggregation": {"rule": "bulyan", "max_norm": _LONGEST_UPDATE},
+    "encryption": {"workers": 0, "rotate_every": _MOST_ROUNDS + 1},
+}
 
 
 @dataclass(frozen=True)
@@ -46,15 +52,8 @@ class AdmissionTrials:
     """Runs rounds for one of the `LAYOUTS`. Each round has a new forger, as one that fails is evicted."""
 
     def __init__(self, layout: str) -> None:
-        self._config = build_config(
-            {
-                "clients": _MOST_ROUNDS + 2,
-                "rounds": _MOST_ROUNDS + 1,
-                "aggregation": {"rule": "bulyan", "max_norm": _LONGEST_UPDATE},
-                "planes": {"record": True, "disclosure": "rows"} if layout == "packed" else {},
-                "encryption": {"workers": 0, "rotate_every": _MOST_ROUNDS + 1},
-            }
-        )
+        planes = {"record": True, "disclosure": "rows"} if layout == "packed" else {}
+        self._config = build_config(_SETTINGS, {"planes": planes})
         self.layout = LAYOUTS[layout](plan_keys(needs_of(self._config), self._config.model))
         self._size = len(self.layout.positions)
         self._restart()
@@ -88,11 +87,8 @@ class AdmissionTrials:
             weights = rng.dirichlet(np.ones(len(kept)))
             error = cohort.open_sum(weights, weights) - weights @ kept
         errors = [error, cohort.norms - np.linalg.norm(kept, axis=1), _distance_errors(cohort, kept)]
-        return Outcome(
-            drops[forger].check if forger in drops else None,
-            sum(name in drops for name in honest),
-            max(float(np.abs(each).max()) for each in errors),
-        )
+        refused = drops[forger].check if forger in drops else None
+        return Outcome(refused, len(drops.keys() & honest), max(float(np.abs(each).max()) for each in errors))
 
     def admit_honest(self, seed: int) -> str | None:
         """The check that an honest update fails, if any. Its shape and its norm follow from `seed`."""
@@ -123,12 +119,7 @@ def _distance_errors(cohort: Cohort, updates: Floats) -> Floats:
 
 def awkward_update(rng: np.random.Generator, size: int) -> Floats:
     """Gaussian, heavy-tailed, constant or a single spike; of norm zero, the largest allowed, or between."""
-    shapes = [
-        rng.normal(size=size),
-        rng.standard_cauchy(size),
-        np.ones(size),
-        np.arange(size) == rng.integers(size),
-    ]
-    shape = np.asarray(shapes[rng.integers(len(shapes))], dtype=float)
+    gaussian, heavy, spike = rng.normal(size=size), rng.standard_cauchy(size), rng.integers(size)
+    shape = rng.choice(np.array([gaussian, heavy, np.ones(size), np.arange(size) == spike]))
     norm = float(rng.choice([0, _LONGEST_UPDATE, *10 ** rng.uniform(-8, np.log10(_LONGEST_UPDATE), 6)]))
     return shape * (norm / float(np.linalg.norm(shape)))

@@ -62,15 +62,9 @@ class Recording:
 
 
 def setup_of(config: Config, scenario: Scenario) -> Setup:
-    return Setup(
-        initial_network(config, scenario.task),
-        scenario.validation,
-        config.training,
-        config.dp,
-        plan_privacy(config),
-        needs_of(config).disclosure,
-        partial(make_rule, config),
-    )
+    network, disclosure = initial_network(config, scenario.task), needs_of(config).disclosure
+    plan, rule = plan_privacy(config), partial(make_rule, config)
+    return Setup(network, scenario.validation, config.training, config.dp, plan, disclosure, rule)
 
 
 def record(experiment: Experiment, config: Config, scenario: Scenario) -> Recording:
@@ -82,26 +76,15 @@ def record(experiment: Experiment, config: Config, scenario: Scenario) -> Record
     assert last is not None
     calls, setup = seen.server_calls, setup_of(config, scenario)
 
-    models = [*(calls.models[number] for number in sorted(calls.models)), last.model]
-    # Without knowing who took part, each client's expected share is the same.
-    shares = dict.fromkeys(config.client_names, 1 / config.clients)
-    steps = [
-        Mixture(number, models[number - 1], step, shares, shares, config.clients_per_round)
-        for number, step in _steps(models, config.training.server_momentum)
-    ]
-    aggregates = (_aggregate(step, log[step.round - 1]) for step in steps)
-    mixtures = list(aggregates) if config.encrypted else calls.plaintext_updates
-    admissions = calls.admissions()
-    inputs = {line["round"]: calls.rule_inputs(line["round"], _admitted(line)) for line in log if admissions}
-    server = View(setup, mixtures, calls.samples, admissions, inputs)
-
-    statistics = []
-    for number, chunks in seen.keyholder_calls.blinded.items():
-        # The key holder knows the norms and distances too, since it released them.
-        clients, distances = inputs[number].clients, inputs[number].squared_distances
-        norms = server.norms(number, clients)
-        statistics.append(BlindedValues(number, np.hstack(chunks), clients, norms, distances))
-    truth = GroundTruth(seen.updates, seen.models, summary)
+    steps = list(_steps(config, [*(calls.models[number] for number in sorted(calls.models)), last.model]))
+    mixtures, inputs = calls.plaintext_updates, {}
+    if config.encrypted:
+        mixtures = [_aggregate(step, log[step.round - 1]) for step in steps]
+        inputs = {line["round"]: calls.rule_inputs(line["round"], _admitted(line)) for line in log}
+    server = View(setup, mixtures, calls.samples, calls.admissions, inputs)
+    blinded = seen.keyholder_calls.blinded
+    statistics = [BlindedValues(number, np.hstack(blinded[number]), inputs[number]) for number in blinded]
+    truth = GroundTruth(seen.updates, calls.models, summary)
     return Recording(server, View(setup, steps), seen.keyholder_calls.plane_values, statistics, truth)
 
 
@@ -111,27 +94,26 @@ class _Recorder(Observer):
         # The key holder offers no general decryption, but a curious one has the key in its own memory.
         self.keyholder_calls = KeyHolderTranscript(lambda each: self._holder.decryptor.decrypt(each), width)
         self.updates: dict[str, dict[int, Floats]] = {}
-        self.models: dict[int, Floats] = {}
 
     def keyholder(self, keyholder: KeyHolder) -> None:
         self._holder: KeyHolder = keyholder
 
     def update(self, client: str, round_number: int, model: Floats, update: Floats) -> None:
         self.updates.setdefault(client, {})[round_number] = update
-        self.models.setdefault(round_number, model)
 
     def message(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None:
         self.server_calls.read(caller, method, request, reply)
         self.keyholder_calls.read(self.server_calls.round, method, request)
 
 
-def _steps(models: list[Floats], momentum: float) -> Iterator[tuple[int, Floats]]:
-    """Each round that changed the global model, and its change without the server's momentum."""
-    velocity = np.zeros_like(models[0])
+def _steps(config: Config, models: list[Floats]) -> Iterator[Mixture]:
+    """Each change of the global model, without the server's momentum."""
+    # Without knowing who took part, each client's expected share is the same.
+    shares, velocity = dict.fromkeys(config.client_names, 1 / config.clients), np.zeros_like(models[0])
     for number, change in enumerate(np.diff(models, axis=0), 1):
         if change.any():
-            yield number, change - momentum * velocity
-            velocity = change
+            step, velocity = change - config.training.server_momentum * velocity, change
+            yield Mixture(number, models[number - 1], step, shares, shares, config.clients_per_round)
 
 
 def _admitted(line: dict[str, Any]) -> list[str]:

@@ -34,14 +34,13 @@ class Audit:
         check_protections(config, check)
         plan = plan_privacy(config)
         assert plan is not None
-        self._experiment, self._plan = experiment, plan
-        self._single_record = SingleRecordStudy(config, plan.epsilon)
+        self._plan, self._single_record = plan, SingleRecordStudy(config, experiment)
         self._studies: dict[str, Study] = {
             "single_record": self._single_record,
-            "many_rounds": ManyRoundsStudy(config),
-            "rule_inputs": RuleInputsStudy(config, plan.epsilon),
-            "keyholder": KeyHolderStudy(config, plan.epsilon),
-            "statistic": StatisticStudy(config, plan.epsilon),
+            "many_rounds": ManyRoundsStudy(config, experiment),
+            "rule_inputs": RuleInputsStudy(config, experiment),
+            "keyholder": KeyHolderStudy(config, experiment),
+            "statistic": StatisticStudy(config, experiment),
         }
         self.steps = [(name, variant) for name, study in self._studies.items() for variant in study.variants]
 
@@ -58,7 +57,7 @@ class Audit:
                 )
             for done, (name, variant) in enumerate(self.steps, 1):
                 study = self._studies[name]
-                results[name][variant] = study.measure(self._experiment, variant)
+                results[name][variant] = study.measure(variant)
                 progress(done, study.progress_line.format(variant, **results[name][variant]))
             stored = self._stored(results)
             write_atomically(folder / AUDIT, json.dumps(stored, ensure_ascii=False, allow_nan=False) + "\n")
@@ -87,11 +86,7 @@ class Audit:
             "details": {attack: by_protection(attack) for attack in _ATTACKS},
             "reconstruction_references": self._single_record.references(),
             "warnings": [f"{name}: {warning}" for name in runs for warning in runs[name]["warnings"]],
-            "settings": {
-                "cohort": self._single_record.cohort,
-                "batch": self._single_record.batch,
-                **settings,
-            },
+            "settings": {"cohort": self._single_record.cohort, "batch": self._single_record.batch} | settings,
             "digits": {
                 "original": runs["none"]["originals"],
                 "reconstructed": by_protection("examples"),

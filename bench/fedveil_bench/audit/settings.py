@@ -6,6 +6,7 @@ from typing import Any
 
 from fedveil_core.config import Config, build_config, flatten
 from fedveil_core.errors import InputError
+from fedveil_core.privacy import plan_privacy
 
 PROTECTIONS: dict[str, dict[str, Any]] = {
     "none": {"encryption.scheme": "none", "dp.mechanism": "none", "dp.epsilon": None, "dp.sigma": None},
@@ -22,13 +23,13 @@ FIXED = {
     "transport": "inprocess",
     "device": "cpu",
     "encryption.scheme": "ckks",
-    "dp.mechanism": "dp-sgd",
-    "dp.reproducible": False,
+    "dp": {"mechanism": "dp-sgd", "reproducible": False},
     "attack.kind": "none",
-    "evaluation.baselines": False,
-    "evaluation.local_accuracy": False,
+    "evaluation": {"baselines": False, "local_accuracy": False},
 }
 _DEFAULTS = {"dp.epsilon": 8.0, "encryption.workers": 0}
+_KEPT = ("seed", "model.hidden", "encryption.workers", "training.", "dp.")
+_DIGITS = {"data": {"name": "digits", "features": "raw", "partition": "iid"}, "training.server_momentum": 0.0}
 
 
 def audit_config(file: Mapping[str, Any] | None, overrides: Mapping[str, Any]) -> Config:
@@ -52,9 +53,9 @@ def audit_config(file: Mapping[str, Any] | None, overrides: Mapping[str, Any]) -
     return config
 
 
-def protected(config: Config, protection: str, keys: Mapping[str, Any] | None = None) -> Config:
+def protected(config: Config, protection: str, *keys: Mapping[str, Any]) -> Config:
     """Derive the config of one run from one that has both protections; `keys` are further changes."""
-    return build_config(config.model_dump(), PROTECTIONS[protection], keys or {})
+    return build_config(config.model_dump(), PROTECTIONS[protection], *keys)
 
 
 def check_protections(config: Config, check: Callable[[Config], None]) -> None:
@@ -68,12 +69,9 @@ def check_protections(config: Config, check: Callable[[Config], None]) -> None:
             raise InputError(f"the audit also runs this config under {protection}, where {error}") from None
 
 
-def digits_config(config: Config, epsilon: float, keys: Mapping[str, Any]) -> Config:
+def digits_config(config: Config, keys: Mapping[str, Any]) -> Config:
     """A federation of the audit's own on the public digits, with the user's seed, width, training and ε."""
-    kept = {
-        key: value
-        for key, value in flatten(config.model_dump()).items()
-        if key in ("seed", "model.hidden", "encryption.workers") or key.startswith(("training.", "dp."))
-    }
-    digits = {"data.name": "digits", "data.features": "raw", "data.partition": "iid", "dp.epsilon": epsilon}
-    return build_config(kept, FIXED, digits, {"training.server_momentum": 0.0, "dp.decay": 0.0}, keys)
+    own, plan = flatten(config.model_dump()), plan_privacy(config)
+    assert plan is not None
+    kept = {key: value for key, value in own.items() if key.startswith(_KEPT)}
+    return build_config(kept, FIXED, _DIGITS, {"dp.epsilon": plan.epsilon, "dp.decay": 0.0}, keys)

@@ -24,58 +24,45 @@ class ServerTranscript:
         self.models: dict[int, Floats] = {}
         self.samples: dict[str, int] = {}
         self.plaintext_updates: list[Mixture] = []
+        self.admissions: dict[tuple[int, str], Admission] = {}
         self._seeds: dict[tuple[int, str], bytes] = {}
         self._projections: dict[tuple[int, str], Floats] = {}
-        self._norms: dict[tuple[int, str], float] = {}
         self._planes: dict[tuple[int, str], Floats] = {}
         self._distances: dict[tuple[int, str], list[float]] = defaultdict(list)
 
     def read(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None:
-        if method == "NextTask":
-            task = pb.Task.FromString(reply)
-            if task.kind == pb.Task.TRAIN:
-                self.round, self.models[task.round] = (
-                    task.round,
-                    np.frombuffer(task.model, "<f4").astype(float),
-                )
+        if method == "NextTask" and (task := pb.Task.FromString(reply)).kind == pb.Task.TRAIN:
+            self.round = task.round
+            self.models[task.round] = np.frombuffer(task.model, "<f4").astype(float)
         elif method == "Submit":
             upload = pb.Upload.FromString(request)
             self.samples[caller.name] = upload.samples
             self._seeds[self.round, caller.name] = pb.Challenge.FromString(reply).seed
             if upload.plaintext:
-                update, share = np.frombuffer(upload.plaintext, "<f4").astype(float), {caller.name: 1.0}
-                self.plaintext_updates.append(
-                    Mixture(self.round, self.models[self.round], update, share, share, 1)
-                )
+                model, update = self.models[self.round], np.frombuffer(upload.plaintext, "<f4").astype(float)
+                self.plaintext_updates.append(Mixture.single(self.round, model, update, caller.name))
         elif method == "Respond":
             self._projections[self.round, caller.name] = np.array(pb.Answer.FromString(request).projections)
-        elif method == "Admit":
-            verdict = pb.Verdict.FromString(reply)
-            if not verdict.failed:
-                self._norms[self.round, pb.Probes.FromString(request).client] = verdict.norm
+        elif method == "Admit" and not (verdict := pb.Verdict.FromString(reply)).failed:
+            at = self.round, pb.Probes.FromString(request).client
+            self.admissions[at] = Admission(verdict.norm, self._seeds[at], self._projections[at])
         elif method in ("ReadRows", "ReadSums"):
-            asked = pb.RowValues if method == "ReadRows" else pb.Sums
-            self._planes[self.round, asked.FromString(request).client] = np.frombuffer(
-                pb.Numbers.FromString(reply).values
-            )
+            asked = (pb.RowValues if method == "ReadRows" else pb.Sums).FromString(request)
+            self._planes[self.round, asked.client] = np.frombuffer(pb.Numbers.FromString(reply).values)
         elif method in ("ReadDistances", "CompareRows"):
             self._distances[self.round, method].extend(np.frombuffer(pb.Numbers.FromString(reply).values))
 
     def rule_inputs(self, number: int, admitted: Container[str]) -> RuleInputs:
         """A cohort lists its clients in the order in which they were admitted."""
-        clients = [name for at, name in self._norms if at == number and name in admitted]
+        clients = [name for at, name in self.admissions if at == number and name in admitted]
         planes = [self._planes[number, name] for name in clients if (number, name) in self._planes]
         return RuleInputs(
             clients,
+            np.array([self.admissions[number, name].norm for name in clients]),
             np.array(planes) if planes else None,
             _matrix(self._distances[number, "ReadDistances"], len(clients), DISTANCE_GROUP),
             _matrix(self._distances[number, "CompareRows"], len(clients), len(clients)),
         )
-
-    def admissions(self) -> dict[tuple[int, str], Admission]:
-        return {
-            at: Admission(norm, self._seeds[at], self._projections[at]) for at, norm in self._norms.items()
-        }
 
 
 class KeyHolderTranscript:

@@ -45,6 +45,10 @@ class Mixture:
     generator_weights: dict[str, float]
     contributors: int
 
+    @classmethod
+    def single(cls, number: int, model: Floats, update: Floats, client: str) -> "Mixture":
+        return cls(number, model, update, {client: 1.0}, {client: 1.0}, 1)
+
 
 @dataclass(frozen=True)
 class Admission:
@@ -59,13 +63,31 @@ class Admission:
 class RuleInputs:
     """What the key holder opened for the rule in one round. Whatever the rule did not ask for is None.
 
-    Each array has a row for each of `clients`: its plane numbers as released, or its distances to the others.
+    Each array has a row for each of `clients`: its update's norm, its plane numbers as released, or its
+    distances to the others.
     """
 
     clients: list[str]
-    planes: Floats | None
-    squared_distances: Floats | None
-    counterfactual_distances: Floats | None
+    norms: Floats
+    planes: Floats | None = None
+    squared_distances: Floats | None = None
+    counterfactual_distances: Floats | None = None
+
+    def inner_products(self) -> Floats | None:
+        """The (clients, clients) products of the updates, by the law of cosines."""
+        norms, distances = self.norms, self.squared_distances
+        return None if distances is None else (norms[:, None] ** 2 + norms**2 - distances) / 2
+
+    def products_with(self, aggregate: Mixture) -> Floats | None:
+        """Each update's product with the round's aggregate; None if the rule got no distances.
+
+        This is exact for a weighted sum. A statistic is taken for a multiple of its members' mean.
+        """
+        if (gram := self.inner_products()) is None or not aggregate.value.any():
+            return None
+        weights = np.array([aggregate.weights[name] for name in self.clients])
+        products = gram @ weights
+        return products * (aggregate.value @ aggregate.value) / max(weights @ products, 1e-18)
 
 
 @dataclass(frozen=True)
@@ -80,10 +102,6 @@ class View:
     samples: dict[str, int] = field(default_factory=dict)
     admissions: dict[tuple[int, str], Admission] = field(default_factory=dict)
     rule_inputs: dict[int, RuleInputs] = field(default_factory=dict)
-
-    def norms(self, number: int, clients: list[str]) -> Floats:
-        """The norms of these clients' updates in round `number`."""
-        return np.array([self.admissions[number, name].norm for name in clients])
 
 
 @dataclass(frozen=True)
@@ -105,12 +123,10 @@ class PlaneValues:
 class BlindedValues:
     """What the key holder sees of one round's statistic.
 
-    `values` has shape (members, slots), and each column has its own order, sign, stretch and shift. `norms`
-    and `squared_distances` are those of all admitted `clients`, of whom the rule may have left some out.
+    `values` has shape (members, slots), and each column has its own order, sign, stretch and shift. The key
+    holder released the `inputs` too. They cover all admitted clients, of whom the rule may leave some out.
     """
 
     round: int
     values: Floats
-    clients: list[str]
-    norms: Floats
-    squared_distances: Floats | None
+    inputs: RuleInputs

@@ -25,9 +25,8 @@ _BENCHMARKS = {
 def run_benchmark(name: str, experiment: Experiment) -> dict[str, Any]:
     """Where there is a peer, `ratio` in the result is its time over ours."""
     if name not in (names := list(_BENCHMARKS)):
-        raise InputError(
-            f'there is no benchmark "{name}".{nearest(name, names)}\nBenchmarks: {", ".join(names)}.'
-        )
+        listed = f"Benchmarks: {', '.join(names)}."
+        raise InputError(f'there is no benchmark "{name}".{nearest(name, names)}\n{listed}')
     measure = pkgutil.resolve_name(f"{__name__}.{_BENCHMARKS[name]}")
     with threadpool_limits(1):
         result = measure(experiment) if name == "scale" else measure()

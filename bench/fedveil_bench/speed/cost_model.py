@@ -4,6 +4,7 @@ It covers the rules without planes. There is no peer: the model takes its place,
 predicted over measured time in the check where they differ most.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +13,8 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
+from fedveil_bench.speed.encrypted_aggregation import timed_round
 from fedveil_bench.speed.measuring import fastest_of_each
-from fedveil_bench.speed.timed_round import timed_round
 from fedveil_crypto.ckks.parameters import ONE_PRODUCT
 from fedveil_server.backends.ckks.cohort import DISTANCE_GROUP
 
@@ -49,13 +50,10 @@ class Round:
         return math.ceil(self.parameters / ONE_PRODUCT.degree)
 
     def work(self) -> Steps:
-        n, each = self.clients, self.ciphertexts
-        steps: Steps = {
-            "upload": {"ciphertext": n * each},
-            "admission": {"ciphertext": n * each, "client": n},
-        }
+        n, each, total = self.clients, self.ciphertexts, self.clients * self.ciphertexts
+        steps: Steps = {"upload": {"ciphertext": total}, "admission": {"ciphertext": total, "client": n}}
         if self.rule == "fedavg":
-            return steps | {"sum": {"ciphertext": n * each, "output": each}}
+            return steps | {"sum": {"ciphertext": total, "output": each}}
         pairs, chosen = math.comb(n, 2), n - 2 * self.tolerate
         loads = n * math.ceil(n / DISTANCE_GROUP) * each
         return steps | {
@@ -65,27 +63,19 @@ class Round:
 
     def run(self) -> dict[str, Any]:
         updates = np.random.default_rng(0).normal(0, 0.01, (self.clients, self.parameters))
-        timers = timed_round(updates, self.rule, self.tolerate)
-        return {"seconds": sum(timers[_TIMERS[step]] for step in self.work()), **timers}
+        return timed_round(updates, self.rule, self.tolerate, [_TIMERS[step] for step in self.work()])
 
 
-_FITTED = [
-    Round(rule, clients, parameters)
-    for rule in ("fedavg", "bulyan")
-    for clients in (3, 7, 15)
-    for parameters in (16_000, 80_000)
-]
+_RULES = ("fedavg", "bulyan")
+_FITTED = [Round(*case) for case in itertools.product(_RULES, (3, 7, 15), (16_000, 80_000))]
 _CHECKED = [
     Round("fedavg", 64, 100_000),
     Round("fedavg", 8, 1_000_000),
     Round("bulyan", 39, 40_000),
     Round("bulyan", 11, 400_000),
 ]
-_PROJECTED = [
-    Round(rule, clients, parameters)
-    for rule in ("fedavg", "bulyan")
-    for clients, parameters in ((10, 10_000_000), (1000, 100_000), (1000, 10_000_000))
-]
+_LARGE = ((10, 10_000_000), (1000, 100_000), (1000, 10_000_000))
+_PROJECTED = [Round(rule, clients, parameters) for rule in _RULES for clients, parameters in _LARGE]
 
 
 def measure(fitted: Sequence[Round] = _FITTED, checked: Sequence[Round] = _CHECKED) -> dict[str, Any]:
@@ -97,18 +87,16 @@ def measure(fitted: Sequence[Round] = _FITTED, checked: Sequence[Round] = _CHECK
     for each in checked:
         measured, predicted = runs[each]["seconds"], predict(each, costs)
         checks[str(each)] = {"seconds": measured, "predicted": predicted, "ratio": predicted / measured}
+    projected = {
+        str(each): {"seconds": predict(each, costs), "upload_bytes": each.clients * each.ciphertexts * size}
+        for each in _PROJECTED
+    }
     return {
         "ratio": max((check["ratio"] for check in checks.values()), key=lambda ratio: abs(math.log(ratio))),
         "unit_seconds": costs,
         "ciphertext_bytes": size,
         "checked": checks,
-        "projected": {
-            str(each): {
-                "seconds": predict(each, costs),
-                "upload_bytes": each.clients * each.ciphertexts * size,
-            }
-            for each in _PROJECTED
-        },
+        "projected": projected,
     }
 
 
@@ -124,6 +112,5 @@ def fit(runs: dict[Round, dict[str, Any]]) -> Steps:
 
 def predict(planned: Round, costs: Steps) -> float:
     """CPU seconds of all parties."""
-    return sum(
-        count * costs[step][unit] for step, work in planned.work().items() for unit, count in work.items()
-    )
+    steps = planned.work()
+    return sum(count * costs[step][unit] for step in steps for unit, count in steps[step].items())

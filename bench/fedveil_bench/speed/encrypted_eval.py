@@ -12,11 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from fedveil_bench.speed.measuring import checked_error, fastest_of_each, ratios, timed
-from fedveil_bench.speed.predictor import Problem
-from fedveil_bench.speed.seal_profile import profiling_seal
+from fedveil_bench.speed.measuring import checked_error, fastest_of_each, profiling_seal, ratios, timed
 from fedveil_bench.speed.tenseal_peer import Peer
-from fedveil_bench.speed.tenseal_predictor import SETTING, PackedPredictor
+from fedveil_bench.speed.tenseal_predictor import MASK, PARAMETERS, PackedPredictor, Problem
 from fedveil_core.planes.readouts import Readout
 from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
 from fedveil_crypto.ckks.packing import Layout
@@ -36,12 +34,12 @@ def measure(
     rows: int = 256, inputs: int = 32, hidden: int = 32, classes: int = 2, turns: int = 7
 ) -> dict[str, Any]:
     """`ratio` is against the fastest packing, and `upload_ratio` against the smallest."""
-    problem = Problem.random(rows, inputs, hidden, classes)
-    decryptor, peer = Decryptor(_PLAN), Peer(SETTING)
+    problem = Problem(rows, inputs, hidden, classes)
+    decryptor, peer = Decryptor(_PLAN), Peer(PARAMETERS, MASK)
     peer.context.generate_galois_keys()
     ours, ten_classes, *peers = fastest_of_each(
         _ours(problem, decryptor),
-        _ours(Problem.random(rows, inputs, hidden, 10), decryptor),
+        _ours(Problem(rows, inputs, hidden, 10), decryptor),
         *(partial(_peer, problem, PackedPredictor(peer, problem, *each)) for each in _PACKINGS.values()),
         turns=turns,
     )
@@ -75,7 +73,7 @@ def _ours(problem: Problem, decryptor: Decryptor) -> Callable[[], dict[str, Any]
             "seconds": seconds,
             "first_call_seconds": first_call,
             "upload_bytes": sum(map(len, upload)),
-            "error": checked_error("fedveil", logits, problem.logits(), _TOLERANCE),
+            "error": checked_error("fedveil", logits, problem.logits, _TOLERANCE),
             **profile,
         }
 
@@ -84,6 +82,6 @@ def _ours(problem: Problem, decryptor: Decryptor) -> Callable[[], dict[str, Any]
 
 def _peer(problem: Problem, predictor: PackedPredictor) -> dict[str, Any]:
     upload, encrypting = timed(predictor.upload)
-    outputs, evaluating = timed(lambda: predictor.evaluate(upload))
-    error = checked_error("TenSEAL", predictor.logits(outputs), problem.logits(), _TOLERANCE)
+    outputs, evaluating = timed(predictor.evaluate, upload)
+    error = checked_error("TenSEAL", predictor.logits(outputs), problem.logits, _TOLERANCE)
     return {"seconds": encrypting + evaluating, "upload_bytes": sum(map(len, upload)), "error": error}

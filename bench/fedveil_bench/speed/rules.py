@@ -62,9 +62,8 @@ def _ours(updates: Floats, rule: str, tolerate: int) -> tuple[Outcome, float]:
 
     def aggregate() -> Outcome:
         loaded = np.array([np.load(io.BytesIO(upload.getvalue())) for upload in uploads])
-        return aggregate_cohort(
-            make_rule(config), PlainCohort(config.client_names, [1] * len(loaded), loaded)
-        )
+        cohort = PlainCohort(config.client_names, [1] * len(loaded), loaded)
+        return aggregate_cohort(make_rule(config), cohort)
 
     return min((timed(aggregate) for _ in range(3)), key=lambda turn: turn[1])
 

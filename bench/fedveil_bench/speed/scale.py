@@ -55,31 +55,25 @@ def measure(
             "error": checked_error("an encrypted weight or score", _scores(record), _scores(twin), 1e-3),
         }
     first, last = (encrypted[str(clients)]["server_seconds_per_client"] for clients in (sizes[0], sizes[-1]))
+    shown = sorted({max(1, rounds * tenths // 10) for tenths in (1, 2, 5, 10)})
     return {
         "ratio": planes["pot_seconds"] / planes["fedveil_seconds"],
         "per_client_growth": last / first,
         "planes": planes,
         "encrypted": encrypted,
-        "peak_memory_by_round": {
-            str(number): memory[number - 1]
-            for number in sorted({max(1, rounds * tenths // 10) for tenths in (1, 2, 5, 10)})
-        },
+        "peak_memory_by_round": {str(number): memory[number - 1] for number in shown},
     }
 
 
 def _scores(record: Record) -> Floats:
     """Each client's weight and score. A first round gives alike weights, so the scores are the real check."""
-    return np.array(
-        [[entry["weight"], entry["scores"]["correction"]] for entry in record["clients"].values()]
-    )
+    return np.array([[each["weight"], each["scores"]["correction"]] for each in record["clients"].values()])
 
 
 def _run(experiment: Experiment, **settings: Any) -> list[Record]:
     config = build_config(_BASE, settings)
-    print(
-        f"{config.clients} clients, {config.rounds} rounds, {config.encryption.scheme}, {config.transport}",
-        file=sys.stderr,
-    )
+    sizes = f"{config.clients} clients, {config.rounds} rounds"
+    print(f"{sizes}, {config.encryption.scheme}, {config.transport}", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="fedveil-") as folder:
         experiment(config, Path(folder))
         records = read_records(Path(folder) / ROUNDS)
@@ -115,17 +109,10 @@ def _planes(clients: int) -> dict[str, float]:
         quantiles = np.array([np.sort(DIRECTIONS @ cloud(update).T).ravel() for update in updates])
         return np.asarray(np.sqrt(ot.dist(quantiles) / quantiles.shape[1]))
 
-    mine, peer = fastest_of_each(
-        ours, lambda: dict(zip(("distances", "seconds"), timed(by_pot), strict=True))
-    )
+    mine, peer = fastest_of_each(ours, lambda: {"seconds": timed(by_pot)[1]})
     # POT's general routine is far slower, but it does not share our method, so it checks one client's row.
     first, *others = map(cloud, updates)
     general = [ot.sliced_wasserstein_distance(first, other, projections=DIRECTIONS.T) for other in others]
-    return {
-        "fedveil_seconds": mine["seconds"],
-        "pot_seconds": peer["seconds"],
-        "error": max(
-            checked_error("a distance", mine["distances"], peer["distances"], 1e-6),
-            checked_error("a distance", mine["distances"][0, 1:], np.array(general), 1e-6),
-        ),
-    }
+    found = np.append(mine["distances"], mine["distances"][0, 1:])
+    error = checked_error("a distance", found, np.append(by_pot(), general), 1e-6)
+    return {"fedveil_seconds": mine["seconds"], "pot_seconds": peer["seconds"], "error": error}

@@ -6,37 +6,28 @@ switches no keys and can be short, and a sum or a distance fits N = 4096.
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import tenseal
-from tenseal import CKKSVector
+from tenseal import SCHEME_TYPE, CKKSVector
 
 from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks.parameters import Parameters
 from fedveil_crypto.protocol.masking import random_mask, zero_sum_mask
 
 
-@dataclass(frozen=True)
-class Setting:
-    """CKKS parameters, and the bound of the masks for which they have room."""
-
-    parameters: Parameters
-    mask: float
-
-
 class Peer:
-    """Does the work of the clients, the server and the key holder. The constructor generates the keys."""
+    """Does the work of the clients, the server and the key holder. The constructor generates the keys.
 
-    def __init__(self, setting: Setting) -> None:
-        self.parameters, self.mask = setting.parameters, setting.mask
+    `mask` is the bound of the masks for which the `parameters` have room.
+    """
+
+    def __init__(self, parameters: Parameters, mask: float) -> None:
+        self.parameters, self.mask = parameters, mask
         self.context: Any = tenseal.context(
-            tenseal.SCHEME_TYPE.CKKS,
-            self.parameters.degree,
-            coeff_mod_bit_sizes=self.parameters.prime_bits,
-            n_threads=1,
+            SCHEME_TYPE.CKKS, parameters.degree, coeff_mod_bit_sizes=parameters.prime_bits, n_threads=1
         )
         self.context.global_scale = self.parameters.scale
         self.context.auto_relin = self.context.auto_rescale = False
@@ -53,22 +44,21 @@ class Peer:
     def masked(self, vector: CKKSVector, mask: Floats, factors: int) -> bytes:
         """Add a fresh encryption of `mask` to a product of so many `factors`, and serialise it."""
         vector += tenseal.ckks_vector(self.context, mask.ravel().tolist(), self.parameters.scale**factors)
-        content: bytes = vector.serialize()
-        return content
+        return vector.serialize()
 
     def decrypt(self, contents: Iterable[bytes]) -> Floats:
         """Shape (ciphertexts, slots)."""
         return np.array([vector.decrypt() for vector in self.load(contents)])
 
-    def mean(self, uploads: Iterable[list[bytes]]) -> Floats:
+    def mean(self, uploads: Sequence[list[bytes]]) -> Floats:
         """Dividing after decryption saves a prime."""
         loaded = map(self.load, uploads)
-        totals, count = next(loaded), 1
+        totals = next(loaded)
         for vectors in loaded:
-            totals, count = [a.add_(b) for a, b in zip(totals, vectors, strict=True)], count + 1
+            totals = [a.add_(b) for a, b in zip(totals, vectors, strict=True)]
         masks = np.array([random_mask(self.parameters.slots, self.mask) for _ in totals])
         opened = self.decrypt(self.masked(total, mask, 1) for total, mask in zip(totals, masks, strict=True))
-        return (opened - masks).ravel() / count
+        return (opened - masks).ravel() / len(uploads)
 
     def squared_distances(self, uploads: Sequence[list[bytes]]) -> Floats:
         """One for each pair. As in fedveil, the key holder adds up the slots under a zero-sum mask."""

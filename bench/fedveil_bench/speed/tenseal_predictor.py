@@ -9,16 +9,26 @@ send, and more rotations. The vector API's own `mm` takes several times as long 
 import numpy as np
 from tenseal import CKKSVector
 
-from fedveil_bench.speed.predictor import Problem
-from fedveil_bench.speed.tenseal_peer import Peer, Setting, total
+from fedveil_bench.speed.tenseal_peer import Peer, total
 from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks.parameters import Parameters, next_power_of_two
 from fedveil_crypto.protocol.masking import zero_sum_mask
 
-SETTING = Setting(Parameters(8192, (60, 60, 60, 38), 34), mask=2.0**18)
-_SCALE = SETTING.parameters.scale
+PARAMETERS, MASK = Parameters(8192, (60, 60, 60, 38), 34), 2.0**18
 # TenSEAL labels whatever it has rescaled with the initial scale. This factor makes that label true.
-_RESCALE_FACTOR = 2.0 ** SETTING.parameters.prime_bits[-2] / _SCALE**2
+_RESCALE_FACTOR = 2.0 ** PARAMETERS.prime_bits[-2] / PARAMETERS.scale**2
+
+
+class Problem:
+    """A random quadratic predictor, its rows `x` and their true `logits`: what both sides evaluate."""
+
+    def __init__(self, rows: int, inputs: int, hidden: int, classes: int) -> None:
+        random = np.random.default_rng(0)
+        shapes = (hidden, inputs), (hidden,), (classes, hidden), (classes,)
+        self.x = random.normal(size=(rows, inputs)).clip(-3, 3)
+        self.w1, self.b1, self.w2, self.b2 = (random.normal(0, 0.15, shape) for shape in shapes)
+        z = self.x @ self.w1.T + self.b1
+        self.logits = (z + z * z / 4) @ self.w2.T + self.b2
 
 
 class PackedPredictor:
@@ -74,7 +84,7 @@ class PackedPredictor:
         # The wrapped vector takes a list as it is; the wrapper would convert it twice on every call.
         products = total(CKKSVector(data=w.data * x) for w, x in zip(weights, tile, strict=True))
         # This is the API's rotate-and-add. Its factors encode as exactly 1, which costs no precision.
-        return products.enc_matmul_plain_([1 / _SCALE] * self._group, self._slots // self._group)
+        return products.enc_matmul_plain_([1 / PARAMETERS.scale] * self._group, self._slots // self._group)
 
     def _column(self, vectors: list[CKKSVector], index: int) -> CKKSVector:
         """One column of those packed by `rest_group`, repeated over all slots."""

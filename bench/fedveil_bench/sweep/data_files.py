@@ -8,6 +8,7 @@ from fedveil_bench.sweep.grid import Cell
 from fedveil_core.config import build_config
 from fedveil_core.data.sources import source_files
 from fedveil_core.errors import InputError
+from fedveil_core.storage.files import reading
 
 MOST_BYTES = 1 << 30
 
@@ -34,7 +35,5 @@ def pack_data(cells: Sequence[Cell]) -> tuple[list[Cell], dict[str, bytes]]:
             f"the data files take {size >> 20:,} MiB, and at most {MOST_BYTES >> 20:,} MiB are sent to a "
             "cluster. Compress them, or sweep one data set at a time."
         )
-    try:
+    with reading(Path()):
         return packed, {name: file.read_bytes() for name, file in files.items()}
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}.") from error

@@ -49,9 +49,8 @@ def read_cells(
     """
     tables = read_toml(path)
     for name in tables.keys() - _TABLES:
-        raise InputError(
-            f'{path}: unknown table "{name}"; a sweep has [base] and [grid].{nearest(name, _TABLES)}'
-        )
+        suggestion = nearest(name, _TABLES)
+        raise InputError(f'{path}: unknown table "{name}"; a sweep has [base] and [grid].{suggestion}')
     require_format(tables.get("format", FORMAT), FORMAT, path)
     if not tables.keys() & {"base", "grid"}:
         raise InputError(f"{path} has no [base] and no [grid], so there is nothing to run.")

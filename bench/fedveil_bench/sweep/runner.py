@@ -51,10 +51,8 @@ def run_cells(
         except Exception as error:
             yield cell, str(error) if isinstance(error, FedveilError) else repr(error), None
             continue
-        append_record(
-            folder / CELLS,
-            {"format": FORMAT, "digest": cell.digest, "settings": cell.settings, "summary": summary},
-        )
+        record = {"format": FORMAT, "digest": cell.digest, "settings": cell.settings, "summary": summary}
+        append_record(folder / CELLS, record)
         yield cell, "", why_untrained(summary)
 
 

@@ -49,9 +49,8 @@ class Estimate:
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Estimate":
-        count, margin = len(values), None
-        if count > 1:
-            margin = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count)
+        count = len(values)
+        margin = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count) if count > 1 else None
         return cls(count, fmean(values), margin, min(values), max(values))
 
 

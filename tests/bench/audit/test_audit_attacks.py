@@ -9,8 +9,7 @@ from scipy.spatial.distance import cdist
 
 from fedveil._run.runner import experiment
 from fedveil_bench.audit import attacks
-from fedveil_bench.audit.attacks.gradients import row_gradients
-from fedveil_bench.audit.attacks.membership import membership_scores
+from fedveil_bench.audit.attacks.membership import membership_scores, row_gradients
 from fedveil_bench.audit.attacks.reconstruction import Reconstructor
 from fedveil_bench.audit.attacks.shadows import ShadowClients
 from fedveil_bench.audit.attacks.unmixing import unmix

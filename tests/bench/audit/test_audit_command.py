@@ -43,11 +43,12 @@ def finished(tmp_path_factory):
         keep_only(patch, keyholder.KeyHolderStudy, "rows", "sums")
         # At the default width, the planes need the rotation keys that other tests have made already.
         smaller = {"rounds": 1, "clients": 2, "model.hidden": 32}
-        patch.setattr(keyholder, "_FEDERATION", keyholder._FEDERATION | smaller)
+        patch.setattr(keyholder.KeyHolderStudy, "federation", keyholder._FEDERATION | smaller)
         keep_only(patch, rule_inputs.RuleInputsStudy, "distances")
-        patch.setattr(rule_inputs, "_FEDERATION", rule_inputs._FEDERATION | {"rounds": 1, "clients": 5})
+        smaller = {"rounds": 1, "clients": 5}
+        patch.setattr(rule_inputs.RuleInputsStudy, "federation", rule_inputs._FEDERATION | smaller)
         keep_only(patch, statistic.StatisticStudy, "median")
-        patch.setattr(statistic, "_FEDERATION", statistic._FEDERATION | {"rounds": 1})
+        patch.setattr(statistic.StatisticStudy, "federation", statistic._FEDERATION | {"rounds": 1})
         shown = audit(folder / "own.toml", "--set", "dp.epsilon=0.05", "--out", folder / "out")
     return folder / "out", json.loads((folder / "out" / "audit.json").read_text()), shown
 

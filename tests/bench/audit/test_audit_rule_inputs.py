@@ -8,7 +8,6 @@ from scipy.spatial.distance import cdist
 
 from fedveil._run.runner import experiment
 from fedveil_bench.audit.attacks.class_shares import class_shares, dissimilarity
-from fedveil_bench.audit.attacks.geometry import products_with_aggregate
 from fedveil_bench.audit.attacks.shadows import ShadowClients
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.recording import record
@@ -63,7 +62,7 @@ def test_the_recorded_distances_are_those_between_the_true_updates(monkeypatch):
 def test_distances_give_each_updates_product_with_the_aggregate():
     run = run_of("distances")
     (mixture,) = run.server.mixtures
-    found = products_with_aggregate(run.server, mixture)
+    found = run.server.rule_inputs[1].products_with(mixture)
     np.testing.assert_allclose(found, true_updates(run) @ mixture.value, atol=1e-3)
 
 

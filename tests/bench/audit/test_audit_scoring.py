@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from fedveil_bench.audit.scoring import area_under_curve, cosine, mean_cosine, true_positive_rate
+from fedveil_bench.audit.scoring import area_under_curve, cosine, mean_score, true_positive_rate
 
 
 def test_auc_equals_scikit_learns_also_with_ties():
@@ -59,12 +59,12 @@ def test_the_interval_of_a_true_positive_rate_covers_that_of_two_gaussians():
 
 def test_the_interval_of_a_mean_is_students():
     # s = 0.1, and t = 4.303 at two degrees of freedom.
-    estimate = mean_cosine([0.1, 0.2, 0.3])
+    estimate = mean_score([0.1, 0.2, 0.3])
     assert estimate["interval"] == pytest.approx([0.2 - 0.2484, 0.2 + 0.2484], abs=1e-4)
 
 
 def test_one_trial_leaves_the_whole_range_open():
-    assert mean_cosine([0.9])["interval"] == [-1, 1]
+    assert mean_score([0.9])["interval"] == [-1, 1]
 
 
 def test_a_guess_without_direction_scores_zero():

@@ -7,7 +7,7 @@ from fedveil._run.runner import experiment
 from fedveil_bench.audit.recording import GroundTruth, record
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_bench.audit.studies.statistic import score_statistics
-from fedveil_bench.audit.views import BlindedValues
+from fedveil_bench.audit.views import BlindedValues, RuleInputs
 from fedveil_core.data.scenario import load_scenario
 from fedveil_crypto.randomness import SecureRandom
 from fedveil_server.rules import make_rule
@@ -56,7 +56,7 @@ def blinded_by_hand(updates, *, signs=True):
     random, names = np.random.default_rng(100), list("abcde")
     stretch = 64 ** random.random(updates.shape[1]) * random.choice([-1 if signs else 1, 1], updates.shape[1])
     values = random.permuted(updates, axis=0) * stretch + 1e3 * random.normal(size=updates.shape[1])
-    seen = BlindedValues(1, values, names, np.linalg.norm(updates, axis=1), None)
+    seen = BlindedValues(1, values, RuleInputs(names, np.linalg.norm(updates, axis=1)))
     truth = GroundTruth({name: {1: update} for name, update in zip(names, updates, strict=True)}, {}, {})
     return scores_of(config_of("median", 5), [seen], truth)
 

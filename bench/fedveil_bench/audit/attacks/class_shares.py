@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from fedveil_bench.audit.attacks.geometry import products_with_aggregate
 from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
@@ -30,11 +29,8 @@ def class_shares(view: View, shadows: ShadowClients) -> dict[str, Floats]:
         for name, of_shadows, deviation in features:
             known[name].append(of_shadows)
             real[name].append(deviation)
-    shares = shadows.class_shares
-    return {
-        name: shares.mean(axis=0) + regress(np.hstack(known[name]), shares, np.hstack(real[name]))
-        for name in real
-    }
+    shares, mean = shadows.class_shares, shadows.class_shares.mean(axis=0)
+    return {name: mean + regress(np.hstack(known[name]), shares, np.hstack(real[name])) for name in real}
 
 
 def dissimilarity(view: View, shares: Mapping[str, Floats]) -> Floats:
@@ -68,10 +64,10 @@ def _disclosed(view: View, mixture: Mixture, shadows: ShadowClients) -> Features
     updates, inputs = shadows.updates(mixture), view.rule_inputs.get(mixture.round)
     clients = inputs.clients if inputs else list(mixture.weights)
     admissions = [view.admissions[mixture.round, name] for name in clients]
-    features = [(np.linalg.norm(updates, axis=1), view.norms(mixture.round, clients))]
+    features = [(np.linalg.norm(updates, axis=1), np.array([admission.norm for admission in admissions]))]
     if inputs and inputs.planes is not None:
         features.append((shadows.plane_numbers(mixture, updates), inputs.planes))
-    if (products := products_with_aggregate(view, mixture)) is not None:
+    if inputs and (products := inputs.products_with(mixture)) is not None:
         features.append((updates @ mixture.value, products))
     known, real = (np.column_stack(side) for side in zip(*features, strict=True))
     for name, admission, deviation in zip(clients, admissions, real - real.mean(axis=0), strict=True):

@@ -51,14 +51,10 @@ class Reconstructor:
 
     def _attribute(self, model: Floats, records: Floats, labels: Ints, admissions: list[Admission]) -> Ints:
         """Give each client the record whose update has that client's norm and projections."""
-        classes = self._network.task.classes
+        classes, pairs = self._network.task.classes, zip(records, labels, strict=True)
         # The generator's part depends on a target class that the client drew, so each is tried.
-        updates = np.array(
-            [
-                [self._update(model, x, label, (label + offset) % classes) for offset in range(1, classes)]
-                for x, label in zip(records, labels, strict=True)
-            ]
-        )
+        tried = [[self._update(model, x, y, (y + n) % classes) for n in range(1, classes)] for x, y in pairs]
+        updates = np.array(tried)
         norms, misses = np.linalg.norm(updates, axis=2), []
         for admission in admissions:
             projected = updates @ challenge_directions(admission.seed, len(model)).T
@@ -118,10 +114,9 @@ class Reconstructor:
 
     def _update(self, model: Floats, x: Floats, label: int, target: int) -> Floats:
         """What a client with this one record would send, before any noise."""
-        batch, training = (x[None], np.array([label]), np.array([target])), self._setup.training
+        network, training = self._network, self._setup.training
+        batch = x[None], np.array([label]), np.array([target])
         if self._noise:
-            clipped = QuadraticGradients(
-                self._network, clip=self._setup.dp.clip, closeness=training.closeness
-            )
+            clipped = QuadraticGradients(network, clip=self._setup.dp.clip, closeness=training.closeness)
             return -training.learning_rate * clipped(model, *batch)
-        return train_quadratic(self._network, model, [batch], training, slopes=(None, None))
+        return train_quadratic(network, model, [batch], training, slopes=(None, None))

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_client.dp.trainer import PrivateTrainer
-from fedveil_client.training.local import LocalTrainer, Trainer
+from fedveil_client.training.local import LocalTrainer
 from fedveil_core.arrays import Floats
 from fedveil_core.seeds import seeded
 from fedveil_server.backends.plain import PlainCohort
@@ -30,31 +30,25 @@ class ShadowClients:
         size = min(int(np.median(list(view.samples.values()))), _MOST_ROWS)
         chances = (random.dirichlet(np.full(classes, _CONCENTRATION), count) + 1e-9)[:, labels]
         chances /= np.bincount(labels)[labels]
-        self._rows = [validation.take(random.choice(len(labels), size, p=p / p.sum())) for p in chances]
-        self.class_shares = np.array([np.bincount(rows.y, minlength=classes) / size for rows in self._rows])
+        drawn = [validation.take(random.choice(len(labels), size, p=p / p.sum())) for p in chances]
+        self.class_shares = np.array([np.bincount(rows.y, minlength=classes) / size for rows in drawn])
+        self._rows = {f"shadow-{number}": rows for number, rows in enumerate(drawn)}
         self._sent: dict[int, Floats] = {}
 
     def updates(self, mixture: Mixture) -> Floats:
         """(shadows, parameters): what each would have sent in that round, with the run's DP noise."""
         if mixture.round not in self._sent:
-            self._sent[mixture.round] = self._train(mixture)
+            self._sent[mixture.round] = np.array([self._train(name, mixture) for name in self._rows])
         return self._sent[mixture.round]
 
-    def _train(self, mixture: Mixture) -> Floats:
-        setup, updates = self._setup, []
-        network, training, dp, plan = setup.network, setup.training, setup.dp, setup.plan
-        with tempfile.TemporaryDirectory(prefix="fedveil-audit-") as ledgers:
-            for number, rows in enumerate(self._rows):
-                name, ledger = f"shadow-{number}", Path(ledgers, str(number))
-                trainer: Trainer = (
-                    LocalTrainer(network, rows, training, seed=0, name=name)
-                    if plan is None
-                    else PrivateTrainer(
-                        network, rows, training, dp, plan=plan, seed=0, name=name, ledger=ledger
-                    )
-                )
-                updates.append(trainer.update(mixture.model, mixture.round))
-        return np.array(updates)
+    def _train(self, name: str, mixture: Mixture) -> Floats:
+        setup, common = self._setup, (self._setup.network, self._rows[name], self._setup.training)
+        if setup.plan is None:
+            return LocalTrainer(*common, seed=0, name=name).update(mixture.model, mixture.round)
+        with tempfile.TemporaryDirectory(prefix="fedveil-audit-") as folder:
+            ledger = Path(folder, "ledger")
+            trainer = PrivateTrainer(*common, setup.dp, plan=setup.plan, seed=0, name=name, ledger=ledger)
+            return trainer.update(mixture.model, mixture.round)
 
     def plane_numbers(self, mixture: Mixture, updates: Floats) -> Floats:
         """What the key holder would have released about each of `updates` in that round."""

@@ -50,13 +50,10 @@ def unmix(model: Floats, step: Floats, sizes: list[int], count: int) -> tuple[Fl
     return records[:, :-1] / records[:, -1:], errors.argmax(axis=1)
 
 
-def _layers(vector: Floats, sizes: list[int]) -> tuple[Floats, Floats]:
+def _layers(vector: Floats, sizes: list[int]) -> list[Floats]:
     """Both weight matrices, each with its bias as a last column."""
-    first, first_bias, second, second_bias = np.split(vector, np.cumsum(sizes[:4]))[:4]
-    return (
-        np.column_stack([first.reshape(len(first_bias), -1), first_bias]),
-        np.column_stack([second.reshape(len(second_bias), -1), second_bias]),
-    )
+    w1, b1, w2, b2 = np.split(vector, np.cumsum(sizes[:4]))[:4]
+    return [np.column_stack([weights.reshape(len(bias), -1), bias]) for weights, bias in ((w1, b1), (w2, b2))]
 
 
 def _response(model: Floats, sizes: list[int], span: Floats) -> Floats:

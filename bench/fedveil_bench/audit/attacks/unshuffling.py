@@ -7,15 +7,13 @@ is Gaussian with that covariance and a scale of its own, some orders of its valu
 """
 
 import itertools
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import null_space
 from scipy.optimize import linear_sum_assignment
 from scipy.special import logsumexp
 
-from fedveil_bench.audit.attacks.geometry import inner_products
-from fedveil_bench.audit.views import BlindedValues
+from fedveil_bench.audit.views import BlindedValues, RuleInputs
 from fedveil_core.arrays import Floats
 from fedveil_core.planes.reduction import softmax
 from fedveil_server.backends.plain import PlainCohort
@@ -25,39 +23,33 @@ _COSINES = (0.0, 0.3, 0.6, 0.8, 0.9)
 """Without distances, the cosine between two updates is whichever of these fits the values best."""
 
 
-@dataclass(frozen=True)
-class Unshuffled:
-    """Guesses for every slot. `deviations` from the slot's mean have a row for each of `members`."""
+def unshuffle(seen: BlindedValues, rule: Rule) -> tuple[list[str], Floats]:
+    """Guess the members, and the (members, slots) deviations of their values from each slot's mean.
 
-    members: list[str]
-    deviations: Floats
-
-
-def unshuffle(seen: BlindedValues, rule: Rule) -> Unshuffled:
-    """Guess whose value is which. Every order is tried, so there should be at most about six members."""
-    members, covariances = _members(seen, rule)
+    Every order is tried, so there should be at most about six members.
+    """
+    members, covariances = _members(seen.inputs, rule)
     deviations = seen.values - seen.values.mean(axis=0)
     spreads = np.linalg.norm(deviations, axis=0)
     # Padding, and parameters that nobody moved, hold nothing but encryption noise.
-    live = spreads > 1e-3 * np.median(seen.norms) / np.sqrt(len(spreads))
-    shapes = deviations[:, live] / spreads[live]
+    live = spreads > 1e-3 * np.median(seen.inputs.norms) / np.sqrt(len(spreads))
     if live.any():
+        shapes = deviations[:, live] / spreads[live]
         deviations[:, live] = _likeliest_order(shapes, covariances) * spreads[live]
-    return Unshuffled(members, deviations)
+    return members, deviations
 
 
-def _members(seen: BlindedValues, rule: Rule) -> tuple[list[str], list[Floats]]:
+def _members(inputs: RuleInputs, rule: Rule) -> tuple[list[str], list[Floats]]:
     """Who entered the statistic, and the candidates for the covariance of their values."""
-    norms = seen.norms
-    if seen.squared_distances is None:
+    clients, norms, products = inputs.clients, inputs.norms, inputs.inner_products()
+    if products is None:
         unit = np.eye(len(norms))
-        return seen.clients, [np.outer(norms, norms) * (cosine + (1 - cosine) * unit) for cosine in _COSINES]
+        return clients, [np.outer(norms, norms) * (cosine + (1 - cosine) * unit) for cosine in _COSINES]
     # The rule chooses by distances alone, so it chooses the same among any points with these distances.
-    products = inner_products(norms, seen.squared_distances)
     variances, axes = np.linalg.eigh(products)
-    points = PlainCohort(seen.clients, [1] * len(norms), axes * np.sqrt(np.maximum(variances, 0)))
+    points = PlainCohort(clients, [1] * len(norms), axes * np.sqrt(np.maximum(variances, 0)))
     chosen = np.flatnonzero(rule.decide(points).weights)
-    return [seen.clients[index] for index in chosen], [products[np.ix_(chosen, chosen)]]
+    return [clients[index] for index in chosen], [products[np.ix_(chosen, chosen)]]
 
 
 def _likeliest_order(shapes: Floats, covariances: list[Floats]) -> Floats:

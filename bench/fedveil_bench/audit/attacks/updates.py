@@ -10,7 +10,6 @@ import itertools
 
 import numpy as np
 
-from fedveil_bench.audit.attacks.geometry import inner_products, products_with_aggregate
 from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
@@ -23,39 +22,32 @@ _SHADOWS = 64
 
 def mean_updates(view: View) -> dict[str, Floats]:
     """For each client that the party saw take part, the mean of its updates."""
-    if not view.mixtures:
-        return {}
     pairs = [(row, name) for row, mixture in enumerate(view.mixtures) for name in mixture.weights]
-    if len(pairs) == len(view.mixtures):
-        estimates = np.array([mixture.value for mixture in view.mixtures])
-    else:
-        estimates = _separate(view, pairs)
+    values = np.array([mixture.value for mixture in view.mixtures])
+    estimates = values if len(pairs) == len(values) else _separate(view, values, pairs)
     owners = np.array([name for _, name in pairs])
     return {name: estimates[owners == name].mean(axis=0) for name in dict.fromkeys(owners.tolist())}
 
 
-def _separate(view: View, pairs: list[tuple[int, str]]) -> Floats:
+def _separate(view: View, values: Floats, pairs: list[tuple[int, str]]) -> Floats:
     """Estimate one update for each pair of a mixture's index and one of its clients."""
     mixtures = view.mixtures
     admissions = [view.admissions.get((mixtures[row].round, name)) for row, name in pairs]
     norms = np.array([admission.norm if admission else 1.0 for admission in admissions])
-    values = np.array([mixture.value for mixture in mixtures])
     rounds = np.array([mixture.round for mixture in mixtures])
     rows, names = np.array([row for row, _ in pairs]), list(dict.fromkeys(name for _, name in pairs))
     owners = np.array([names.index(name) for _, name in pairs])
 
-    split, parts = view.setup.network.predictor_size, []
-    similarity = _client_covariance(view, names)
-    for part, shares in (
-        (values[:, :split], [mixtures[row].weights[name] for row, name in pairs]),
-        (values[:, split:], [mixtures[row].generator_weights[name] for row, name in pairs]),
-    ):
+    split, likeness = view.setup.network.predictor_size, _client_covariance(view, names)
+
+    def separated(sums: Floats, shares: list[float]) -> Floats:
         weights = np.zeros((len(mixtures), len(names)))
         weights[rows, owners] = shares * norms
-        parts.append(
-            _posterior(part, weights, rounds, similarity)[rows, owners] @ part if part.any() else part[rows]
-        )
-    estimates = norms[:, None] * np.hstack(parts)
+        return _posterior(sums, weights, rounds, likeness)[rows, owners] @ sums if sums.any() else sums[rows]
+
+    predictor = separated(values[:, :split], [mixtures[row].weights[name] for row, name in pairs])
+    generator = separated(values[:, split:], [mixtures[row].generator_weights[name] for row, name in pairs])
+    estimates = norms[:, None] * np.hstack([predictor, generator])
 
     for row, mixture in enumerate(mixtures):
         if mixture.round in view.rule_inputs:
@@ -72,7 +64,8 @@ def _separate(view: View, pairs: list[tuple[int, str]]) -> Floats:
 
 def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> Floats:
     """Move one round's estimates toward updates that would have given the numbers that the rule got."""
-    if (planes := view.rule_inputs[mixture.round].planes) is not None:
+    inputs, aggregate = view.rule_inputs[mixture.round], mixture.value
+    if (planes := inputs.planes) is not None:
         shadows = ShadowClients(view, _SHADOWS)
         updates = shadows.updates(mixture)
         numbers = shadows.plane_numbers(mixture, np.vstack([updates, estimates]))
@@ -81,11 +74,9 @@ def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> Floats:
             misses = planes - numbers[_SHADOWS:]
             # What all clients miss alike is in the aggregate, and so in the estimates already.
             estimates = estimates + regress(numbers[:_SHADOWS], updates, misses - misses.mean(axis=0))
-    if (products := products_with_aggregate(view, mixture)) is not None:
-        aggregate = mixture.value
-        estimates = estimates + np.outer(
-            products - estimates @ aggregate, aggregate / (aggregate @ aggregate)
-        )
+    if (products := inputs.products_with(mixture)) is not None:
+        misses = products - estimates @ aggregate
+        estimates = estimates + np.outer(misses, aggregate / (aggregate @ aggregate))
     return estimates
 
 
@@ -94,12 +85,11 @@ def _client_covariance(view: View, names: list[str]) -> Floats:
     total, counts = np.zeros((2, len(names), len(names)))
     for mixture in view.mixtures:
         inputs = view.rule_inputs.get(mixture.round)
-        if inputs is None or inputs.squared_distances is None:
+        if inputs is None or (products := inputs.inner_products()) is None:
             continue
-        norms = view.norms(mixture.round, inputs.clients)
-        cosines = inner_products(norms, inputs.squared_distances) / np.maximum(np.outer(norms, norms), 1e-12)
+        cosines = products / np.maximum(np.outer(inputs.norms, inputs.norms), 1e-12)
         places = [names.index(name) for name in inputs.clients]
-        total[np.ix_(places, places)] += cosines - cosines[np.triu_indices(len(norms), 1)].mean()
+        total[np.ix_(places, places)] += cosines - cosines[np.triu_indices(len(places), 1)].mean()
         counts[np.ix_(places, places)] += 1
     variances, axes = np.linalg.eigh(total / np.maximum(counts, 1))
     variances = np.maximum(variances, 0)

@@ -1,20 +1,34 @@
 """Each study sets up a federation, hands views to an attack, and scores its guesses against the truth."""
 
-from collections.abc import Collection
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
 
+from fedveil_bench.audit.recording import Recording, record
+from fedveil_bench.audit.settings import PROTECTIONS, digits_config, protected
 from fedveil_bench.experiment import Experiment
 from fedveil_core.config import Config
+from fedveil_core.data.scenario import Scenario, load_scenario
 
 
-class Study(Protocol):
-    """`progress_line` is a format string that takes a variant's name, and its result as keywords."""
+class Study(ABC):
+    """Runs one federation in several variants, and attacks each."""
 
-    config: Config
+    federation: Mapping[str, Any] | None = None
+    """The config keys of the study's own federation on the public digits, or None to run the user's."""
+    variants: Mapping[str, tuple[str, Mapping[str, Any]]] = {name: (name, {}) for name in PROTECTIONS}
+    """For each variant, its protection and further config keys."""
     progress_line: str
+    """A format string that takes a variant's name, and its result as keywords."""
 
-    @property
-    def variants(self) -> Collection[str]: ...
+    def __init__(self, config: Config, experiment: Experiment) -> None:
+        self.config = config if self.federation is None else digits_config(config, self.federation)
+        self._experiment = experiment
 
-    def measure(self, experiment: Experiment, variant: str) -> dict[str, Any]:
+    @abstractmethod
+    def measure(self, variant: str) -> dict[str, Any]:
         """Run and attack one variant of `config`, and return the scores."""
+
+    def _record(self, variant: str, scenario: Scenario | None = None) -> Recording:
+        config = protected(self.config, *self.variants[variant])
+        return record(self._experiment, config, scenario or load_scenario(config))

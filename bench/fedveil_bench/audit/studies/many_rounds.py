@@ -5,10 +5,8 @@ from typing import Any
 
 from fedveil_bench.audit.attacks.membership import membership_scores
 from fedveil_bench.audit.attacks.updates import mean_updates
-from fedveil_bench.audit.recording import GroundTruth, record
 from fedveil_bench.audit.scoring import compare_clients, membership_figures
-from fedveil_bench.audit.settings import PROTECTIONS, protected
-from fedveil_bench.audit.views import View
+from fedveil_bench.audit.studies import Study
 from fedveil_bench.experiment import Experiment
 from fedveil_bench.networks import initial_network
 from fedveil_core.config import Config
@@ -21,17 +19,16 @@ _MOST_NUMBERS = 2 * 10**8
 """The limit for all updates of a run together. The recording and the attacks hold a few copies of them."""
 
 
-class ManyRoundsStudy:
+class ManyRoundsStudy(Study):
     """Non-members are drawn from the client's own rows, so that nothing but training tells them apart."""
 
-    variants = PROTECTIONS
     progress_line = (
         "many rounds, {}: membership {membership[server][value]:z.2f}, "
         "update estimation {update_estimation[server][value]:z.2f}"
     )
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, experiment: Experiment) -> None:
+        super().__init__(config, experiment)
         scenario = load_scenario(config)
         size = initial_network(config, scenario.task).size
         numbers = config.rounds * config.clients * size
@@ -52,27 +49,22 @@ class ManyRoundsStudy:
             self._candidates[name], self._is_member[name] = rows.take(order[places]), places >= pairs
         self._scenario = replace(scenario, clients=kept)
 
-    def measure(self, experiment: Experiment, variant: str) -> dict[str, Any]:
-        run = record(experiment, protected(self.config, variant), self._scenario)
-        truth, sent = run.truth, run.truth.mean_updates()
+    def measure(self, variant: str) -> dict[str, Any]:
+        run = self._record(variant, self._scenario)
+        truth, views = run.truth, {"server": run.server, "baseline": run.baseline}
+        scores = {party: membership_scores(view, self._candidates) for party, view in views.items()}
+        is_member = {name: self._is_member[name] for name in truth.updates}
         clean = truth.noise_free_updates(run.server.setup, self._scenario.clients, self.config.seed)
-        server, baseline = mean_updates(run.server), mean_updates(run.baseline)
+        server, baseline = map(mean_updates, views.values())
         return {
-            "membership": {
-                "server": self._membership(run.server, truth),
-                "baseline": self._membership(run.baseline, truth),
-            },
+            "membership": {party: membership_figures(scores[party], is_member) for party in views},
             "update_estimation": {
-                "server": compare_clients(server, clean, centred=True),
-                "baseline": compare_clients(baseline, clean, centred=True),
-                "server_as_sent": compare_clients(server, sent, centred=True),
+                "server": compare_clients(server, clean),
+                "baseline": compare_clients(baseline, clean),
+                "server_as_sent": compare_clients(server, truth.mean_updates()),
                 "server_uncentred": compare_clients(server, clean, centred=False),
                 "baseline_uncentred": compare_clients(baseline, clean, centred=False),
             },
             "test_accuracy": truth.summary["test_accuracy"],
             "warnings": truth.summary["warnings"],
         }
-
-    def _membership(self, view: View, truth: GroundTruth) -> dict[str, Any]:
-        scores, member = membership_scores(view, self._candidates), self._is_member
-        return membership_figures([(scores[n][member[n]], scores[n][~member[n]]) for n in truth.updates])

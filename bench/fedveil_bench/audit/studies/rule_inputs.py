@@ -1,6 +1,5 @@
 """What the plane numbers and distances that a robust rule needs tell the server about each client."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +9,10 @@ from scipy.spatial.distance import cdist
 from fedveil_bench.audit.attacks.class_shares import class_shares, dissimilarity
 from fedveil_bench.audit.attacks.shadows import ShadowClients
 from fedveil_bench.audit.attacks.updates import mean_updates
-from fedveil_bench.audit.recording import GroundTruth, record
-from fedveil_bench.audit.scoring import Estimate, compare_clients, correlation, mean_cosine
-from fedveil_bench.audit.settings import digits_config, protected
+from fedveil_bench.audit.recording import GroundTruth
+from fedveil_bench.audit.scoring import ByClient, Estimate, compare_clients, correlation, mean_score
+from fedveil_bench.audit.studies import Study
 from fedveil_bench.audit.views import Mixture, RuleInputs, View
-from fedveil_bench.experiment import Experiment
-from fedveil_core.arrays import Floats
-from fedveil_core.config import Config
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.planes.reduction import squared_distances
 
@@ -31,58 +27,44 @@ _FEDERATION = {
     "clients": 8,
     "rounds": 2,
     "aggregation.rule": "fbs",
-    "data.partition": "dirichlet",
-    "data.features": "pca",
-    "data.components": 12,
-    "data.validation_rows": 192,
+    "data": {"partition": "dirichlet", "features": "pca", "components": 12, "validation_rows": 192},
 }
 _SHADOWS = 128
 
 
-class RuleInputsStudy:
+class RuleInputsStudy(Study):
     """Clients differ in their class shares. Each attack runs on three views of one run: the server's, a
     baseline without the rule's plane numbers and distances, and the updates in the clear."""
 
-    variants = _VARIANTS
+    federation, variants = _FEDERATION, _VARIANTS
     progress_line = "rule's inputs, {}: class shares {class_shares[server][value]:z.2f}"
 
-    def __init__(self, config: Config, epsilon: float) -> None:
-        self.config = digits_config(config, epsilon, _FEDERATION)
-        self._scenario = load_scenario(self.config)
-        self._shares = {
-            name: np.bincount(rows.y, minlength=self._scenario.task.classes) / len(rows)
-            for name, rows in self._scenario.clients.items()
-        }
-
-    def measure(self, experiment: Experiment, variant: str) -> dict[str, Any]:
-        run = record(experiment, protected(self.config, *self.variants[variant]), self._scenario)
-        updates = run.truth.noise_free_updates(run.server.setup, self._scenario.clients, self.config.seed)
+    def measure(self, variant: str) -> dict[str, Any]:
+        scenario = load_scenario(self.config)
+        run, clients, classes = self._record(variant, scenario), scenario.clients, scenario.task.classes
+        shares = {name: np.bincount(rows.y, minlength=classes) / len(rows) for name, rows in clients.items()}
+        updates = run.truth.noise_free_updates(run.server.setup, clients, self.config.seed)
         shadows = ShadowClients(run.server, _SHADOWS)
         views = {
             "server": run.server,
             "baseline": replace(run.server, rule_inputs={}),
             "plaintext": _in_the_clear(run.server, run.truth),
         }
-        scores = {name: self._score(view, shadows, updates) for name, view in views.items()}
-        return {attack: {name: scores[name][attack] for name in views} for attack in scores["server"]}
-
-    def _score(
-        self, view: View, shadows: ShadowClients, updates: Mapping[str, Floats]
-    ) -> dict[str, Estimate]:
-        shares = class_shares(view, shadows)
+        guesses = {who: class_shares(view, shadows) for who, view in views.items()}
         return {
-            "class_shares": compare_clients(shares, self._shares, centred=True),
-            "likeness": self._likeness(dissimilarity(view, shares), list(shares))
-            if shares
-            else mean_cosine([]),
-            "update_estimation": compare_clients(mean_updates(view), updates, centred=True),
+            "class_shares": {who: compare_clients(guesses[who], shares) for who in views},
+            "likeness": {who: _likeness(views[who], guesses[who], shares) for who in views},
+            "update_estimation": {who: compare_clients(mean_updates(views[who]), updates) for who in views},
         }
 
-    def _likeness(self, guessed: Floats, names: Sequence[str]) -> Estimate:
-        """For each client, how well the guess ranks the others by how far their class shares are from its."""
-        shares, others = np.array([self._shares[name] for name in names]), ~np.eye(len(names), dtype=bool)
-        rows = zip(guessed, cdist(shares, shares), others, strict=True)
-        return mean_cosine([correlation(guess[other], true[other]) for guess, true, other in rows])
+
+def _likeness(view: View, guesses: ByClient, truths: ByClient) -> Estimate:
+    """For each client, how well the guess ranks the others by how far their class shares are from its own."""
+    if not guesses:
+        return mean_score([])
+    shares, others = np.array([truths[name] for name in guesses]), ~np.eye(len(guesses), dtype=bool)
+    rows = zip(dissimilarity(view, guesses), cdist(shares, shares), others, strict=True)
+    return mean_score([correlation(guess[other], true[other]) for guess, true, other in rows])
 
 
 def _in_the_clear(server: View, truth: GroundTruth) -> View:
@@ -90,6 +72,8 @@ def _in_the_clear(server: View, truth: GroundTruth) -> View:
     mixtures, inputs = [], {}
     for number, model in sorted(truth.models.items()):
         sent = {name: updates[number] for name, updates in truth.updates.items() if number in updates}
-        mixtures += [Mixture(number, model, sent[name], {name: 1.0}, {name: 1.0}, 1) for name in sent]
-        inputs[number] = RuleInputs(list(sent), None, squared_distances(np.array(list(sent.values()))), None)
+        mixtures += [Mixture.single(number, model, update, name) for name, update in sent.items()]
+        matrix = np.array(list(sent.values()))
+        norms, distances = np.linalg.norm(matrix, axis=1), squared_distances(matrix)
+        inputs[number] = RuleInputs(list(sent), norms, squared_distances=distances)
     return replace(server, mixtures=mixtures, admissions={}, rule_inputs=inputs)

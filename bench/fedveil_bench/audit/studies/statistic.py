@@ -5,14 +5,11 @@ from typing import Any
 import numpy as np
 
 from fedveil_bench.audit.attacks.unshuffling import unshuffle
-from fedveil_bench.audit.recording import GroundTruth, record
-from fedveil_bench.audit.scoring import correlation, cosine, mean_cosine, mean_share
-from fedveil_bench.audit.settings import digits_config, protected
+from fedveil_bench.audit.recording import GroundTruth
+from fedveil_bench.audit.scoring import correlation, cosine, mean_score
+from fedveil_bench.audit.studies import Study
 from fedveil_bench.audit.views import BlindedValues
-from fedveil_bench.experiment import Experiment
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config
-from fedveil_core.data.scenario import load_scenario
 from fedveil_core.seeds import seeded
 from fedveil_server.rules import Rule
 
@@ -27,43 +24,35 @@ _FEDERATION = {
     "data.partition": "dirichlet",
     "model.generator": False,
 }
-_MEANS = {"attribution": mean_share, "spread": mean_cosine, "update_estimation": mean_cosine}
+_LEAST_SCORES = {"attribution": 0.0, "spread": -1.0, "update_estimation": -1.0}
 _DISTINCT = 1e-4
 """Values closer than this, relative to a typical one, cannot be told apart when scoring."""
 
 
-class StatisticStudy:
-    variants = _VARIANTS
+class StatisticStudy(Study):
+    federation, variants = _FEDERATION, _VARIANTS
     progress_line = "key holder, {}: attribution {attribution[keyholder][value]:.2f}"
 
-    def __init__(self, config: Config, epsilon: float) -> None:
-        self.config = digits_config(config, epsilon, _FEDERATION)
-
-    def measure(self, experiment: Experiment, variant: str) -> dict[str, Any]:
-        config = protected(self.config, *self.variants[variant])
-        run = record(experiment, config, load_scenario(config))
-        return score_statistics(run.statistics, run.truth, run.server.setup.make_rule(), config.seed)
+    def measure(self, variant: str) -> dict[str, Any]:
+        run = self._record(variant)
+        return score_statistics(run.statistics, run.truth, run.server.setup.make_rule(), self.config.seed)
 
 
-def score_statistics(
-    rounds: list[BlindedValues], truth: GroundTruth, rule: Rule, seed: int
-) -> dict[str, Any]:
+def score_statistics(views: list[BlindedValues], truth: GroundTruth, rule: Rule, seed: int) -> dict[str, Any]:
     """Each round is one trial. The baseline is the same guess, with its members and slots permuted."""
     random, attacked, permuted = seeded(seed, "audit", "statistic"), [], []
-    for seen in rounds:
-        guess = unshuffle(seen, rule)
-        true = np.array([truth.updates[name][seen.round] for name in guess.members])
+    for seen in views:
+        members, deviations = unshuffle(seen, rule)
+        true = np.array([truth.updates[name][seen.round] for name in members])
         # Without planes, an upload has its parameters in order and its padding last.
-        guessed, true = guess.deviations[:, : true.shape[1]], true - true.mean(axis=0)
+        guessed, true = deviations[:, : true.shape[1]], true - true.mean(axis=0)
         attacked.append(_score(guessed, true))
         owners = random.permuted(guessed, axis=0)
         permuted.append(_score(owners, true) | {"spread": _spread(random.permutation(guessed, axis=1), true)})
+    trials = {"keyholder": attacked, "baseline": permuted}
     return {
-        attack: {
-            "keyholder": mean([scores[attack] for scores in attacked]),
-            "baseline": mean([scores[attack] for scores in permuted]),
-        }
-        for attack, mean in _MEANS.items()
+        attack: {who: mean_score([scores[attack] for scores in trials[who]], least) for who in trials}
+        for attack, least in _LEAST_SCORES.items()
     }
 
 
