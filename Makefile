@@ -10,7 +10,9 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto proto/fedveil_proto/fedveil
 run: $(VENV)/.installed
 	$(BIN)/fedveil run demo
 
+# The tests start many interpreters, each of which would compile the source anew if bytecode is not cached.
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q fedveil bench server client crypto proto core
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-releases: $(VENV)/.installed

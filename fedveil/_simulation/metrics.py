@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import pairwise_distances_argmin_min
 
 from fedveil_client.attacks.kinds import BACKDOOR_CLASS, plant_trigger
 from fedveil_client.training.local import LocalTrainer
@@ -34,6 +33,8 @@ def counterfactual_quality(network: Network, test: Rows, train: Rows) -> dict[st
     """Validity; mean distance to the nearest training row of the target class; mean features changed."""
     if network.generator is None:
         return None
+    from sklearn.metrics import pairwise_distances_argmin_min
+
     rows, targets, shifts = _counterfactuals(network, test)
     moved = (rows + shifts).reshape(len(rows), -1).astype(np.float32)
     known = train.x.reshape(len(train), -1)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 from scipy.cluster.vq import vq
-from sklearn.cluster import KMeans
+from threadpoolctl import threadpool_limits
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.rows import Rows
@@ -29,12 +29,16 @@ class Clusters:
     """Client k has the k-th centre of each class; a class with few distinct rows has fewer centres."""
 
     def __init__(self, rows: Rows, clients: int, rng: np.random.Generator) -> None:
+        from sklearn.cluster import KMeans
+
         self.centres: dict[int, Floats] = {}
-        for label in np.unique(rows.y):
-            sample = rows.x[np.flatnonzero(rows.y == label)[: max(_KMEANS_SAMPLE, 4 * clients)]]
-            count = min(clients, len({row.tobytes() for row in sample.round(3) + 0.0}))
-            kmeans = KMeans(count, n_init=1, max_iter=30, random_state=int(rng.integers(2**32)))
-            self.centres[int(label)] = rng.permutation(kmeans.fit(sample).cluster_centers_)
+        # With threads, k-means sums in an order that varies, and starts OpenMP, which a fork breaks.
+        with threadpool_limits(1):
+            for label in np.unique(rows.y):
+                sample = rows.x[np.flatnonzero(rows.y == label)[: max(_KMEANS_SAMPLE, 4 * clients)]]
+                count = min(clients, len({row.tobytes() for row in sample.round(3) + 0.0}))
+                kmeans = KMeans(count, n_init=1, max_iter=30, random_state=int(rng.integers(2**32)))
+                self.centres[int(label)] = rng.permutation(kmeans.fit(sample).cluster_centers_)
 
     def owners(self, rows: Rows) -> Ints:
         owners = np.zeros(len(rows), np.int64)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
 
 from fedveil_core.arrays import Ints
 from fedveil_core.config import Config
@@ -125,9 +124,7 @@ def _regions(data: DataConfig, train: Rows, clients: int, classes: int, seed: in
         return partition.ClassShares(rng.dirichlet(np.full(clients, data.alpha), classes))
     if data.name == "synthetic":
         return partition.Sectors(clients)
-    # With threads, k-means sums in an order that varies, and starts OpenMP, which does not survive a fork.
-    with threadpool_limits(1):
-        return partition.Clusters(train, clients, rng)
+    return partition.Clusters(train, clients, rng)
 
 
 def _uncover(inside: NDArray[np.bool_], labels: Ints, validation: Ints, train: Ints) -> None:

@@ -27,9 +27,11 @@ Connection._send_bytes = send_a_part
 
 # It has no `__main__` guard.
 SCRIPT = """
-import os, sys, tempfile, time
+import os, signal, sys, tempfile, time
 from fedveil_core.parallel import open_executor
 
+# A test runner in the background would pass on that it ignores Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     with open_executor(2) as executor:
         executor.submit(tempfile.mkdtemp).result()

@@ -53,7 +53,7 @@ def test_a_private_encrypted_run_survives_kills_and_counts_every_release(tmp_pat
     # An update of this model takes four ciphertexts, in two chunks.
     config = SMALL | PRIVATE | {"rounds": 4, "model.hidden": 300}
     faults = sabotage(
-        fault("count", "fedveil_client.dp.trainer:_NoisyUpdate.release", 1),
+        fault("count", "fedveil_client.dp.trainer:noisy_update", 1),
         fault("kill", f"{KEYHOLDER}._fetch_keys", 1),
         fault("kill_after", f"{KEYHOLDER}._open_masked_sum", 2),
         fault("kill_mid_line", "fedveil_crypto.keyholder.disclosure_log:append_record", 14),

@@ -3,7 +3,6 @@
 import functools
 
 import numpy as np
-from sklearn import datasets
 
 from fedveil_core.data.dataset import Dataset
 from fedveil_core.seeds import seeded
@@ -11,14 +10,18 @@ from fedveil_core.seeds import seeded
 
 @functools.cache
 def breast_cancer() -> Dataset:
-    source = datasets.load_breast_cancer()
+    from sklearn.datasets import load_breast_cancer
+
+    source = load_breast_cancer()
     classes, columns = source.target_names.tolist(), tuple(source.feature_names.tolist())
     return Dataset(source.data, source.target.astype(np.int64), classes, columns, "diagnosis")
 
 
 @functools.cache
 def digits() -> Dataset:
-    source = datasets.load_digits()
+    from sklearn.datasets import load_digits
+
+    source = load_digits()
     images = source.images[:, None].astype(np.uint8)
     return Dataset(images, source.target.astype(np.int64), list("0123456789"))
 
