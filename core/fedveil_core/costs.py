@@ -15,6 +15,8 @@ _SIMULATION = "simulation"
 
 @dataclass
 class Costs:
+    """Seconds by phase, and bytes of memory."""
+
     wall: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     cpu: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     peak_memory: int = 0

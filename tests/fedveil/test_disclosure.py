@@ -77,7 +77,7 @@ def test_the_disclosure_log_is_what_the_security_page_says(tmp_path, run, kinds)
     assert symbols["k"] <= int(re.search(r"k ≤ (\d+)", SECURITY)[1])
 
     found = Counter()
-    for entry in trial.ledger:
+    for entry in trial.disclosures:
         found.update(
             {(entry["kind"], entry["client"], party): count for party, count in entry["numbers"].items()}
         )
@@ -100,7 +100,7 @@ def test_the_disclosure_log_is_what_the_security_page_says(tmp_path, run, kinds)
         for method, reply in replies
         if method not in ("BeginRound", "FetchKeys", "EndRound", "Finish")
     )
-    assert sent == sum(entry["numbers"]["server"] for entry in trial.ledger)
+    assert sent == sum(entry["numbers"]["server"] for entry in trial.disclosures)
 
 
 def test_under_sums_the_key_holder_gets_no_label_no_row_and_at_most_32_numbers_a_client(tmp_path):
@@ -115,7 +115,9 @@ def test_under_sums_the_key_holder_gets_no_label_no_row_and_at_most_32_numbers_a
     }
     for name in trial.clients:
         assert (
-            5 < sum(entry["numbers"]["keyholder"] for entry in trial.ledger if entry["client"] == name) <= 32
+            5
+            < sum(entry["numbers"]["keyholder"] for entry in trial.disclosures if entry["client"] == name)
+            <= 32
         )
 
 

@@ -51,7 +51,7 @@ def test_an_aggregate_that_one_client_dominates_is_not_opened(tmp_path, shared_k
     monkeypatch.setattr(FedAvg, "decide", lambda self, cohort: Decision(np.array([1.0, 3, 0, 0])))
     trial = Trial(tmp_path, {}).run()
     assert "effective size of 1.60," in trial.records[0]["kept"]
-    assert {entry["kind"] for entry in trial.ledger} == {"admission"}
+    assert {entry["kind"] for entry in trial.disclosures} == {"admission"}
     assert (trial.model == trial.parties.server.initial_model).all()
 
 
@@ -113,7 +113,7 @@ def test_a_round_is_not_played_again_once_its_aggregate_is_open(tmp_path, shared
 
     monkeypatch.setattr(KeyHolder, "_end_round", gone)
     trial = Trial(tmp_path, {}).run()
-    assert [entry["kind"] for entry in trial.ledger].count("aggregate") == 1
+    assert [entry["kind"] for entry in trial.disclosures].count("aggregate") == 1
     assert trial.records[0]["kept"] is None
 
 

@@ -55,7 +55,7 @@ class Trial:
     def run(self):
         self.parties.run()
         self.records = read_records(self.folder / "rounds.jsonl")
-        self.ledger = read_records(self.folder / "disclosures.jsonl")
+        self.disclosures = read_records(self.folder / "disclosures.jsonl")
         self.model = read_checkpoint(self.folder).model
         return self
 

@@ -35,5 +35,5 @@ def pack_data(cells: Sequence[Cell]) -> tuple[list[Cell], dict[str, bytes]]:
             f"the data files take {size >> 20:,} MiB, and at most {MOST_BYTES >> 20:,} MiB are sent to a "
             "cluster. Compress them, or sweep one data set at a time."
         )
-    with reading(Path()):
+    with reading(Path("the data files")):
         return packed, {name: file.read_bytes() for name, file in files.items()}

@@ -17,7 +17,7 @@ from fedveil_core.config.schema import Config
 from fedveil_core.config.section import Section, nearest
 from fedveil_core.errors import InputError, as_input_error
 from fedveil_core.storage.files import reading, require_format
-from fedveil_core.storage.text import decode_text
+from fedveil_core.storage.text import WINDOWS_1252, decode_text
 
 FORMAT = 1
 
@@ -88,7 +88,10 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
 def read_toml(path: Path) -> dict[str, Any]:
     """Read a TOML file in any encoding that an editor on Windows may have saved it in."""
     with reading(path):
-        text, _ = decode_text(path.read_bytes(), path)
+        text, encoding = decode_text(path.read_bytes(), path, encoding="latin_1")
+    if encoding == "latin_1":
+        # Latin-1 takes any bytes, so comments in another code page do no harm. Values are in Windows-1252.
+        text = text.encode(encoding).decode(WINDOWS_1252, "replace")
     with as_input_error(f"{path} is not valid TOML", tomllib.TOMLDecodeError, ending="."):
         return tomllib.loads(text)
 

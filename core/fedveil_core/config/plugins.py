@@ -11,6 +11,7 @@ from fedveil_core.errors import InputError, as_input_error
 
 
 def is_reference(name: str) -> bool:
+    """Whether `name` has the form `package.module:name`, and so means a user's own code."""
     return re.fullmatch(r"\w+(\.\w+)*:\w+", name) is not None
 
 

@@ -34,6 +34,7 @@ class RowReduction:
 
 
 def softmax(logits: Floats) -> Floats:
+    """Probabilities along the last axis."""
     powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return powers / powers.sum(axis=-1, keepdims=True)
 
@@ -57,7 +58,7 @@ def reduce_rows(values: Floats, reduction: RowReduction) -> tuple[Floats, Floats
 
 
 def sliced_wasserstein(embeddings: Floats) -> Floats:
-    """Sliced 2-Wasserstein distances between all pairs, from sorted projections on fixed directions."""
+    """Sliced 2-Wasserstein distances, (clients, clients), from one `reduce_rows` embedding for each."""
     return np.sqrt(squared_distances(embeddings) / embeddings.shape[1])
 
 

@@ -11,7 +11,8 @@ from fedveil_core.errors import InputError
 
 WINDOWS_1252 = "cp1252"
 
-_UTF8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xef\xbb\xbf")
+_UTF8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xc5[\x92\x93]|\xe2[\x80-\x84][\x80-\xbf]|\xef\xbb\xbf")
+"""Western letters, punctuation and currency signs, or a byte-order mark, as UTF-8 writes them."""
 
 
 def decode_text(
@@ -45,5 +46,5 @@ def decode_text(
         )
     if not encoding and match.encoding == WINDOWS_1252 and (letter := _UTF8_LETTER.search(content)):
         line = len(content[: letter.end()].splitlines())
-        raise InputError(f"{path} mixes encodings: line {line} is UTF-8, and other lines are not. {remedy}")
+        raise InputError(f"{path} mixes encodings: line {line} reads as UTF-8, and others do not. {remedy}")
     return str(match).replace("\r\n", "\n").replace("\r", "\n"), match.encoding

@@ -50,11 +50,13 @@ class Evaluator:
             return error
 
     def plane_rows(self, upload: Ciphertexts, model: Floats, readouts: Sequence[Readout]) -> list[bytes]:
+        """Run `model` + the update on the validation rows. The key holder can read each row's readouts."""
         return self._quadratic.mask_rows(self._local_model(upload, model), readouts)
 
     def plane_sums(
         self, upload: Ciphertexts, model: Floats, readouts: Sequence[Readout], squared: int
     ) -> tuple[list[bytes], list[bytes]]:
+        """The same, but it can read only each readout's sum, and the last `squared` sums of squares."""
         return self._quadratic.mask_sums(self._local_model(upload, model), readouts, squared)
 
     def inner_products(self, uploads: Sequence[Ciphertexts], vectors: Floats) -> list[list[bytes]]:

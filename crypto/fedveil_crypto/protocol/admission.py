@@ -53,6 +53,7 @@ _random = SecureRandom()
 
 
 def encrypt_update(ckks: Ckks, layout: Layout, update: Floats) -> list[bytes]:
+    """Pack an `update` of shape (parameters,), and return one serialised ciphertext for each chunk."""
     return [wire.to_bytes(ckks.encrypt(chunk)) for chunk in layout.pack(update)]
 
 
@@ -63,6 +64,7 @@ def random_directions(random: SecureRandom, *shape: int) -> Floats:
 
 
 def challenge_directions(seed: bytes, size: int) -> Floats:
+    """The challenge's two vectors, of shape (2, size). The client and the server expand the same `seed`."""
     return random_directions(SecureRandom(seed), 2, size)
 
 
@@ -165,7 +167,8 @@ def judge(
 ) -> tuple[str | None, float]:
     """Return the name of the first check that fails, or None, and the squared norm.
 
-    `in_range` is None if the server is of the first release, which has no such probe.
+    The first four arguments are the decrypted probes, each of shape (slots,). `in_range` is None if the
+    server is of the first release, which has no such probe. `claimed` answers the challenge.
     """
     squared_norm, noise = float(square.real.sum()), TOLERANCE * np.sqrt(chunks)
     linear = [probe for probe in (in_range, projections, leftovers) if probe is not None]

@@ -47,6 +47,7 @@ class UniformMask:
 
 
 def random_mask(slots: int, bound: float = MASK) -> Floats:
+    """Independent values within ±`bound`, of shape (slots,). Nothing can be read through them."""
     return _random.symmetric(bound, slots)
 
 

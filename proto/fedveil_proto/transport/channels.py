@@ -89,6 +89,8 @@ def secure_channel(address: str, callee: Peer, credentials: Credentials) -> grpc
 
 
 class GrpcLink(Link):
+    """Calls the party at `address`, which must show a certificate for the role of `callee`."""
+
     def __init__(self, address: str, callee: Peer, credentials: Credentials, *, timeout: float) -> None:
         self._where = f"the {callee.role} at {address}"
         self._timeout = timeout

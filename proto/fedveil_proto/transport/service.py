@@ -29,6 +29,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Peer:
+    """A party, as its certificate names it."""
+
     role: str
     name: str
 

@@ -45,6 +45,8 @@ class PlainBackend(Backend):
 
 
 class PlainCohort(OpenableCohort):
+    """`updates` has shape (clients, parameters), and `samples` has each client's number of rows."""
+
     def __init__(
         self,
         names: Sequence[str],

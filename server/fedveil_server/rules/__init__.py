@@ -30,6 +30,7 @@ _RULES: dict[str, type[Rule]] = {
 
 
 def make_rule(config: Config) -> Rule:
+    """Build the rule that aggregation.rule names: a built-in one, or a user's class."""
     name = config.aggregation.rule
     kind = _RULES.get(name) or load_plugin(name, "aggregation.rule")
     if not (isinstance(kind, type) and issubclass(kind, Rule)):
@@ -41,6 +42,7 @@ def make_rule(config: Config) -> Rule:
 
 
 def declared_needs(rule: Rule) -> Needs:
+    """What the rule's attributes declare, before the config changes any of it."""
     try:
         return Needs(
             planes=bool(rule.uses_planes),

@@ -95,3 +95,18 @@ def test_a_pretrained_folder_is_found_beside_its_config_and_a_hub_name_is_left_a
     (tmp_path / "mine").mkdir()
     for given, expected in (("mine", str(tmp_path / "mine")), ("owner/model", "owner/model")):
         assert with_absolute_paths({"data": {"pretrained": given}}, tmp_path) == {"data.pretrained": expected}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text", "value"),
+    [
+        ("cp932", "設定、テスト", "a"),
+        ("cp1250", "počet kôl, veľkosť", "a"),
+        ("gbk", "学习率和轮数,每轮的路径", "a"),
+        ("cp949", "총 라운드 처리", "a"),
+        ("cp1252", "é", "Men’s €"),
+    ],
+)
+def test_comments_in_a_local_code_page_do_no_harm(tmp_path, encoding, text, value):
+    (tmp_path / "my.toml").write_bytes(f'# {text}\r\nname = "{value}"\r\n'.encode(encoding))
+    assert read_toml(tmp_path / "my.toml") == {"name": value}

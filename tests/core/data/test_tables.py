@@ -166,7 +166,8 @@ REFUSED = {
     "row 2: a quotation mark": text().replace("ill", '"ill', 1),
     "row 3: a quotation mark": text().replace("Oslo", '"Oslo'),
     "row 6: a quotation mark": "Title\n" + text().replace("10.0", '"10".0'),
-    "mixes encodings: line 5 is UTF-8": text(rows=ROWS[:3]).encode("cp1252") + "50,Zürich,10,ill\n".encode(),
+    "mixes encodings: line 5 reads as UTF-8": text(rows=ROWS[:3]).encode("cp1252")
+    + "50,Zürich,10,ill\n".encode(),
     r"or Windows-1252.*data\.encoding": text().replace("Zürich", "東京、").encode("cp932"),
     'row 6, column "Outcome".*"Total"': text() + "160,,4608,Total\n",
     "2 to 100 classes": text().replace("well", "ill"),

@@ -40,3 +40,9 @@ def test_every_kind_of_line_end_becomes_a_newline():
 def test_what_is_not_text_is_refused(content):
     with pytest.raises(InputError, match=r"file\.txt is damaged, or is not text"):
         decode_text(content, PATH)
+
+
+@pytest.mark.parametrize("word", ["Zürich", "Men’s", "5 €", "9 – 5", "cœur"])
+def test_a_file_that_mixes_utf8_with_windows_1252_is_refused_and_never_garbled(word):
+    with pytest.raises(InputError, match="mixes encodings: line 2"):
+        decode_text(f"x\n{word}\n".encode() + f"{word}\n".encode("cp1252"), PATH)

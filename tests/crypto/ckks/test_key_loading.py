@@ -16,8 +16,8 @@ from fedveil_crypto.ckks.parameters import ONE_PRODUCT, ROWS, KeyPlan
 from fedveil_crypto.ckks.scheme import Ckks, PublicKeys
 from support.harness import shared_decryptor
 
-VAULT = shared_decryptor(KeyPlan(ONE_PRODUCT))
-KEYS, SEAL = VAULT.public_keys, VAULT.context.seal
+DECRYPTOR = shared_decryptor(KeyPlan(ONE_PRODUCT))
+KEYS, SEAL = DECRYPTOR.public_keys, DECRYPTOR.context.seal
 LOADERS = {
     "public": key_loading.public_key,
     "relinearisation": key_loading.relinearisation_keys,

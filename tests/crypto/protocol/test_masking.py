@@ -14,7 +14,7 @@ from fedveil_crypto.protocol import masking
 from fedveil_crypto.randomness import SecureRandom
 from support.harness import edit_residues, shared_ckks, shared_decryptor
 
-CKKS, VAULT = shared_ckks(KeyPlan(ONE_PRODUCT)), shared_decryptor(KeyPlan(ONE_PRODUCT))
+CKKS, DECRYPTOR = shared_ckks(KeyPlan(ONE_PRODUCT)), shared_decryptor(KeyPlan(ONE_PRODUCT))
 VALUES = np.random.default_rng(0).normal(size=CKKS.slots)
 
 
@@ -23,28 +23,28 @@ def hidden(slots):
 
 
 def test_a_sealed_total_shows_its_sum_and_no_slot():
-    seen = VAULT.decrypt(masking.mask_total(CKKS, CKKS.encrypt(VALUES + 1j * VALUES, 1)))
+    seen = DECRYPTOR.decrypt(masking.mask_total(CKKS, CKKS.encrypt(VALUES + 1j * VALUES, 1)))
     assert seen.real.sum() == pytest.approx(VALUES.sum(), abs=1e-4)
     assert hidden(seen.real) and hidden(seen.imag)
     assert abs(seen.imag.sum() - VALUES.sum()) > 1
 
 
 def test_sealed_rows_show_their_sums_and_neither_partial_sums_nor_unused_blocks():
-    seen = VAULT.decrypt(masking.mask_rows(CKKS, CKKS.encrypt(VALUES, 1), 32, 10)).reshape(-1, 32)
+    seen = DECRYPTOR.decrypt(masking.mask_rows(CKKS, CKKS.encrypt(VALUES, 1), 32, 10)).reshape(-1, 32)
     assert seen.real[:10].sum(axis=1) == pytest.approx(VALUES.reshape(-1, 32)[:10].sum(axis=1), abs=1e-5)
     assert hidden(seen.real[:10, :31].sum(axis=1)) and hidden(seen.real[10:].sum(axis=1))
     assert hidden(seen.imag.sum(axis=1))
 
 
 def test_a_sealed_block_total_shows_the_first_slots_sum_alone():
-    seen = VAULT.decrypt(masking.mask_block_total(CKKS, CKKS.encrypt(VALUES, 1), 32)).real.reshape(-1, 32)
+    seen = DECRYPTOR.decrypt(masking.mask_block_total(CKKS, CKKS.encrypt(VALUES, 1), 32)).real.reshape(-1, 32)
     assert seen[:, 0].sum() == pytest.approx(VALUES[::32].sum(), abs=1e-4)
     assert hidden(seen[:, 0]) and hidden(seen[:, 1:].sum(axis=0))
 
 
 def coefficients(content):
     """The plaintext polynomial as the key holder can compute it: exact integers modulo two primes."""
-    residues = np.frombuffer(VAULT.decrypt_residues(content), "<u8")
+    residues = np.frombuffer(DECRYPTOR.decrypt_residues(content), "<u8")
     # SEAL undoes the NTT only for a ciphertext, so the plaintext goes in as both of its polynomials.
     carrier = CKKS.load(
         wire.checked_ciphertext(content, CKKS.form(1, None))[: -2 * residues.nbytes] + 2 * residues.tobytes(),
@@ -83,7 +83,7 @@ def test_a_uniform_mask_covers_every_bit_of_the_modulus_and_comes_off_exactly():
     integers, modulus = coefficients(masked), CKKS.primes[0] * CKKS.primes[1]
     assert bare_bits(integers, 105) == []
     assert kstest(integers.astype(float) / modulus + 0.5, "uniform").pvalue > 1e-9
-    unmasked = mask.remove(CKKS, VAULT.decrypt_residues(masked))
+    unmasked = mask.remove(CKKS, DECRYPTOR.decrypt_residues(masked))
     assert unmasked == pytest.approx(VALUES, abs=1e-9)
     with pytest.raises(wire.Malformed, match="wrong length"):
         mask.remove(CKKS, b"short")
@@ -103,7 +103,7 @@ def test_sealing_re_randomises_the_second_polynomial():
 
 
 def opened(masked, paired):
-    slots = np.array([VAULT.decrypt(content) for content in masked])
+    slots = np.array([DECRYPTOR.decrypt(content) for content in masked])
     return slots.view(float) if paired else slots.real
 
 
@@ -117,7 +117,7 @@ def test_a_weighted_sum_is_blinded_afresh_each_time(paired):
     varying = np.linspace(0, 1, len(values))
     results = [circuit(paired).blinded_sum([(chunk, 0.5), (chunk, varying), (chunk, 0.0)]) for _ in range(2)]
     first, second = (opened(masked, paired)[0] for masked, _ in results)
-    assert hidden(first) and hidden(first - second) and hidden(VAULT.decrypt(results[0][0][0]).imag)
+    assert hidden(first) and hidden(first - second) and hidden(DECRYPTOR.decrypt(results[0][0][0]).imag)
     assert results[0][1].undo(first) == pytest.approx((0.5 + varying) * values, abs=1e-5)
 
 
@@ -128,8 +128,8 @@ def test_a_masked_sum_agrees_with_its_twin_and_has_a_fresh_mask_each_time(paired
     (masked, mask), (again, _) = (
         circuit(paired).masked_sum([(chunk, 0.5), (chunk, varying)]) for _ in range(2)
     )
-    assert hidden(VAULT.decrypt(masked) - VAULT.decrypt(again))
-    slots = mask.remove(CKKS, VAULT.decrypt_residues(masked))
+    assert hidden(DECRYPTOR.decrypt(masked) - DECRYPTOR.decrypt(again))
+    slots = mask.remove(CKKS, DECRYPTOR.decrypt_residues(masked))
     assert (slots.view(float) if paired else slots.real) == pytest.approx((0.5 + varying) * values, abs=1e-8)
 
 

@@ -56,7 +56,7 @@ def test_a_users_rule_gets_the_cheapest_keys_that_serve_it(settings, parameters)
 def test_a_users_rule_matches_its_twin_and_the_log_shows_what_it_asked(tmp_path, name, kind):
     trial, twin = (Trial(tmp_path, rule(name) | {"encryption.scheme": s}).run() for s in ("ckks", "none"))
     assert np.abs(trial.model - twin.model).max() < 1e-4
-    assert {entry["kind"] for entry in trial.ledger} == {"admission", kind, "aggregate"}
+    assert {entry["kind"] for entry in trial.disclosures} == {"admission", kind, "aggregate"}
 
 
 @pytest.mark.parametrize(

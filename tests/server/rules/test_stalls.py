@@ -107,9 +107,9 @@ def test_a_nan_brings_in_a_fallback_that_is_logged_and_opens_nothing_new(
     (record,) = encrypted.records
     assert record["fallback"] == fallback
     assert fallback in _round_line(record, 1)
-    assert {entry["kind"] for entry in encrypted.ledger} == {"admission", *asked}
+    assert {entry["kind"] for entry in encrypted.disclosures} == {"admission", *asked}
     # A full cohort would show the key holder five clients' values, of 4,096 slots each.
-    assert max(entry["numbers"]["keyholder"] for entry in encrypted.ledger) <= 5 * 4096
+    assert max(entry["numbers"]["keyholder"] for entry in encrypted.disclosures) <= 5 * 4096
 
 
 @pytest.mark.parametrize(("name", "min_cohort"), [("rfa", 2), ("krum", 1)])

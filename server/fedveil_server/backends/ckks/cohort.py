@@ -28,6 +28,8 @@ _NORM_NOISE = 1e-3
 
 
 class EncryptedCohort(OpenableCohort):
+    """Each operation is a job for the `pool`, whose masked result then goes to the `keyholder`."""
+
     _resolution = 2.0**-28
     _norm_floor = NORM_FLOOR
 
