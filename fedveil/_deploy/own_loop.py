@@ -43,9 +43,8 @@ class OwnLoopBuilder(ClientBuilder):
             return self._train(model, round_number)
         sigma, clip = self._ledger.charge(round_number), self.federation.config.dp.clip
         # The guarantee rests on the clip norm alone, so it holds whatever the loop does with the rows.
-        return noisy_update(self._train(model, round_number), clip=clip, sigma=sigma, random=SecureRandom())[
-            0
-        ]
+        update = self._train(model, round_number)
+        return noisy_update(update, clip=clip, sigma=sigma, random=SecureRandom())[0]
 
     def _train(self, model: Floats, round_number: int) -> Floats:
         network, predictor = self.network, slice(self.network.predictor_size)

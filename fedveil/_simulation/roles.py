@@ -16,10 +16,7 @@ from fedveil_server.checkpoint import read_checkpoint
 
 
 def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
-    federation, name = (
-        Federation(config, stored_needs(folder, config), *scratch.task_and_schema()),
-        SERVER.name,
-    )
+    federation, name = _federation(config, folder, scratch), SERVER.name
     credentials = load_credentials(scratch.path / name)
     keyholder = (
         connect(config, scratch.address(KEYHOLDER.name), KEYHOLDER, credentials) if config.encrypted else None
@@ -32,7 +29,7 @@ def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
 def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None:
     credentials = load_credentials(scratch.path / name)
     client = simulated_client(
-        Federation(config, stored_needs(folder, config), *scratch.task_and_schema()),
+        _federation(config, folder, scratch),
         name,
         scratch.rows(name, "rows"),
         link=connect(config, scratch.address(SERVER.name), SERVER, credentials),
@@ -47,3 +44,7 @@ def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None
         state = read_checkpoint(folder)
         if state is None or name not in state.evicted:
             raise
+
+
+def _federation(config: Config, folder: Path, scratch: Scratch) -> Federation:
+    return Federation(config, stored_needs(folder, config), *scratch.task_and_schema())

@@ -45,10 +45,8 @@ def simulated_client(
 ) -> Client:
     """`validation` and `honest_updates` serve the attacks that are handed them."""
     config = federation.config
-    builder, notes = (
-        ClientBuilder(federation, name, client_folder(folder, name)),
-        _Notes(name, scratch / _NOTES),
-    )
+    builder = ClientBuilder(federation, name, client_folder(folder, name))
+    notes = _Notes(name, scratch / _NOTES)
     training = partial(notes.meter.phase, "training")
     trainer: Trainer
     if name in config.attacker_names:

@@ -62,7 +62,7 @@ def _serialised(state: Checkpoint) -> bytes:
 
 
 def read_checkpoint(folder: Path) -> Checkpoint | None:
-    """The last committed state of the run in `folder`, or None before its first round ends."""
+    """The stored state of the run in `folder`, or None if it has none yet."""
     path = folder / CHECKPOINT
     if not path.exists():
         return None

@@ -54,9 +54,8 @@ class PlainCohort(OpenableCohort):
         updates: Floats,
         context: RoundContext | None = None,
     ) -> None:
-        super().__init__(
-            names, samples, np.sqrt(np.einsum("ij,ij->i", updates, updates)), updates.shape[1], context
-        )
+        norms = np.sqrt(np.einsum("ij,ij->i", updates, updates))
+        super().__init__(names, samples, norms, updates.shape[1], context)
         self._updates = updates
 
     def open_sum(self, predictor: Floats, generator: Floats) -> Floats:
@@ -77,9 +76,8 @@ class PlainCohort(OpenableCohort):
         numbers, embeddings = zip(
             *(reduce_rows(values, reduction) for values in self._values(readouts)), strict=True
         )
-        return np.array(numbers), None if reduction.toward is None else sliced_wasserstein(
-            np.array(embeddings)
-        )
+        distances = None if reduction.toward is None else sliced_wasserstein(np.array(embeddings))
+        return np.array(numbers), distances
 
     def _read_sums(self, sketches: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
         return np.array(

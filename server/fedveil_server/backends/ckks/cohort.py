@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -128,14 +127,11 @@ class EncryptedCohort(OpenableCohort):
         reduction = self.context.validation.axes.reduction
         count = len(self.context.validation.axes.origin()) + 2 * (len(readouts) - reduction.plane_readouts)
         toward = b"" if reduction.toward is None else pack_floats(reduction.toward)
-        about_rows: Any = {
-            "labels": reduction.labels.tolist(),
-            "classes": reduction.classes,
-            "toward": toward,
-        }
+        labels = pb.RowValues(labels=reduction.labels.tolist(), classes=reduction.classes, toward=toward)
         numbers, results = [], self._pool.map("planes", Evaluator.plane_rows, self._jobs(readouts))
         for name, masked in zip(self.names, results, strict=True):
-            request = pb.RowValues(client=name, ciphertexts=masked, readouts=len(readouts), **about_rows)
+            request = pb.RowValues(client=name, ciphertexts=masked, readouts=len(readouts))
+            request.MergeFrom(labels)
             numbers.append(self._keyholder.numbers("ReadRows", request, count))
         if reduction.toward is None:
             return np.array(numbers), None
