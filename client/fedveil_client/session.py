@@ -78,7 +78,7 @@ class Client:
 
     def step(self) -> bool:
         """Ask for a task and do it; return whether the run goes on."""
-        largest_task = 4 * len(self.layout.positions) + _PUBLIC_KEY_BYTES
+        largest_task = 4 * self.layout.size + _PUBLIC_KEY_BYTES
         try:
             task = self._call("NextTask", self.hello, pb.Task, largest_task)
             if task.kind == pb.Task.EVICTED:
@@ -105,7 +105,7 @@ class Client:
         return task.kind != pb.Task.FINISHED
 
     def _train(self, task: pb.Task) -> None:
-        model = unpack_floats(task.model, len(self.layout.positions), "<f4")
+        model = unpack_floats(task.model, self.layout.size, "<f4")
         if self.parameters is not None:
             with self._meter.phase("keys"):
                 self._adopt_key(task, self.parameters)
@@ -143,7 +143,7 @@ class Client:
         return self._latest[2]
 
     def _fill(self, upload: pb.Upload, update: Floats) -> None:
-        if update.shape != (expected := self.layout.positions.shape):
+        if update.shape != (expected := (self.layout.size,)):
             raise FedveilError(f"the trainer gave an update of shape {update.shape}, not {expected}.")
         if not (np.abs(update).max() <= LARGEST_NORM and np.linalg.norm(update) <= LARGEST_NORM):
             upload.declined = pb.Upload.OUT_OF_RANGE

@@ -30,6 +30,7 @@ from fedveil_server.backends.base import Backend
 from fedveil_server.backends.ckks.backend import EncryptedBackend
 from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient
 from fedveil_server.backends.plain import PlainBackend
+from fedveil_server.cohort import RoundContext
 from fedveil_server.coordinator.sampling import ClientSampler
 from fedveil_server.coordinator.service import Coordinator
 from fedveil_server.diagnosis import explain_round
@@ -140,7 +141,10 @@ def build_server(
 
     `run` is the name that the keys are signed for. Only a server whose clients outlive it needs to keep one.
     """
-    config, meter, network = federation.config, CostMeter(), federation.network()
+    config, needs, meter, network = federation.config, federation.needs, CostMeter(), federation.network()
+    if needs.planes and needs.first_order:
+        # The backward passes are as heavy as a client's training.
+        network.to(training_device(config.device))
     initial, validation, rule = network.vector(), Validation(network, rows), make_rule(config)
     max_norm, per_round = config.aggregation.max_norm, config.clients_per_round
     layout = federation.layout(network.size)
@@ -170,7 +174,7 @@ def build_server(
             names, hello, uploads, backend.upload_limit, config.network, private=bool(privacy), drive=drive
         ),
         backend=backend,
-        validation=validation,
+        context_for=partial(RoundContext.of_round, validation=validation, needs=needs, seed=config.seed),
         initial_model=initial,
         folder=folder,
         meter=meter,
@@ -179,7 +183,6 @@ def build_server(
             explain_round, dp=config.dp, learning_rate=config.training.learning_rate, max_norm=max_norm
         ),
         rounds=config.rounds,
-        disclosure=federation.needs.disclosure,
         record_planes=config.planes.record,
         max_samples=config.aggregation.max_samples,
         momentum=config.training.server_momentum,
@@ -188,8 +191,8 @@ def build_server(
 
 @contextmanager
 def threads_for(config: Config) -> Iterator[None]:
-    """Small dense models run several times faster on one thread."""
-    if config.model.name not in ("quadratic", "mlp"):
+    """Small models run several times faster on one thread."""
+    if config.model.name not in ("quadratic", "mlp", "relu-cnn"):
         yield
         return
     before = torch.get_num_threads()

@@ -14,13 +14,11 @@ from fedveil_server.rules import declared_needs, make_rule, needs_of
 NEEDS = "needs.json"
 FORMAT = 1
 
-_UNRECORDED = Needs(planes=True, distances=True, statistic=True)
-"""For a rule with no record, as in kits of release 0.1.0: all that a rule could ask in that release."""
-
 
 def store_needs(folder: Path, config: Config) -> None:
     if is_reference(name := config.aggregation.rule):
-        record = {"format": FORMAT, "rule": name, "needs": declared_needs(make_rule(config)).model_dump()}
+        declared = declared_needs(make_rule(config)).model_dump(exclude={"first_order"})
+        record = {"format": FORMAT, "rule": name, "needs": declared}
         write_atomically(folder / NEEDS, json.dumps(record, indent=2) + "\n")
 
 
@@ -30,7 +28,7 @@ def stored_needs(folder: Path, config: Config) -> Needs:
         return needs_of(config)
     path = folder / NEEDS
     if not path.exists():
-        return config.needs(_UNRECORDED)
+        return _unrecorded(config)
     record = read_json(path)
     require_format(record.get("format"), FORMAT, path)
     try:
@@ -39,4 +37,10 @@ def stored_needs(folder: Path, config: Config) -> Needs:
         problem = error.errors()[0]
         where = ".".join(map(str, ("needs", *problem["loc"])))
         raise InputError(f"{path} is damaged: {where}: {problem['msg']}.") from None
-    return config.needs(declared if record.get("rule") == config.aggregation.rule else _UNRECORDED)
+    return config.needs(declared) if record.get("rule") == config.aggregation.rule else _unrecorded(config)
+
+
+def _unrecorded(config: Config) -> Needs:
+    """For a rule with no record, as in kits of release 0.1.0: all that a rule could ask in that release."""
+    planes = config.can_evaluate_exactly or config.planes.evaluation == "first-order"
+    return config.needs(Needs(planes=planes, distances=True, statistic=True))

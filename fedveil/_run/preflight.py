@@ -21,9 +21,10 @@ def check_config(config: Config) -> None:
     require_enough_clients(rule, asked, counted_as, config.min_cohort)
     if config.network.quorum > asked:
         raise InputError(f"network.quorum = {config.network.quorum} can never be met: {counted_as}.")
-    _check_planes(config, wanted_by_rule=rule.uses_planes)
     needs = config.needs(declared_needs(rule))
     rule.check_needs(needs)
+    if needs.planes:
+        _check_planes(config)
     if config.attackers and config.attack.kind in NEEDS_HONEST_UPDATES and config.transport != "inprocess":
         raise InputError(
             f'attack.kind = "{config.attack.kind}" reads the honest updates, which separate processes do '
@@ -52,12 +53,19 @@ def check_model(federation: Federation) -> None:
         )
 
 
-def _check_planes(config: Config, *, wanted_by_rule: bool) -> None:
-    name = config.aggregation.rule
-    if config.encrypted and config.model.name != "quadratic" and (wanted_by_rule or config.planes.record):
-        asker = f'aggregation.rule = "{name}"' if wanted_by_rule else "planes.record"
-        without = 'a rule without planes such as "bulyan"' if wanted_by_rule else "planes.record = false"
+def _check_planes(config: Config) -> None:
+    if not config.first_order and not config.can_evaluate_exactly:
         raise InputError(
-            f'{asker} evaluates the encrypted models, and CKKS cannot evaluate "{config.model.name}".\n'
-            f'Use model.name = "quadratic", or {without}, or encryption.scheme = "none".'
+            f'planes.evaluation = "exact" runs the encrypted models, and CKKS cannot run "{config.model.name}".\n'
+            'Use planes.evaluation = "first-order", or model.name = "quadratic", or encryption.scheme = "none".'
         )
+    if config.first_order and config.planes.disclosure == "rows":
+        raise InputError(
+            'planes.disclosure = "rows" needs each model\'s outputs on every row, and first-order evaluation '
+            f'gives only sums.\nUse planes.disclosure = "sums", or {_way_to_exact(config)}.'
+        )
+
+
+def _way_to_exact(config: Config) -> str:
+    exact = 'planes.evaluation = "exact"'
+    return exact if config.can_evaluate_exactly else f'{exact} with encryption.scheme = "none"'

@@ -122,15 +122,16 @@ class Annotator:
     """Adds the simulator's knowledge to each round's record, after the rule has decided."""
 
     def __init__(self, federation: Federation, test: Rows, scratch: Path) -> None:
-        self._attackers = set(federation.config.attacker_names)
+        self._config, self._attackers = federation.config, set(federation.config.attacker_names)
         self._network = federation.network()
         self._test, self._notes, self._read = test, scratch / _NOTES, 0
         self._first_round = 0
 
     def __call__(self, record: Record, model: Floats) -> None:
-        self._network.load_vector(model)
-        record["test_accuracy"] = self._network.accuracy(self._test)
-        record["validity"] = validity(self._network, self._test)
+        if self._config.tests_after(record["round"]):
+            self._network.load_vector(model)
+            record["test_accuracy"] = self._network.accuracy(self._test)
+            record["validity"] = validity(self._network, self._test)
         for name, entry in record["clients"].items():
             entry["attacker"] = name in self._attackers
         # A server that was started again reads the notes of rounds that are already in the log.

@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.config.needs import MOST_INNER_PRODUCTS
+from fedveil_core.config.needs import MOST_INNER_PRODUCTS, Needs
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
+from fedveil_core.planes.first_order import LinearForms
 from fedveil_core.planes.readouts import Behaviour, Outputs, Readout
+from fedveil_core.seeds import seeded
 from fedveil_core.statistics import Statistic
 from fedveil_server.guards.bounds import check_distances, check_products
 from fedveil_server.guards.min_cohort import levelled
@@ -34,6 +36,22 @@ class RoundContext:
     model: Floats
     validation: "Validation"
     disclosure: str = "rows"
+    sketch_seed: int | None = None
+    """Draws the sketches of first-order evaluation. With None, models are evaluated exactly."""
+
+    @classmethod
+    def of_round(
+        cls, model: Floats, round_number: int, *, validation: "Validation", needs: Needs, seed: int
+    ) -> "RoundContext":
+        """The sketches follow from the run's `seed`, so an encrypted run and its twin draw the same."""
+        sketch_seed = (
+            int(seeded(seed, "sketches", round_number).integers(2**63)) if needs.first_order else None
+        )
+        return cls(model, validation, needs.disclosure, sketch_seed)
+
+    @property
+    def first_order(self) -> bool:
+        return self.sketch_seed is not None
 
     @cached_property
     def outputs(self) -> Outputs:
@@ -138,14 +156,20 @@ class Cohort(ABC):
         check_products(products, self.norms, self.names)
         return products * lengths
 
-    def behaviour(self, readouts: Sequence[Readout] = ()) -> Behaviour:
+    def behaviour(self, readouts: Sequence[Readout] = (), *, squared: int | None = None) -> Behaviour:
         """Evaluate each `global + update` on the validation rows; a rule may ask once a round.
 
+        Under first-order evaluation, the model is replaced by its linear approximation around the global
+        model, and sums of squares are unbiased estimates.
+
         Under encryption, a readout's per-row values are off by about 1e-5 times its largest row of weights,
-        also for an update of zero: a rule that divides by `squares` needs a floor well above that.
+        or to first order its sum by 2e-6 times the norm of its gradient. That holds also for an update of
+        zero: a rule that divides by `squares` needs a floor well above it.
 
         Args:
             readouts: Linear functions of a model's outputs, whose sums over the rows the rule wants.
+            squared: How many of them, from the first, it also wants sums of squares for; by default all.
+                First-order evaluation spares the others, and gives NaN in their place.
 
         Returns:
             Each client's point on both planes, and the sums and sums of squares of the `readouts`.
@@ -153,18 +177,37 @@ class Cohort(ABC):
         if self.observed is not None:
             raise FedveilError("a rule may call cohort.behaviour() only once a round.")
         with self._meter.phase("planes"):
-            self.observed = self._behaviour(readouts)
+            if self.context.first_order:
+                self.observed = self._first_order_behaviour(readouts, len(readouts[:squared]))
+            else:
+                self.observed = self._exact_behaviour(readouts)
         return self.observed
 
-    def _behaviour(self, readouts: Sequence[Readout]) -> Behaviour:
+    def _first_order_behaviour(self, readouts: Sequence[Readout], squared: int) -> Behaviour:
+        context = self.context
+        axes, random = context.validation.axes, np.random.default_rng(context.sketch_seed)
+        coordinates = axes.sum_readouts(context.outputs)
+        # Rows of weights no longer than 1 keep the backward passes, which are in float32, in range.
+        gains, scaled = _normalised([*coordinates, *readouts])
+        sketched = range(len(coordinates), len(coordinates) + squared)
+        forms = context.validation.linearise(context.model, context.outputs, scaled, sketched, random)
+        numbers = self._read_forms(forms)
+        sums, norms = np.split(numbers * np.concatenate([gains, gains[sketched]]), [forms.sums], axis=1)
+        points = axes.points_from_sums(sums[:, : len(coordinates)], context.outputs)
+        squares = np.full((len(self), len(readouts)), np.nan)
+        squares[:, :squared] = norms**2
+        counterfactual = points[:, 2:] if points.shape[1] > 2 else None
+        return Behaviour(points[:, :2], counterfactual, None, sums[:, len(coordinates) :], squares, numbers)
+
+    def _exact_behaviour(self, readouts: Sequence[Readout]) -> Behaviour:
         axes = self.context.validation.axes
         # Rows of weights no longer than 1 keep encrypted values in range and small ones precise.
         gains, scored = _normalised(readouts)
         distances = None
         if self.context.disclosure == "sums":
-            sketch_gains, sketches = _normalised(axes.sketches(self.context.outputs))
-            numbers = self._read_sums(sketches, scored)
-            points = axes.sketched_points(numbers[:, : len(sketches)] * sketch_gains, self.context.outputs)
+            axis_gains, coordinates = _normalised(axes.sum_readouts(self.context.outputs))
+            numbers = self._read_sums(coordinates, scored)
+            points = axes.points_from_sums(numbers[:, : len(coordinates)] * axis_gains, self.context.outputs)
         else:
             numbers, distances = self._read_rows([*axes.row_readouts(), *scored])
             points = numbers[:, : len(axes.origin())] - axes.origin()
@@ -178,6 +221,10 @@ class Cohort(ABC):
     def _inner_products(self, vectors: Floats) -> Floats: ...
 
     @abstractmethod
+    def _read_forms(self, forms: LinearForms) -> Floats:
+        """For each client, the forms' values at its update, after `reduce_sketches`."""
+
+    @abstractmethod
     def _squared_distances(self) -> Floats: ...
 
     @abstractmethod
@@ -185,7 +232,7 @@ class Cohort(ABC):
         """Each client's numbers by `reduce_rows`, and the sliced Wasserstein distances."""
 
     @abstractmethod
-    def _read_sums(self, sketches: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
+    def _read_sums(self, coordinates: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
         """For each client, the sum of each readout, then the sum of squares of each of `scored`."""
 
 

@@ -24,7 +24,6 @@ from fedveil_server.coordinator.service import Coordinator
 from fedveil_server.records import Record
 from fedveil_server.rules import Rule
 from fedveil_server.strikes import Strikes
-from fedveil_server.validation import Validation
 
 _ATTEMPTS = 3
 
@@ -38,22 +37,21 @@ Annotate = Callable[[Record, Floats], None]
 class Server:
     """Plays `rounds` rounds, and commits each to `folder`.
 
-    `disclosure` and `record_planes` are the keys under [planes], `momentum` is training.server_momentum, and
-    `explain` adds to a round's record why it failed, if it did.
+    `context_for` is given a round's model and number. `record_planes` is planes.record, `momentum` is
+    training.server_momentum, and `explain` adds to a round's record why it failed, if it did.
     """
 
     rule: Rule
     sampler: ClientSampler
     coordinator: Coordinator
     backend: Backend
-    validation: Validation
+    context_for: Callable[[Floats, int], RoundContext]
     initial_model: Floats
     folder: Path
     meter: CostMeter
     annotate: Annotate
     explain: Callable[[Record], None]
     rounds: int
-    disclosure: str
     record_planes: bool
     max_samples: int
     momentum: float
@@ -116,7 +114,7 @@ class Server:
 
     def _play(self, state: Checkpoint, asked: list[str], present: set[str], strikes: Strikes) -> Record:
         record = records.new_record(state.round, self.sampler.names)
-        context = RoundContext(state.model, self.validation, self.disclosure)
+        context = self.context_for(state.model, state.round)
         with self.meter.phase("admission"):
             self.backend.check_model(context)
         with self.meter.phase("keys"):

@@ -1,12 +1,15 @@
 """The server's validation rows, and plaintext models evaluated on them."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
-from fedveil_core.arrays import Floats
+from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
 from fedveil_core.planes.axes import PlaneAxes
-from fedveil_core.planes.readouts import Outputs, Part
+from fedveil_core.planes.first_order import LinearForms, Term, linearise
+from fedveil_core.planes.readouts import Outputs, Part, Readout
 from fedveil_core.planes.reduction import reduce_rows
 
 
@@ -39,6 +42,23 @@ class Validation:
         """Run a plaintext model's predictor on other flattened rows, such as counterfactuals."""
         self._network.load_vector(model)
         return self._network.logits(x.reshape(len(x), *self._network.task.input_shape))
+
+    def linearise(
+        self,
+        model: Floats,
+        outputs: Outputs,
+        readouts: Sequence[Readout],
+        sketched: Sequence[int],
+        random: np.random.Generator,
+    ) -> LinearForms:
+        """The `readouts` to first order around `model`, whose `outputs` these are; see `linearise`."""
+
+        def gradients(part: Part, rows: Ints, weights: Sequence[Floats]) -> Iterator[Term]:
+            targets = self.axes.targets[rows] if part == "generator" else None
+            return self._network.gradients(self._rows.x[rows], targets, weights)
+
+        self._network.load_vector(model)
+        return linearise(readouts, sketched, outputs, gradients, self._network.size, random)
 
     def points(self, outputs: Outputs) -> Floats:
         """A plaintext model's error point, followed by its counterfactual point if it has one."""

@@ -30,7 +30,7 @@ def misbehave(parent, tamper, settings=None):
 
     def step():
         task = client.link.call("NextTask", client.hello, pb.Task)
-        update = np.linspace(-0.02, 0.03, len(client.layout.positions))
+        update = np.linspace(-0.02, 0.03, client.layout.size)
         it = SimpleNamespace(update=update, round=task.round, recorder=recorder, layout=client.layout)
         it.upload = pb.Upload(ticket=task.ticket, samples=50)
         if not trial.config.encrypted:

@@ -55,7 +55,7 @@ class AdmissionTrials:
         planes = {"record": True, "disclosure": "rows"} if layout == "packed" else {}
         self._config = build_config(_SETTINGS, {"planes": planes})
         self.layout = LAYOUTS[layout](plan_keys(needs_of(self._config), self._config.model))
-        self._size = len(self.layout.positions)
+        self._size = self.layout.size
         self._restart()
 
     def forge(self, family: str, seed: int) -> Outcome:

@@ -16,6 +16,8 @@ class Needs(Section):
     """Each client's model is evaluated on the validation rows."""
     disclosure: Literal["rows", "sums"] = "rows"
     """Whether the key holder then sees a model's outputs on each row, or only sums over the rows."""
+    first_order: bool = False
+    """Models are evaluated to first order, through inner products. The config decides this, not the rule."""
     generator: bool = False
     """The model has a counterfactual generator."""
     distances: bool = False

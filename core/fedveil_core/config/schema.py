@@ -19,7 +19,7 @@ ATTACKS = ("none", *_FBS_PAPER_ATTACKS, "scale", "alie", "ipm", "backdoor", "gen
 
 
 class ModelConfig(Section):
-    name: Annotated[str, one_of("quadratic", "mlp", "groupnorm-cnn", plugin=True)] = "quadratic"
+    name: Annotated[str, one_of("quadratic", "mlp", "relu-cnn", "groupnorm-cnn", plugin=True)] = "quadratic"
     hidden: int = Field(default=32, ge=1, le=16384)
     generator: bool | None = None
 
@@ -61,6 +61,7 @@ class AggregationConfig(Section):
 class PlanesConfig(Section):
     disclosure: Annotated[str, one_of("rows", "sums")] | None = None
     record: bool = False
+    evaluation: Annotated[str, one_of("exact", "first-order")] | None = None
 
 
 class AttackConfig(Section):
@@ -92,6 +93,7 @@ class NetworkConfig(Section):
 class EvaluationConfig(Section):
     baselines: bool = True
     local_accuracy: bool = True
+    every: int | None = Field(default=None, ge=1)
 
 
 class Config(Section):
@@ -150,12 +152,36 @@ class Config(Section):
         """In the clear the server sees every update, so an aggregate has nothing to hide."""
         return self.encryption.min_cohort if self.encrypted else 1
 
+    @property
+    def can_evaluate_exactly(self) -> bool:
+        """Whether the model can be run on an update at all: under encryption, only a polynomial can."""
+        return not self.encrypted or self.model.name == "quadratic"
+
+    @property
+    def first_order(self) -> bool:
+        """Whether planes, if the run has any, are evaluated to first order."""
+        return (
+            self.planes.evaluation == "first-order"
+            if self.planes.evaluation
+            else not self.can_evaluate_exactly
+        )
+
+    def tests_after(self, round_number: int) -> bool:
+        """Whether the model is scored on the test rows after this round."""
+        return round_number % (self.evaluation.every or 1) == 0 or round_number == self.rounds
+
     def needs(self, declared: Needs) -> Needs:
         """What the run needs: what its rule `declared`, as the keys under [planes] and [model] change it."""
         generator = self.model.generator
         if generator is None:
             generator = declared.generator or self.model.name == "quadratic"
         planes = declared.planes or self.planes.record
-        disclosure = self.planes.disclosure or declared.disclosure
-        changes = {"planes": planes, "disclosure": disclosure, "generator": generator}
+        first_order = self.first_order
+        disclosure = "sums" if first_order else self.planes.disclosure or declared.disclosure
+        changes = {
+            "planes": planes,
+            "disclosure": disclosure,
+            "first_order": first_order,
+            "generator": generator,
+        }
         return declared.model_copy(update=changes)

@@ -12,6 +12,7 @@ from fedveil_core.errors import InputError, as_input_error
 from fedveil_core.models.cnn import groupnorm_cnn
 from fedveil_core.models.dense import Quadratic
 from fedveil_core.models.network import Network
+from fedveil_core.models.relu_cnn import ReluCnn
 
 
 def build_network(model: ModelConfig, task: Task, *, seed: int, generator: bool) -> Network:
@@ -43,12 +44,14 @@ def _predictor(model: ModelConfig, task: Task) -> nn.Module:
     if name == "mlp":
         first, second = nn.Linear(features, model.hidden), nn.Linear(model.hidden, task.classes)
         return nn.Sequential(nn.Flatten(), first, nn.ReLU(), second)
-    if name == "groupnorm-cnn":
+    if name in ("relu-cnn", "groupnorm-cnn"):
         if len(task.input_shape) != 3:
             raise InputError(
-                'model.name = "groupnorm-cnn" needs images: use digits, mnist or cifar10 with '
+                f'model.name = "{name}" needs images: use digits, mnist or cifar10 with '
                 'data.features = "raw", or model.name = "mlp".'
             )
+        if name == "relu-cnn":
+            return ReluCnn(task.input_shape, task.classes)
         return groupnorm_cnn(task.input_shape[0], task.classes)
     factory = load_plugin(name, "model.name")
     with as_input_error(f'model.name = "{name}": factory(input_shape, classes) failed'):

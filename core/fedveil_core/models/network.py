@@ -1,13 +1,20 @@
 """A predictor and its optional counterfactual generator, exchanged as one flat vector."""
 
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.rows import Rows, Task
 
-_BATCH = 1024
+_BATCH, _WIDE_BATCH, _WIDE_ROW = 1024, 256, 256
+"""Rows in one forward pass: fewer if a row has over `_WIDE_ROW` values, as an image's activations are large."""
 
 
 class Network(nn.Module):
@@ -53,17 +60,65 @@ class Network(nn.Module):
     @torch.no_grad()
     def logits(self, x: Floats) -> Floats:
         self.eval()
-        parts = [self.predictor(self.tensor(x[at : at + _BATCH])) for at in range(0, len(x), _BATCH)]
-        return torch.cat(parts).cpu().numpy().astype(np.float64)
+        return self._in_batches(self.predictor, x)
 
     @torch.no_grad()
     def shifts(self, x: Floats, targets: Ints) -> Floats:
         """Counterfactual minus row, for each row, in the shape of `x`."""
         self.eval()
-        return self.shift(self.tensor(x), self.tensor(targets)).cpu().numpy().astype(np.float64)
+        return self._in_batches(self.shift, x, targets)
+
+    def gradients(
+        self, x: Floats, targets: Ints | None, weights: Sequence[Floats]
+    ) -> Iterator[tuple[int, slice, NDArray[np.float32]]]:
+        """Terms that add up to the gradient of Σₖ ⟨w[k], output of row k⟩, for each w of `weights`.
+
+        The outputs are the logits, or with `targets` the generator's shifts. Dropout is off, as in `logits`.
+
+        Yields:
+            The position of w, the part of the model's vector that the term is for, and the term.
+        """
+        self.eval()
+        parameters = self.predictor_parameters if targets is None else self.generator_parameters
+        first = 0 if targets is None else self.predictor_size
+        ends = list(itertools.accumulate((each.numel() for each in parameters), initial=first))
+        for batch in _batches(x):
+            rows = self.tensor(x[batch])
+            with torch.enable_grad(), _backward_in_eval_mode(self):
+                outputs = (
+                    self.predictor(rows) if targets is None else self.shift(rows, self.tensor(targets[batch]))
+                )
+            for place, each in enumerate(weights):
+                # A readout may ignore these rows, and a model may use none of its trainable parameters.
+                if not (outputs.requires_grad and each[batch].any()):
+                    continue
+                factors = self.tensor(each[batch]).view(outputs.shape)
+                terms = torch.autograd.grad(
+                    outputs, parameters, factors, retain_graph=True, allow_unused=True
+                )
+                for term, (start, stop) in zip(terms, itertools.pairwise(ends), strict=True):
+                    if term is not None:
+                        yield place, slice(start, stop), term.to_dense().cpu().numpy().ravel()
 
     def accuracy(self, rows: Rows) -> float:
         return float(np.mean(self.logits(rows.x).argmax(axis=1) == rows.y))
+
+    def _in_batches(self, function: Callable[..., Tensor], x: Floats, *others: Ints) -> Floats:
+        parts = [function(*(self.tensor(array[batch]) for array in (x, *others))) for batch in _batches(x)]
+        return torch.cat(parts).cpu().numpy().astype(np.float64)
+
+
+def _batches(x: Floats) -> Iterator[slice]:
+    size = _BATCH if math.prod(x.shape[1:]) <= _WIDE_ROW else _WIDE_BATCH
+    return (slice(start, start + size) for start in range(0, len(x), size))
+
+
+def _backward_in_eval_mode(network: Network) -> AbstractContextManager[object]:
+    """cuDNN's recurrent layers keep what a backward pass needs only in training mode."""
+    recurrent = network.device.type == "cuda" and any(
+        isinstance(each, nn.RNNBase) for each in network.modules()
+    )
+    return torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
 
 
 def _trainable(module: nn.Module) -> list[nn.Parameter]:

@@ -44,8 +44,8 @@ class PlaneAxes:
             return np.zeros(2)
         return np.concatenate([np.zeros(2), (self.reduction.toward * self.positions).mean(axis=0)])
 
-    def sketches(self, reference: Outputs) -> list[Readout]:
-        """Readouts from whose sums `sketched_points` finds the plane coordinates.
+    def sum_readouts(self, reference: Outputs) -> list[Readout]:
+        """Readouts from whose sums `points_from_sums` finds the plane coordinates.
 
         For each error axis it is the mean change, from the model `reference`, in the true class's margin.
         """
@@ -60,8 +60,8 @@ class PlaneAxes:
             ]
         return readouts
 
-    def sketched_points(self, sums: Floats, reference: Outputs) -> Floats:
-        """Turn (clients, sketches) sums into points. The counterfactual point is exact. Softmax is no
+    def points_from_sums(self, sums: Floats, reference: Outputs) -> Floats:
+        """Turn (clients, readouts) sums into points. The counterfactual point is exact. Softmax is no
         polynomial, so the error point is an estimate: as if every row's margin had changed by the mean."""
         points = sums.copy()
         for axis, share in enumerate(self.reduction.error_shares()):

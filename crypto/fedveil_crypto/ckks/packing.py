@@ -54,20 +54,21 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Layout:
-    """`positions` count the real and the imaginary part of each slot in turn.
+    """Of a vector of `size` parameters.
 
-    A model that is evaluated has real slots. Any other that needs more than one ciphertext is `paired`:
-    it has parameters in the imaginary parts too, which halves its upload.
+    A model that is evaluated exactly has real slots, in the blocks of its `networks`. Any other lies in
+    order, and if it needs more than one ciphertext it is `paired`: it has parameters in the imaginary parts
+    too, which halves its upload.
     """
 
     slots: int
-    positions: Ints
+    size: int
     paired: bool = False
     networks: dict[Part, Blocks] = field(default_factory=dict)
 
     @classmethod
     def flat(cls, slots: int, size: int) -> "Layout":
-        return cls(slots, np.arange(size), paired=True) if size > slots else cls(slots, 2 * np.arange(size))
+        return cls(slots, size, paired=size > slots)
 
     @classmethod
     def quadratic(
@@ -77,13 +78,21 @@ class Layout:
         if generator:
             start = networks["predictor"].bias.stop
             networks["generator"] = Blocks(start, features + classes, hidden, features, plan.width)
-        positions = np.concatenate([network.positions() for network in networks.values()])
-        return cls(plan.parameters.slots, 2 * positions, networks=networks)
+        size = sum(len(network.positions()) for network in networks.values())
+        return cls(plan.parameters.slots, size, networks=networks)
+
+    @cached_property
+    def positions(self) -> Ints | slice:
+        """Where the parameters lie among the `per_chunk` numbers of each ciphertext in turn."""
+        if not self.networks:
+            return slice(self.size)
+        return np.concatenate([network.positions() for network in self.networks.values()])
 
     @cached_property
     def chunks(self) -> int:
         """Ciphertexts in one upload."""
-        return int(self.positions.max()) // (2 * self.slots) + 1
+        numbers = self.size if isinstance(self.positions, slice) else int(self.positions.max()) + 1
+        return math.ceil(numbers / self.per_chunk)
 
     @property
     def per_chunk(self) -> int:
@@ -92,13 +101,39 @@ class Layout:
 
     def pack(self, vector: Floats) -> Values:
         """Return complex (chunks, slots), with zeros as padding."""
-        packed = np.zeros(2 * self.chunks * self.slots)
-        packed[self.positions] = vector
-        return packed.view(complex).reshape(-1, self.slots)
+        numbers = np.zeros((self.chunks, self.per_chunk))
+        numbers.ravel()[self.positions] = vector
+        return numbers.view(complex) if self.paired else numbers.astype(complex)
 
     def unpack(self, opened: Floats) -> Floats:
         """Take the parameters from (chunks, per_chunk) numbers, in the order of the slots and their parts."""
-        return opened.ravel()[self.positions if self.paired else self.positions // 2]
+        return opened.ravel()[self.positions]
+
+    def spans(self, most_chunks: int) -> list["Span"]:
+        """Cut the upload into stretches of about equal length. Only a paired one is ever cut."""
+        if not self.paired:
+            return [Span(slice(0, self.chunks), slice(0, self.size), self.size, self)]
+        length = math.ceil(self.chunks / math.ceil(self.chunks / most_chunks))
+        spans = []
+        for first in range(0, self.chunks, length):
+            start, stop = first * self.per_chunk, min((first + length) * self.per_chunk, self.size)
+            layout = Layout(self.slots, stop - start, paired=True)
+            spans.append(Span(slice(first, first + layout.chunks), slice(start, stop), self.size, layout))
+        return spans
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive `chunks` of an upload. They hold these `parameters` out of `total`, in this `layout`."""
+
+    chunks: slice
+    parameters: slice
+    total: int
+    layout: Layout
+
+    @property
+    def is_first(self) -> bool:
+        return bool(self.chunks.start == 0)
 
 
 def plan_layout(plan: KeyPlan, task: Task, size: int, *, hidden: int, generator: bool) -> Layout:

@@ -97,7 +97,7 @@ def make_probes(ckks: Ckks, layout: Layout, upload: Ciphertexts, seed: bytes) ->
     """Everything here runs at the full modulus: at a lower one, huge values can read as small."""
     if len(upload) != layout.chunks:
         raise Malformed(f"{len(upload)} ciphertexts instead of {layout.chunks}")
-    size = len(layout.positions)
+    size = layout.size
     first, second = map(layout.pack, challenge_directions(seed, size))
     used = layout.pack(np.ones(size))
     unused = random_directions(_random, 2, layout.chunks, layout.slots) * (

@@ -48,6 +48,7 @@ def _line(index: int, name: str, values: Sequence[float | None]) -> dict[str, An
         "name": name,
         "x": list(range(1, len(values) + 1)),
         "y": values,
+        "connectgaps": True,
         "mode": "lines+markers" if len(values) <= _MARKED_ROUNDS else "lines",
         "marker": charts.marker(index, 7),
         "line": {"color": charts.marker(index)["color"], "dash": "dash" if index else "solid"},

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
+from fedveil_core.planes.first_order import LinearForms, reduce_sketches
 from fedveil_core.planes.readouts import Readout
 from fedveil_core.planes.reduction import reduce_rows, sliced_wasserstein, squared_distances
 from fedveil_core.statistics import Statistic
@@ -68,6 +69,10 @@ class PlainCohort(OpenableCohort):
     def _inner_products(self, vectors: Floats) -> Floats:
         return self._updates @ vectors.T
 
+    def _read_forms(self, forms: LinearForms) -> Floats:
+        products = np.array([self._updates @ vector for vector in forms.vectors]).T
+        return reduce_sketches(products + forms.offsets, forms.sums)
+
     def _squared_distances(self) -> Floats:
         return squared_distances(self._updates)
 
@@ -79,11 +84,11 @@ class PlainCohort(OpenableCohort):
         distances = None if reduction.toward is None else sliced_wasserstein(np.array(embeddings))
         return np.array(numbers), distances
 
-    def _read_sums(self, sketches: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
+    def _read_sums(self, coordinates: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
         return np.array(
             [
-                np.concatenate([values.sum(axis=1), (values[len(sketches) :] ** 2).sum(axis=1)])
-                for values in self._values([*sketches, *scored])
+                np.concatenate([values.sum(axis=1), (values[len(coordinates) :] ** 2).sum(axis=1)])
+                for values in self._values([*coordinates, *scored])
             ]
         )
 

@@ -22,6 +22,12 @@ class PublishedShields(BuiltInRule):
         self.uses_generator = self.settings.planes != "error"
 
     def check_needs(self, needs: Needs) -> None:
+        if needs.first_order:
+            raise InputError(
+                "fbs-paper needs softmax and sorting on each row, and first-order evaluation gives only sums.\n"
+                'Use aggregation.rule = "fbs". Or set planes.evaluation = "exact", with model.name = '
+                '"quadratic" or encryption.scheme = "none".'
+            )
         if needs.disclosure == "sums":
             raise InputError(
                 'fbs-paper needs softmax and sorting on each row, which planes.disclosure = "sums" rules '

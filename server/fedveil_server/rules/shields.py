@@ -20,6 +20,8 @@ _GOODWILL = 0.3
 _EXPECTED = 0.25
 """While the median client helps, each must do this share of that: DP noise can make harm look neutral."""
 _STEP_SIZES = (1.0, 0.5, 0.25)
+_STANDARD_ERRORS = 2
+"""By how much a shorter step must score better, under first-order evaluation."""
 _FEWEST_CLASS_ROWS = 5
 _LAG = 1.5
 """A client whose mean correction is negative and this far under the median one may be uncovered."""
@@ -76,15 +78,21 @@ class Shields(BuiltInRule):
         )
 
     def step(self, cohort: Cohort, aggregate: Floats) -> tuple[Floats, dict[str, float]]:
-        """Take the whole aggregate, half or a quarter: whichever has the best Brier score."""
-        validation = cohort.context.validation
+        """Take the whole aggregate, half or a quarter, by the Brier score on the validation rows."""
+        context, validation = cohort.context, cohort.context.validation
         truth = np.eye(validation.classes)[validation.axes.labels]
 
-        def brier(size: float) -> float:
-            logits = validation.logits(cohort.context.model + size * aggregate, validation.axes.x)
-            return float(((softmax(logits) - truth) ** 2).sum()) if np.isfinite(logits).all() else np.inf
+        def brier(size: float) -> Floats:
+            logits = validation.logits(context.model + size * aggregate, validation.axes.x)
+            return (
+                (softmax(logits) - truth) ** 2 if np.isfinite(logits).all() else np.full(truth.shape, np.inf)
+            )
 
-        size = min(_STEP_SIZES, key=brier)
+        scores = {size: brier(size) for size in _STEP_SIZES}
+        if context.first_order:
+            size = _longest_unbeaten({size: each.sum(axis=1) for size, each in scores.items()})
+        else:
+            size = min(scores, key=lambda size: float(scores[size].sum()))
         return size * aggregate, {"size": size}
 
     def _uncovered(self, names: Sequence[str], correction: Floats, trust: Floats) -> list[str]:
@@ -108,6 +116,21 @@ class Shields(BuiltInRule):
 
     def _remember(self, key: str, names: Sequence[str], values: Floats) -> None:
         self.state.setdefault(key, {}).update(zip(names, values.tolist(), strict=True))
+
+
+def _longest_unbeaten(scores: dict[float, Floats]) -> float:
+    """The longest step whose score on each row is not clearly worse than that of a shorter step.
+
+    On a few hundred rows, a good step of a deep model often scores a little worse by chance alone.
+    """
+
+    def beaten(size: float, shorter: float) -> bool:
+        if not np.isfinite(scores[size] + scores[shorter]).all():
+            return bool(np.isfinite(scores[shorter]).all())
+        gain = scores[size] - scores[shorter]
+        return bool(gain.mean() > _STANDARD_ERRORS * gain.std(ddof=1) / np.sqrt(len(gain)))
+
+    return max(size for size in scores if not any(beaten(size, other) for other in scores if other < size))
 
 
 def _relative_norms(norms: Floats) -> Floats:

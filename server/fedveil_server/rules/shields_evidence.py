@@ -37,7 +37,7 @@ def gather_evidence(cohort: Cohort) -> Evidence:
     context = cohort.context
     tests = _error_tests(context)
     progress = [_progress(context)] if context.validation.has_generator else []
-    seen = cohort.behaviour([*tests, *progress])
+    seen = cohort.behaviour([*tests, *progress], squared=len(tests))
 
     sums = seen.sums.T[: len(tests)]
     scale = np.sqrt(seen.squares.T[: len(tests)] + _NOISE**2)

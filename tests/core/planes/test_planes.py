@@ -42,12 +42,12 @@ def test_the_distance_between_translated_clouds_has_its_closed_form():
 
 
 @pytest.mark.parametrize(("lower", "upper"), [(0, 0), (0.5, -6)])
-def test_sketches_are_exact_when_every_margin_of_a_half_changes_alike(lower, upper):
+def test_points_from_sums_are_exact_when_every_margin_of_a_half_changes_alike(lower, upper):
     reference = Outputs(random.normal(size=(30, 3)) + 4 * np.eye(3)[LABELS], STILL)
     change = np.where(LABELS < 2, lower, upper)[:, None] * np.eye(3)[LABELS] + random.normal(size=(30, 1))
     model = Outputs(reference.logits + change, random.normal(size=(30, 5)))
-    sums = np.array([[readout.read(model).sum() for readout in AXES.sketches(reference)]])
-    assert AXES.sketched_points(sums, reference)[0] == pytest.approx(reduce(model)[0], abs=1e-9)
+    sums = np.array([[readout.read(model).sum() for readout in AXES.sum_readouts(reference)]])
+    assert AXES.points_from_sums(sums, reference)[0] == pytest.approx(reduce(model)[0], abs=1e-9)
 
 
 @pytest.mark.parametrize("classes", [2, 3, 10])

@@ -34,7 +34,7 @@ class Bench:
             shared_decryptor(plan),
             LAYOUTS[layout](plan),
         )
-        self.size = len(self.layout.positions)
+        self.size = self.layout.size
         self.update = np.random.default_rng(0).normal(size=self.size) / 100
         self.honest = encrypt_update(self.ckks, self.layout, self.update)
 

@@ -9,7 +9,6 @@ from fedveil_core.config import build_config
 from fedveil_core.config.schema import RULES
 from fedveil_server.aggregation import aggregate_cohort
 from fedveil_server.backends.plain import PlainCohort
-from fedveil_server.cohort import RoundContext
 from fedveil_server.rules import make_rule
 from support.harness import Recorder, Trial
 
@@ -47,7 +46,7 @@ def first_round(tmp_path_factory):
     recorder = Recorder()
     settings = {"clients": 7, "encryption.scheme": "none", "data.partition": "iid", "model.hidden": 4}
     server = Trial(tmp_path_factory.mktemp("stalls"), settings, recorder).run().parties.server
-    return np.array(list(recorder.updates.values())), RoundContext(server.initial_model, server.validation)
+    return np.array(list(recorder.updates.values())), server.context_for(server.initial_model, 1)
 
 
 @pytest.mark.parametrize("encrypted", [False, True], ids=["plain", "min_cohort"])

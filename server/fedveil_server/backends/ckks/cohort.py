@@ -43,7 +43,7 @@ class EncryptedCohort(OpenableCohort):
     ) -> None:
         self._pool, self._keyholder, self._layout = pool, keyholder, pool.setup.layout
         self._uploads = list(uploads.values())
-        super().__init__(list(uploads), samples, norms, len(self._layout.positions), context)
+        super().__init__(list(uploads), samples, norms, self._layout.size, context)
 
     def open_sum(self, predictor: Floats, generator: Floats) -> Floats:
         packed = self._layout.pack((np.arange(self.parameters) >= self._predictor_size).astype(float))
@@ -98,6 +98,9 @@ class EncryptedCohort(OpenableCohort):
         )
         return np.array([self._keyholder.numbers("ReadProducts", each, len(vectors)) for each in requests])
 
+    def _read_forms(self, forms):
+        raise NotImplementedError
+
     def _squared_distances(self) -> Floats:
         batches = list(self._pair_batches())
         jobs = (
@@ -140,9 +143,9 @@ class EncryptedCohort(OpenableCohort):
         distances[upper] = np.maximum(self._keyholder.numbers("CompareRows", clients, len(upper[0])), 0)
         return np.array(numbers), distances + distances.T
 
-    def _read_sums(self, sketches: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
-        count = len(sketches) + len(scored)
-        jobs = ((*job, len(scored)) for job in self._jobs([*sketches, *scored]))
+    def _read_sums(self, coordinates: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
+        count = len(coordinates) + len(scored)
+        jobs = ((*job, len(scored)) for job in self._jobs([*coordinates, *scored]))
         numbers, results = [], self._pool.map("planes", Evaluator.plane_sums, jobs)
         for name, (sums, squares) in zip(self.names, results, strict=True):
             request = pb.Sums(client=name, totals=sums, block_totals=squares, readouts=count)
