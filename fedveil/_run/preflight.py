@@ -56,8 +56,9 @@ def check_model(federation: Federation) -> None:
 def _check_planes(config: Config) -> None:
     if not config.first_order and not config.can_evaluate_exactly:
         raise InputError(
-            f'planes.evaluation = "exact" runs the encrypted models, and CKKS cannot run "{config.model.name}".\n'
-            'Use planes.evaluation = "first-order", or model.name = "quadratic", or encryption.scheme = "none".'
+            f'planes.evaluation = "exact" runs the encrypted models, and CKKS cannot run '
+            f'"{config.model.name}".\nUse planes.evaluation = "first-order", or model.name = "quadratic", '
+            'or encryption.scheme = "none".'
         )
     if config.first_order and config.planes.disclosure == "rows":
         raise InputError(

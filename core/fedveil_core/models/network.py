@@ -14,7 +14,7 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.rows import Rows, Task
 
 _BATCH, _WIDE_BATCH, _WIDE_ROW = 1024, 256, 256
-"""Rows in one forward pass: fewer if a row has over `_WIDE_ROW` values, as an image's activations are large."""
+"""Rows in one pass: fewer if a row has over `_WIDE_ROW` values, as an image's activations are large."""
 
 
 class Network(nn.Module):

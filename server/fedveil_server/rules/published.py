@@ -24,7 +24,8 @@ class PublishedShields(BuiltInRule):
     def check_needs(self, needs: Needs) -> None:
         if needs.first_order:
             raise InputError(
-                "fbs-paper needs softmax and sorting on each row, and first-order evaluation gives only sums.\n"
+                "fbs-paper needs softmax and sorting on each row, and first-order evaluation gives only "
+                "sums.\n"
                 'Use aggregation.rule = "fbs". Or set planes.evaluation = "exact", with model.name = '
                 '"quadratic" or encryption.scheme = "none".'
             )
