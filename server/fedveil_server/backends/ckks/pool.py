@@ -51,8 +51,17 @@ class EvaluatorPool:
         """Summed over the workers."""
         return sum(self._peaks.values())
 
-    def map(self, phase: str, job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        """Yield the results of an `Evaluator` method in order, keeping only a few in memory."""
+    def map(
+        self,
+        phase: str,
+        job: Callable[..., T],
+        arguments: Iterable[tuple[Any, ...]],
+        total: int | None = None,
+    ) -> Iterator[T]:
+        """Yield the results of an `Evaluator` method in order, keeping only a few in memory.
+
+        `total` is the number of jobs, if it is known.
+        """
         if self._executor is None:
             yield from (job(self._evaluator, *each) for each in arguments)
             return
