@@ -225,6 +225,20 @@ class Sums(_message.Message):
     readouts: int
     def __init__(self, epoch: _Optional[bytes] = ..., client: _Optional[str] = ..., totals: _Optional[_Iterable[bytes]] = ..., block_totals: _Optional[_Iterable[bytes]] = ..., readouts: _Optional[int] = ...) -> None: ...
 
+class Products(_message.Message):
+    __slots__ = ("epoch", "client", "ciphertexts", "count", "sketches")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    CIPHERTEXTS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SKETCHES_FIELD_NUMBER: _ClassVar[int]
+    epoch: bytes
+    client: str
+    ciphertexts: _containers.RepeatedScalarFieldContainer[bytes]
+    count: int
+    sketches: int
+    def __init__(self, epoch: _Optional[bytes] = ..., client: _Optional[str] = ..., ciphertexts: _Optional[_Iterable[bytes]] = ..., count: _Optional[int] = ..., sketches: _Optional[int] = ...) -> None: ...
+
 class Distances(_message.Message):
     __slots__ = ("epoch", "totals")
     EPOCH_FIELD_NUMBER: _ClassVar[int]

@@ -264,6 +264,11 @@ class KeyHolderStub:
                 request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
                 response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
                 _registered_method=True)
+        self.ReadFirstOrder = channel.stream_stream(
+                '/fedveil.v1.KeyHolder/ReadFirstOrder',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
 
 
 class KeyHolderServicer:
@@ -356,8 +361,15 @@ class KeyHolderServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReadProducts(self, request_iterator, context):
-        """As ReadSums, for inner products of an update with plaintext vectors.
-        Sums -> Numbers
+        """Inner products of an update with a rule's own vectors, and with those of first-order planes.
+        Products -> Numbers
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadFirstOrder(self, request_iterator, context):
+        """Products -> Numbers
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -428,6 +440,11 @@ def add_KeyHolderServicer_to_server(servicer, server):
             ),
             'ReadProducts': grpc.stream_stream_rpc_method_handler(
                     servicer.ReadProducts,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'ReadFirstOrder': grpc.stream_stream_rpc_method_handler(
+                    servicer.ReadFirstOrder,
                     request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
                     response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
             ),
@@ -782,6 +799,33 @@ class KeyHolder:
             request_iterator,
             target,
             '/fedveil.v1.KeyHolder/ReadProducts',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadFirstOrder(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.KeyHolder/ReadFirstOrder',
             fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
             fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
             options,

@@ -16,6 +16,7 @@ from fedveil_core.storage.files import read_records
 from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.scheme import Ckks
 from fedveil_crypto.keyholder.decryptor import Decryptor
+from fedveil_crypto.protocol import admission
 from fedveil_server.checkpoint import read_checkpoint
 from fedveil_server.coordinator.service import Coordinator
 from fedveil_server.rules import needs_of
@@ -88,6 +89,15 @@ class Recorder(Observer):
 
     def update(self, client, round_number, model, update):
         self.updates[client, round_number] = update
+
+
+def probes_of(ckks, layout, upload, seed=b"seed", most_chunks=128):
+    """An upload's probes, made span by span as the server does."""
+    shares = [
+        admission.make_probes(ckks, span, upload[span.chunks], seed, admission.SecretFactors.draw(ckks, span))
+        for span in layout.spans(most_chunks)
+    ]
+    return functools.reduce(functools.partial(admission.add_probes, ckks), shares)
 
 
 def edit_residues(context, content, edit):

@@ -23,9 +23,11 @@ from fedveil_server.rules import needs_of
 LAYOUTS: dict[str, Callable[[KeyPlan], Layout]] = {
     "flat": lambda plan: Layout.flat(plan.parameters.slots, 3000),
     "paired": lambda plan: Layout.flat(plan.parameters.slots, 20_000),
+    "long": lambda plan: Layout.flat(plan.parameters.slots, 60_000),
     "packed": lambda plan: Layout.quadratic(plan, 300, 30, 2, generator=False),
 }
-"""One real ciphertext; three with parameters in both parts; and two at N = 16384, as for the planes."""
+"""One real ciphertext; three with parameters in both parts; eight, for which admission defers conjugation;
+and two at N = 16384, as for exact planes."""
 
 ACCURACY = 1e-4
 """A round's result counts as changed if a number is further than this from its plaintext twin."""

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from fedveil_core.arrays import Floats
-from fedveil_crypto.ckks.packing import Layout
+from fedveil_crypto.ckks import wire
+from fedveil_crypto.ckks.packing import Span
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks
 from fedveil_crypto.protocol.admission import Ciphertexts, load_admitted
 from fedveil_crypto.protocol.masking import mask_total
@@ -14,12 +15,16 @@ _MASK = 2.0**16
 
 def squared_distances(
     ckks: Ckks,
-    layout: Layout,
+    span: Span,
     uploads: Mapping[int, Ciphertexts],
     pairs: Sequence[tuple[int, int]],
     norms: Floats,
 ) -> list[bytes]:
-    """For each pair of keys of `uploads`, a masked ciphertext whose slots add up to ‖a‖² + ‖b‖² − 2⟨a, b⟩."""
+    """For each pair of keys of `uploads`, a ciphertext whose slots add up to ‖a‖² + ‖b‖² − 2⟨a, b⟩ in `span`.
+
+    Only the sum over all spans may go to the key holder, as the first span alone brings the mask.
+    """
+    layout = span.layout
     products: dict[tuple[int, int], Ciphertext] = dict.fromkeys([*pairs, *((i, i) for i in uploads)])
     for chunk in range(layout.chunks):
         values, conjugates = {}, {}
@@ -30,9 +35,10 @@ def squared_distances(
         # Products are summed before they are relinearised.
         for i, j in products:
             products[i, j] = ckks.add_inplace(products[i, j], ckks.multiply(values[i], conjugates[j]))
-    masked = []
+    squares = []
     for i, j in pairs:
         lengths, cross = ckks.add(products[i, i], products[j, j]), products.pop((i, j))
         square = ckks.rescale(ckks.subtract(lengths, ckks.add(cross, cross)))
-        masked.append(mask_total(ckks, square, _MASK * max(norms[i] + norms[j], 1e-3) ** 2))
-    return masked
+        bound = _MASK * max(norms[i] + norms[j], 1e-3) ** 2
+        squares.append(mask_total(ckks, square, bound) if span.is_first else wire.to_bytes(square))
+    return squares

@@ -9,13 +9,14 @@ from fedveil_core.arrays import Floats
 from fedveil_core.planes.readouts import Part, Readout
 from fedveil_crypto.circuits.aggregates import AggregateCircuit, Blinding, Terms
 from fedveil_crypto.circuits.distances import squared_distances
-from fedveil_crypto.circuits.inner_products import inner_products
+from fedveil_crypto.circuits.inner_products import ProductCircuit
 from fedveil_crypto.circuits.quadratic import QuadraticCircuit
-from fedveil_crypto.ckks.packing import Layout
+from fedveil_crypto.ckks.packing import Layout, Span
 from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, PublicKeys
+from fedveil_crypto.ckks.shortened import Shortened
 from fedveil_crypto.ckks.wire import Malformed
-from fedveil_crypto.protocol.admission import Ciphertexts, Probes, make_probes
+from fedveil_crypto.protocol.admission import Ciphertexts, Probes, SecretFactors, make_probes
 from fedveil_crypto.protocol.masking import UniformMask
 
 
@@ -30,12 +31,16 @@ class EvaluatorSetup:
 
 
 class Evaluator:
-    """Each job runs one circuit, whose own docstring has the details, and returns masked ciphertexts."""
+    """Each job runs one circuit, whose own docstring has the details, and returns ciphertexts.
+
+    A job that takes a `span` is given just those chunks of each upload.
+    """
 
     def __init__(self, setup: EvaluatorSetup) -> None:
         self._layout = setup.layout
         self._ckks = Ckks(setup.plan.parameters, setup.keys)
         self._aggregates = AggregateCircuit(self._ckks, self._layout)
+        self._products = ProductCircuit(self._ckks, setup.plan.merged)
         self._model: Floats = np.empty(0)
         if setup.inputs:
             self._quadratic = QuadraticCircuit(self._ckks, setup.plan, self._layout, setup.inputs)
@@ -43,11 +48,17 @@ class Evaluator:
     def ready(self) -> None:
         """A job that makes a worker load its keys now."""
 
-    def probes(self, upload: Ciphertexts, seed: bytes) -> Probes | Malformed:
-        try:
-            return make_probes(self._ckks, self._layout, upload, seed)
-        except Malformed as error:
-            return error
+    def probes(
+        self, span: Span, uploads: Sequence[Ciphertexts], seeds: Sequence[bytes]
+    ) -> list[Probes | Malformed]:
+        factors = SecretFactors.draw(self._ckks, span)
+        results: list[Probes | Malformed] = []
+        for upload, seed in zip(uploads, seeds, strict=True):
+            try:
+                results.append(make_probes(self._ckks, span, upload, seed, factors))
+            except Malformed as error:
+                results.append(error)
+        return results
 
     def plane_rows(self, upload: Ciphertexts, model: Floats, readouts: Sequence[Readout]) -> list[bytes]:
         """Run `model` + the update on the validation rows. The key holder can read each row's readouts."""
@@ -59,13 +70,15 @@ class Evaluator:
         """The same, but it can read only each readout's sum, and the last `squared` sums of squares."""
         return self._quadratic.mask_sums(self._local_model(upload, model), readouts, squared)
 
-    def inner_products(self, uploads: Sequence[Ciphertexts], vectors: Floats) -> list[list[bytes]]:
-        return inner_products(self._ckks, self._layout, uploads, vectors)
+    def inner_products(
+        self, span: Span, uploads: Sequence[Ciphertexts], vectors: Floats
+    ) -> list[list[Shortened]]:
+        return self._products.products(span.layout, uploads, vectors)
 
     def distances(
-        self, uploads: Mapping[int, Ciphertexts], pairs: Sequence[tuple[int, int]], norms: Floats
+        self, span: Span, uploads: Mapping[int, Ciphertexts], pairs: Sequence[tuple[int, int]], norms: Floats
     ) -> list[bytes]:
-        return squared_distances(self._ckks, self._layout, uploads, pairs, norms)
+        return squared_distances(self._ckks, span, uploads, pairs, norms)
 
     def masked_sum(self, terms: Terms) -> tuple[bytes, UniformMask]:
         return self._aggregates.masked_sum(terms)

@@ -1,40 +1,76 @@
-"""Inner products of encrypted updates with plaintext vectors: one level, and no rotation."""
+"""Inner products of encrypted updates with plaintext vectors, at the cost of one level.
 
+The constant coefficient of a polynomial is the mean of the real parts of its slots. So one product with a
+plaintext leaves an inner product in that coefficient, and no rotation is needed to add up the slots. Several
+such ciphertexts are then merged into one (Chen, Dai, Kim and Song, 2021), of which only the wanted
+coefficients are kept.
+"""
+
+import functools
 from collections.abc import Sequence
+
+import numpy as np
 
 from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks.packing import Layout
-from fedveil_crypto.ckks.scheme import Ciphertext, Ckks
+from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, Plaintext
+from fedveil_crypto.ckks.shortened import SCALE, Shortened
 from fedveil_crypto.protocol.admission import Ciphertexts, load_admitted
-from fedveil_crypto.protocol.masking import mask_total
 
 
-def inner_products(
-    ckks: Ckks, layout: Layout, uploads: Sequence[Ciphertexts], vectors: Floats
-) -> list[list[bytes]]:
-    """For each upload, a masked ciphertext for each pair of `vectors`, of shape (count, parameters).
+class ProductCircuit:
+    """One ciphertext takes `merged` products; see `KeyPlan.merged`. Works on admitted uploads alone."""
 
-    The real parts of its slots add up to the product with the first of the pair, and the imaginary parts to
-    the product with the second.
-    """
-    depth = ckks.opening_depth - 1
-    # For slots z and v that each hold two parameters, Re(z·v̄) and Im(z·iv̄) are their inner product.
-    packed = [layout.pack(vector).conj() * 1j ** (at % 2) for at, vector in enumerate(vectors)]
-    totals: list[list[Ciphertext | None]] = [[None] * len(vectors) for _ in uploads]
-    for chunk in range(layout.chunks):
-        factors = [ckks.encode_factor(vector[chunk], depth) for vector in packed]
-        for upload, sums in zip(uploads, totals, strict=True):
-            update = load_admitted(ckks, upload[chunk], depth)
-            for at, factor in enumerate(factors):
-                sums[at] = ckks.add(sums[at], ckks.multiply_plain(update, factor))
-    return [[_mask_pair(ckks, sums[at : at + 2]) for at in range(0, len(sums), 2)] for sums in totals]
+    def __init__(self, ckks: Ckks, merged: int) -> None:
+        self._ckks, self._merged, self._depth = ckks, merged, ckks.opening_depth
+        self._monomial = functools.cache(self._encode_monomial)
+        # An admitted upload is at twice the scale. Merging multiplies by `merged`, and a mean divides.
+        gain = 2 * ckks.parameters.scale * merged / ckks.slots
+        self._scale = SCALE * ckks.dropped_prime(self._depth) / gain
 
+    def products(
+        self, layout: Layout, uploads: Sequence[Ciphertexts], vectors: Floats
+    ) -> list[list[Shortened]]:
+        """For each upload, its products with `vectors`, of shape (count, parameters) and norms up to 1.
 
-def _mask_pair(ckks: Ckks, pair: Sequence[Ciphertext | None]) -> bytes:
-    """Join the real parts of the first with the imaginary parts of the second. None is a zero."""
-    joined = ckks.add_many(
-        ckks.split_complex(ckks.rescale(total))[lane] for lane, total in enumerate(pair) if total is not None
-    )
-    if joined is None:
-        joined = ckks.encrypt(0.0, ckks.opening_depth)
-    return mask_total(ckks, joined, both=len(pair) == 2)
+        The vectors are encoded once for all the uploads. The results for the spans of an upload add up.
+        """
+        ckks = self._ckks
+        # For slots z and v that each hold two parameters, Re(z·v̄) is their inner product.
+        factors = [
+            [ckks.encode_factor(chunk, self._depth, self._scale) for chunk in layout.pack(vector).conj()]
+            for vector in vectors
+        ]
+        return [self._shorten(self._totals(upload, factors)) for upload in uploads]
+
+    def _totals(self, upload: Ciphertexts, factors: Sequence[Sequence[Plaintext | None]]) -> list[Ciphertext]:
+        ckks = self._ckks
+        totals: list[Ciphertext | None] = [None] * len(factors)
+        for chunk, content in enumerate(upload):
+            update = load_admitted(ckks, content, self._depth)
+            for at, vector in enumerate(factors):
+                totals[at] = ckks.add_inplace(totals[at], ckks.multiply_plain(update, vector[chunk]))
+        scale = 2 * ckks.parameters.scale * self._scale
+        return [
+            ckks.rescale(ckks.encrypt(0.0, self._depth, scale) if each is None else each) for each in totals
+        ]
+
+    def _shorten(self, totals: Sequence[Ciphertext]) -> list[Shortened]:
+        groups = (totals[start : start + self._merged] for start in range(0, len(totals), self._merged))
+        return [Shortened.of(self._ckks, self._merge(group, 1), len(group)) for group in groups]
+
+    def _merge(self, terms: Sequence[Ciphertext], step: int) -> Ciphertext:
+        """Put the constant coefficient of terms[j], times `merged / step`, into coefficient j × `step`."""
+        ckks = self._ckks
+        if step == self._merged:
+            return terms[0]
+        even = self._merge(terms[::2], 2 * step)
+        if len(terms) == 1:
+            return ckks.add(even, even)
+        odd = ckks.multiply_plain(self._merge(terms[1::2], 2 * step), self._monomial(step))
+        # This rotation keeps the coefficients at even multiples of `step`, and negates those at odd ones.
+        return ckks.add(ckks.add(even, odd), ckks.rotate(ckks.subtract(even, odd), ckks.slots // (2 * step)))
+
+    def _encode_monomial(self, power: int) -> Plaintext:
+        coefficients = (np.arange(self._ckks.parameters.degree) == power).astype(np.int64)
+        return self._ckks.encode_integers(coefficients, self._depth + 1, 1.0)

@@ -7,6 +7,7 @@ from fedveil_core.config import Needs
 from fedveil_core.config.schema import ModelConfig
 
 _WIDEST_BLOCK = 32
+_MERGED = 16
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,17 @@ SUMS = Parameters(16384, (60, 60, 40, 40, 40, 40, 40, 60), 40)
 
 @dataclass(frozen=True)
 class KeyPlan:
-    """`disclosure` is None if no model is evaluated. Hidden units lie in blocks of `width` slots."""
+    """The keys of a run.
+
+    Attributes:
+        disclosure: None unless a model is evaluated exactly. Its hidden units then lie in blocks of `width`.
+        merged: How many inner products share a ciphertext. Each doubling takes one Galois key.
+    """
 
     parameters: Parameters
     disclosure: str | None = None
     width: int = 1
+    merged: int = 1
 
     @property
     def blocks(self) -> int:
@@ -58,20 +65,28 @@ class KeyPlan:
 
     @property
     def rotations(self) -> tuple[int, ...]:
-        """Powers of two: whole blocks for the layers, and parts of a block only to square a readout."""
-        if self.disclosure is None:
-            return ()
-        smallest = 1 if self.disclosure == "sums" else self.width
+        """Powers of two: the largest to merge products, whole blocks for the layers of a model, and parts of
+        a block only to square a readout."""
+        smallest = self.parameters.slots // self.merged
+        if self.disclosure is not None:
+            smallest = 1 if self.disclosure == "sums" else self.width
         bits = range(smallest.bit_length() - 1, self.parameters.slots.bit_length() - 1)
         return tuple(1 << bit for bit in bits)
 
+    def describe_keys(self) -> str:
+        """What the server and the key holder must agree on."""
+        return self.describe() + f", merging {self.merged} products" * (self.merged > 1)
+
     def describe(self) -> str:
+        """What the server and a client must agree on."""
         bits = "-".join(map(str, self.parameters.prime_bits))
         return f"N={self.parameters.degree}, primes {bits}, blocks of {self.width}"
 
 
 def plan_keys(needs: Needs, model: ModelConfig) -> KeyPlan:
-    """The cheapest keys that serve `needs`. Only the quadratic model can be evaluated under encryption."""
+    """The cheapest keys that serve `needs`. Only the quadratic model can be evaluated exactly."""
+    if needs.planes and needs.first_order:
+        return KeyPlan(ONE_PRODUCT, merged=_MERGED)
     if not needs.planes or model.name != "quadratic":
         return KeyPlan(ONE_PRODUCT)
     width = min(_WIDEST_BLOCK, next_power_of_two(model.hidden))

@@ -67,6 +67,7 @@ class Context:
         self.parameters, self.slots = parameters, parameters.slots
         self.seal = _seal_context(parameters)
         self.encoder = sealapi.CKKSEncoder(self.seal)
+        self._evaluator = sealapi.Evaluator(self.seal)
         moduli = self.seal.first_context_data().parms().coeff_modulus()
         self.primes: list[int] = [modulus.value() for modulus in moduli]
         self.opening_depth = len(self.primes) - 2
@@ -101,6 +102,29 @@ class Context:
     def decode(self, plain: Plaintext) -> Values:
         return np.array(self.encoder.decode_complex(plain))
 
+    def decode_coefficients(self, plain: Plaintext) -> Floats:
+        """The polynomial's coefficients, divided by its scale."""
+        degree = self.parameters.degree
+        twist, order = _slot_roots(degree)
+        values = np.zeros(degree, complex)
+        values[order] = self.decode(plain)
+        # The values at the other half of the roots are the conjugates of these.
+        return 2 * (np.fft.fft(values, norm="forward") * twist.conj()).real
+
+    def ciphertext(self, polynomials: Residues, scale: float, *, ntt: bool = True) -> Ciphertext:
+        """From (2, primes, degree) values, which are coefficients unless they are in `ntt` form."""
+        form = self.form(len(self.primes) - polynomials.shape[1], scale)
+        ciphertext = self._load_checked(wire.ciphertext_bytes(polynomials, form, ntt=ntt))
+        if not ntt:
+            self._evaluator.transform_to_ntt_inplace(ciphertext)
+        return ciphertext
+
+    def coefficients(self, ciphertext: Ciphertext) -> Residues:
+        """The coefficients of both polynomials, of shape (2, primes, degree)."""
+        transformed = sealapi.Ciphertext()
+        self._evaluator.transform_from_ntt(ciphertext, transformed)
+        return wire.ciphertext_residues(wire.to_bytes(transformed), self.form(self.depth(ciphertext), None))
+
     def plaintext(self, residues: Residues, scale: float) -> Plaintext:
         form = self.form(len(self.primes) - len(residues), scale)
         return wire.load_into(sealapi.Plaintext(), self.seal, wire.plaintext_bytes(residues, form))
@@ -109,7 +133,17 @@ class Context:
         return wire.Form(tuple(self._ids[depth]), self.parameters.degree, len(self.primes) - depth, scale)
 
     def load(self, content: bytes, depth: int, scale: float | None) -> Ciphertext:
-        checked = wire.checked_ciphertext(content, self.form(depth, scale))
+        return self.load_with_residues(content, depth, scale)[0]
+
+    def load_with_residues(
+        self, content: bytes, depth: int, scale: float | None
+    ) -> tuple[Ciphertext, Residues]:
+        """The ciphertext, and its two polynomials as values of shape (2, primes, degree)."""
+        form = self.form(depth, scale)
+        checked = wire.checked_ciphertext(content, form)
+        return self._load_checked(checked), wire.ciphertext_residues(checked, form)
+
+    def _load_checked(self, checked: bytes) -> Ciphertext:
         ciphertext = wire.load_into(sealapi.Ciphertext(), self.seal, checked)
         if ciphertext.is_transparent():
             raise wire.Malformed("not encrypted")
@@ -122,7 +156,6 @@ class Ckks(Context):
     def __init__(self, parameters: Parameters, keys: PublicKeys) -> None:
         super().__init__(parameters)
         self._encryptor = sealapi.Encryptor(self.seal, key_loading.public_key(self.seal, keys.public))
-        self._evaluator = sealapi.Evaluator(self.seal)
         if keys.relinearisation or keys.galois:
             self._relinearisation = key_loading.relinearisation_keys(self.seal, keys.relinearisation)
             self._galois = key_loading.galois_keys(
@@ -148,16 +181,19 @@ class Ckks(Context):
                 total, ours = self.add(total, term), total is not None
         return total
 
+    def add_serialised(self, a: bytes, b: bytes, depth: int, scale: float | None = None) -> bytes:
+        return wire.to_bytes(self.add_inplace(self.load(a, depth, scale), self.load(b, depth, scale)))
+
     def negate(self, a: Ciphertext) -> Ciphertext:
         return self._run("negate", a)
 
     def subtract(self, a: Ciphertext, b: Ciphertext) -> Ciphertext:
         return self._run("sub", a, b)
 
-    def add_inplace(self, total: Ciphertext | None, term: Ciphertext) -> Ciphertext:
+    def add_inplace(self, total: Ciphertext | None, term: Ciphertext | None) -> Ciphertext:
         """Add in place, to a `total` that nothing else refers to."""
-        if total is None:
-            return term
+        if total is None or term is None:
+            return term if total is None else total
         with self._cancelling(total):
             self._evaluator.add_inplace(total, term)
         return total
@@ -186,10 +222,11 @@ class Ckks(Context):
         """Not relinearised, so that products can be summed first."""
         return self._run("square", a) if a is b else self._run("multiply", a, b)
 
+    def relinearise(self, a: Ciphertext) -> Ciphertext:
+        return a if a.size() == 2 else self._run("relinearize", a, self._relinearisation)
+
     def rescale(self, a: Ciphertext) -> Ciphertext:
-        if a.size() > 2:
-            a = self._run("relinearize", a, self._relinearisation)
-        return self._run("rescale_to_next", a)
+        return self._run("rescale_to_next", self.relinearise(a))
 
     def mod_switch(self, a: Ciphertext, depth: int) -> Ciphertext:
         """Drop primes without dividing. Large values wrap, so this is for admitted updates only."""

@@ -144,6 +144,20 @@ def plaintext_residues(plain: Any) -> NDArray[np.uint64]:
     return np.frombuffer(body, "<u8", offset=start)
 
 
+def ciphertext_bytes(residues: NDArray[np.uint64], form: Form, *, ntt: bool) -> bytes:
+    """Serialise a ciphertext, given as (2, primes, degree) values."""
+    body = ciphertext_metadata(form, ntt=ntt) + array_header(residues.size)
+    return header(len(body) + 8 * residues.size) + body + residues.astype("<u8").tobytes()
+
+
+def ciphertext_residues(content: bytes, form: Form) -> NDArray[np.uint64]:
+    """The (2, primes, degree) values of a ciphertext that was checked, or made in this process."""
+    start = _HEADER.size + _PREAMBLE
+    if _HEADER.unpack_from(content)[4] != _RAW:
+        content, start = unwrapped(content, _PREAMBLE + 8 * form.words, "ciphertext"), _PREAMBLE
+    return np.frombuffer(content, "<u8", offset=start).reshape(2, form.primes, form.degree)
+
+
 def header(length: int) -> bytes:
     """What SEAL puts before an uncompressed object of this many bytes."""
     return _HEADER.pack(_MAGIC, _HEADER.size, *_VERSION, _RAW, 0, _HEADER.size + length)
@@ -153,8 +167,8 @@ def array_header(words: int) -> bytes:
     return header(8 + 8 * words) + struct.pack("<Q", words)
 
 
-def ciphertext_metadata(form: Form) -> bytes:
-    return _CIPHERTEXT.pack(*form.parms_id, 1, 2, form.degree, form.primes, form.scale, 1)
+def ciphertext_metadata(form: Form, *, ntt: bool = True) -> bytes:
+    return _CIPHERTEXT.pack(*form.parms_id, ntt, 2, form.degree, form.primes, form.scale, 1)
 
 
 @contextmanager

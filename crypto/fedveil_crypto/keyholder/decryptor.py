@@ -4,9 +4,11 @@ import os
 
 from tenseal import sealapi
 
+from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.scheme import Ciphertext, Context, Plaintext, PublicKeys, Values
+from fedveil_crypto.ckks.shortened import Shortened
 
 
 class Decryptor:
@@ -36,6 +38,11 @@ class Decryptor:
         context = self.context
         ciphertext = context.load(content, context.opening_depth if depth is None else depth, scale)
         return context.decode(self._plaintext(ciphertext))
+
+    def decrypt_shortened(self, content: bytes, count: int) -> Floats:
+        """The `count` numbers that a shortened ciphertext holds. They too must not leave as they are."""
+        ciphertext = Shortened.from_bytes(self.context, content, count).padded(self.context)
+        return self.context.decode_coefficients(self._plaintext(ciphertext))[:count]
 
     def decrypt_residues(self, content: bytes, *noises: Values) -> bytes:
         """The plaintext polynomial itself, after each of `noises` was encoded and added to it."""

@@ -15,7 +15,7 @@ from fedveil_proto.transport.errors import Code, Refused
 
 ATTEMPTS_PER_ROUND = 5
 NUMBERS_PER_CLIENT = 32
-"""Under `sums`, the most that admission and the planes open about one client in a round."""
+"""Under `sums`, the most that admission and the planes give the server about one client in a round."""
 ADMISSION_NUMBERS = 5
 
 
@@ -64,6 +64,15 @@ class Policy:
     def allow_planes(self, disclosure: str, client: str, numbers: int = 0) -> None:
         """One evaluation of an admitted client's model, which under `sums` opens that many `numbers`."""
         _require_need(f"planes by {disclosure}", self.plan.disclosure == disclosure)
+        self._allow_evaluation(client, numbers)
+
+    def allow_first_order(self, client: str, sums: int, sketches: int) -> None:
+        """The same to first order. The server gets a number for each sum and each sketch."""
+        _require_need("first-order planes", self.needs.planes and self.needs.first_order)
+        require(0 <= sketches <= sums, "more sketches than sums")
+        self._allow_evaluation(client, sums + sketches)
+
+    def _allow_evaluation(self, client: str, numbers: int) -> None:
         require(client in self.admitted, "that client was not admitted in this round")
         self._spend("planes", 1, 1, client)
         self._spend("plane-sums", numbers, NUMBERS_PER_CLIENT - ADMISSION_NUMBERS, client)

@@ -16,6 +16,7 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config.needs import MOST_INNER_PRODUCTS
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
+from fedveil_core.planes.first_order import BUCKETS, reduce_sketches
 from fedveil_core.planes.reduction import RowReduction, reduce_rows, sliced_wasserstein
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.ckks.parameters import KeyPlan
@@ -68,7 +69,13 @@ class KeyHolder:
             "ReadRows": (pb.RowValues, self._read_rows, "planes", TRANSFER_BYTES),
             "CompareRows": (pb.Clients, self._compare_rows, "planes", SMALL_BYTES + 80 * len(policy.clients)),
             "ReadSums": (pb.Sums, self._read_sums, "planes", NUMBERS_PER_CLIENT * ciphertext),
-            "ReadProducts": (pb.Sums, self._read_products, "planes", MOST_INNER_PRODUCTS * ciphertext),
+            "ReadProducts": (pb.Products, self._read_products, "planes", MOST_INNER_PRODUCTS * ciphertext),
+            "ReadFirstOrder": (
+                pb.Products,
+                self._read_first_order,
+                "planes",
+                NUMBERS_PER_CLIENT * ciphertext,
+            ),
             "ReadDistances": (pb.Distances, self._read_distances, "distances", cohort_bytes),
             "OpenSum": (pb.Blinded, self._open_sum, "aggregation", ciphertext),
             "OpenMaskedSum": (pb.Blinded, self._open_masked_sum, "aggregation", ciphertext),
@@ -111,7 +118,7 @@ class KeyHolder:
         require_protocol(request.protocol)
         if mismatch := seal_mismatch(request.seal):
             raise Refused(Code.FAILED_PRECONDITION, mismatch)
-        if request.parameters != (own := self._plan.describe()):
+        if request.parameters != (own := self._plan.describe_keys()):
             raise Refused(Code.FAILED_PRECONDITION, f"config mismatch: the key holder has {own}")
         require(len(request.run) in (0, RUN_NAME_BYTES), "bad name of the run")
         self._policy.begin_round(request.round, request.chunks)
@@ -184,21 +191,28 @@ class KeyHolder:
     def _read_sums(self, request: pb.Sums) -> pb.Numbers:
         count = request.readouts + len(request.block_totals)
         self._policy.allow_planes("sums", request.client, count)
-        sums = list(self._paired_totals(request))
+        require(len(request.totals) == math.ceil(request.readouts / 2) > 0, "bad number of ciphertexts")
+        totals = np.array([self.decryptor.decrypt(content).sum() for content in request.totals])
+        sums = list(unpair(totals, request.readouts))
         sums += [
             self.decryptor.decrypt(each).real[:: self._plan.width].sum() for each in request.block_totals
         ]
         return self._numbers("plane-sums", np.array(sums), request.client)
 
-    def _read_products(self, request: pb.Sums) -> pb.Numbers:
-        self._policy.allow_inner_products(request.client, request.readouts)
-        products = self._paired_totals(request)
-        return self._numbers("inner-products", products, request.client)
+    def _read_products(self, request: pb.Products) -> pb.Numbers:
+        self._policy.allow_inner_products(request.client, request.count)
+        return self._numbers("inner-products", self._products(request), request.client)
 
-    def _paired_totals(self, request: pb.Sums) -> Floats:
-        require(len(request.totals) == math.ceil(request.readouts / 2) > 0, "bad number of ciphertexts")
-        totals = np.array([self.decryptor.decrypt(content).sum() for content in request.totals])
-        return unpair(totals, request.readouts)
+    def _read_first_order(self, request: pb.Products) -> pb.Numbers:
+        sums = request.count - BUCKETS * request.sketches
+        self._policy.allow_first_order(request.client, sums, request.sketches)
+        numbers = reduce_sketches(self._products(request), sums)
+        return self._numbers("plane-products", numbers, request.client, seen=request.count)
+
+    def _products(self, request: pb.Products) -> Floats:
+        counts = [min(self._plan.merged, left) for left in range(request.count, 0, -self._plan.merged)]
+        require(len(request.ciphertexts) == len(counts) > 0, "bad number of ciphertexts")
+        return np.concatenate(list(map(self.decryptor.decrypt_shortened, request.ciphertexts, counts)))
 
     def _read_distances(self, request: pb.Distances) -> pb.Numbers:
         self._policy.allow_distances(len(request.totals))

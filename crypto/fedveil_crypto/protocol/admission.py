@@ -21,9 +21,9 @@ import numpy as np
 
 from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks import wire
-from fedveil_crypto.ckks.packing import Layout
+from fedveil_crypto.ckks.conjugate_sums import ConjugateSums
+from fedveil_crypto.ckks.packing import Layout, Span
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, Plaintext, Values
-from fedveil_crypto.ckks.wire import Malformed
 from fedveil_crypto.protocol.masking import MASK, add_mask, mask_total, random_mask
 from fedveil_crypto.randomness import SecureRandom
 
@@ -57,15 +57,21 @@ def encrypt_update(ckks: Ckks, layout: Layout, update: Floats) -> list[bytes]:
     return [wire.to_bytes(ckks.encrypt(chunk)) for chunk in layout.pack(update)]
 
 
-def random_directions(random: SecureRandom, *shape: int) -> Floats:
+def random_directions(random: SecureRandom, *shape: int, skip: int = 0) -> Floats:
     """Uniform on ±[1, 2]. Unlike a Gaussian it is never near zero, so no huge slot can hide behind it."""
-    values = random.symmetric(1.0, *shape)
+    values = random.symmetric(1.0, *shape, skip=skip)
     return values + np.sign(values)
 
 
-def challenge_directions(seed: bytes, size: int) -> Floats:
-    """The challenge's two vectors, of shape (2, size). The client and the server expand the same `seed`."""
-    return random_directions(SecureRandom(seed), 2, size)
+def challenge_directions(seed: bytes, size: int, part: slice = slice(None)) -> Floats:
+    """The challenge's two vectors of `size` entries, or a `part` of each, as two rows.
+
+    The client and the server expand the same `seed`.
+    """
+    start, stop, _ = part.indices(size)
+    return np.array(
+        [random_directions(SecureRandom(seed), stop - start, skip=at + start) for at in (0, size)]
+    )
 
 
 def answer_challenge(seed: bytes, update: Floats) -> list[float]:
@@ -93,39 +99,85 @@ class Probes:
     square: bytes
 
 
-def make_probes(ckks: Ckks, layout: Layout, upload: Ciphertexts, seed: bytes) -> Probes:
-    """Everything here runs at the full modulus: at a lower one, huge values can read as small."""
-    if len(upload) != layout.chunks:
-        raise Malformed(f"{len(upload)} ciphertexts instead of {layout.chunks}")
-    size = layout.size
-    first, second = map(layout.pack, challenge_directions(seed, size))
-    used = layout.pack(np.ones(size))
-    unused = random_directions(_random, 2, layout.chunks, layout.slots) * (
-        1 - np.stack([used.real, used.imag])
-    )
+@dataclass(frozen=True)
+class SecretFactors:
+    """For one chunk, by which the range probe, the projections and the leftovers multiply it as it came.
 
-    in_range = projections = leftovers = square = None
-    for chunk, content in enumerate(upload):
-        received = ckks.load(bytes(content), 0, ckks.parameters.scale)
-        real, imaginary = parts = ckks.split_complex(ckks.doubled(received))
-        a, b = first[chunk], second[chunk]
-        in_range = ckks.add(in_range, ckks.multiply_plain(received, _range_factor(ckks)))
-        projections = ckks.add(
-            projections, _project(ckks, received, parts, (a.real + 1j * b.real, b.imag - 1j * a.imag))
-        )
-        leftovers = ckks.add(leftovers, _project(ckks, received, parts, tuple(unused[:, chunk])))
-        # Slots are complex: a + ai times itself would pass the norm check as zero.
-        square = ckks.add_inplace(
-            square, ckks.multiply(ckks.add(real, imaginary), ckks.subtract(real, imaginary))
-        )
+    They are drawn once all uploads are fixed and are never shown, so one draw can serve many clients.
+    """
+
+    range: Plaintext
+    projections: Plaintext
+    leftovers: Plaintext
+
+    @classmethod
+    def draw(cls, ckks: Ckks, span: Span) -> list["SecretFactors"]:
+        return [cls(_range_factor(ckks), _dither(ckks), _dither(ckks)) for _ in range(span.layout.chunks)]
+
+
+def make_probes(
+    ckks: Ckks, span: Span, upload: Ciphertexts, seed: bytes, factors: Sequence[SecretFactors]
+) -> Probes:
+    """The share of the probes that comes from the chunks `upload` of one `span`; see `add_probes`.
+
+    Everything here runs at the full modulus: at a lower one, huge values can read as small.
+    """
+    layout = span.layout
+    first, second = map(layout.pack, challenge_directions(seed, span.total, span.parameters))
+    used = layout.pack(np.ones(layout.size))
+    sums = ConjugateSums(ckks, 2, _DIRECTION_SCALE, terms=layout.chunks)
+    in_range = projections = leftovers = None
+    for chunk, (content, factor) in enumerate(zip(upload, factors, strict=True)):
+        received, residues = ckks.load_with_residues(bytes(content), 0, ckks.parameters.scale)
+        in_range = ckks.add_inplace(in_range, ckks.multiply_plain(received, factor.range))
+        projections = ckks.add_inplace(projections, ckks.multiply_plain(received, factor.projections))
+        leftovers = ckks.add_inplace(leftovers, ckks.multiply_plain(received, factor.leftovers))
+        directions = [_projecting(first[chunk], second[chunk]), _projecting(*_unused_directions(used[chunk]))]
+        sums.add(received, residues, directions)
+
     in_range = ckks.rescale(in_range)
     in_range.scale = RANGE_SCALE
+    projections, leftovers = (
+        ckks.rescale(ckks.add(dithered, None if directed is None else _times(ckks, directed, 2, 4)))
+        for dithered, directed in zip((projections, leftovers), sums.linear(), strict=True)
+    )
+    # Slots are complex, so the square is z·z̄: a + ai times itself would pass the norm check as zero.
+    square = ckks.rescale(_times(ckks, sums.square(), 16, 16))
+    if not span.is_first:
+        return Probes(*map(wire.to_bytes, (in_range, projections, leftovers, square)))
     return Probes(
         add_mask(ckks, in_range, random_mask(ckks.slots)),
-        mask_total(ckks, ckks.rescale(projections), both=True),
-        mask_total(ckks, ckks.rescale(leftovers), both=True),
-        mask_total(ckks, ckks.rescale(square)),
+        mask_total(ckks, projections, both=True),
+        mask_total(ckks, leftovers, both=True),
+        mask_total(ckks, square),
     )
+
+
+def add_probes(ckks: Ckks, a: Probes, b: Probes) -> Probes:
+    """Only the sum over all spans may go to the key holder, as the first span alone brings the masks."""
+    return Probes(
+        ckks.add_serialised(a.range, b.range, 1, RANGE_SCALE),
+        ckks.add_serialised(a.projections, b.projections, 1),
+        ckks.add_serialised(a.leftovers, b.leftovers, 1),
+        ckks.add_serialised(a.square, b.square, 1),
+    )
+
+
+def _projecting(first: Values, second: Values) -> tuple[Values, Values]:
+    """The a and b for which z·a + z̄·b is twice Re(z·conj(first)) + i·Re(z·conj(second))."""
+    return first.conj() + 1j * second.conj(), first + 1j * second
+
+
+def _unused_directions(used: Values) -> tuple[Values, Values]:
+    """Secret directions on the unused real parts of a chunk's slots, and on the unused imaginary parts."""
+    unused = 1 - np.stack([used.real, used.imag])
+    real, imaginary = random_directions(_random, *unused.shape) * unused if unused.any() else unused
+    return real, 1j * imaginary
+
+
+def _times(ckks: Ckks, ciphertext: Ciphertext, factor: int, scale_by: int) -> Ciphertext:
+    """Multiply the polynomials by `factor`, as doubling the upload would, and the scale by `scale_by`."""
+    return ckks.multiply_plain(ciphertext, ckks.encode_integers(factor, 0, float(scale_by)))
 
 
 def _range_factor(ckks: Ckks) -> Plaintext:
@@ -136,22 +188,10 @@ def _range_factor(ckks: Ckks) -> Plaintext:
     return ckks.encode_integers(coefficients, 0, RANGE_SCALE)
 
 
-def _project(
-    ckks: Ckks, received: Ciphertext, parts: Sequence[Ciphertext], directions: Sequence[Values]
-) -> Ciphertext | None:
-    """Each part times its direction, plus the ciphertext as received times a dither."""
-    scale = parts[0].scale * _DIRECTION_SCALE
-    terms = [
-        ckks.multiply_plain(part, ckks.encode_factor(direction, 0, _DIRECTION_SCALE))
-        for part, direction in zip(parts, directions, strict=True)
-    ]
-    return ckks.add_many([*terms, ckks.multiply_plain(received, _dither(ckks, scale / received.scale))])
-
-
-def _dither(ckks: Ckks, scale: float) -> Plaintext:
+def _dither(ckks: Ckks) -> Plaintext:
     """A secret integer. It is never zero, which SEAL cannot multiply by."""
     drawn = int(_random.integers(_DITHER, 1)[0])
-    return ckks.encode_integers(drawn or _DITHER // 2, 0, scale)
+    return ckks.encode_integers(drawn or _DITHER // 2, 0, 4 * _DIRECTION_SCALE)
 
 
 # Step 4: the key holder.

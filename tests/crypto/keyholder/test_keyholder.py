@@ -15,13 +15,13 @@ from fedveil_crypto.keyholder.assembly import build_keyholder
 from fedveil_crypto.keyholder.disclosure_log import VALUE_GRID
 from fedveil_crypto.keyholder.policy import ATTEMPTS_PER_ROUND
 from fedveil_crypto.pki.certificates import Authority
-from fedveil_crypto.protocol.admission import answer_challenge, encrypt_update, make_probes
+from fedveil_crypto.protocol.admission import answer_challenge, encrypt_update
 from fedveil_crypto.protocol.masking import mask_uniformly
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.errors import Code, Refused
 from fedveil_proto.transport.service import KEYHOLDER, PROTOCOL, SERVER, LocalLink, Peer
 from fedveil_server.rules import needs_of
-from support.harness import SMALL, shared_ckks, shared_decryptor
+from support.harness import SMALL, probes_of, shared_ckks, shared_decryptor
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
@@ -37,7 +37,7 @@ class Caller:
         self.link, self.ckks = LocalLink(self.keyholder.service, SERVER), shared_ckks(self.plan)
         self.begin(1)
         layout, update = Layout.flat(self.ckks.slots, 2), np.array([3.0, 4.0])
-        self.probes = make_probes(self.ckks, layout, encrypt_update(self.ckks, layout, update), b"seed")
+        self.probes = probes_of(self.ckks, layout, encrypt_update(self.ckks, layout, update))
         self.answer = answer_challenge(b"seed", update)
         self.verdicts = [self.admit(name) for name in ("client-1", "client-2")]
         self.masked = wire.to_bytes(self.ckks.encrypt(0.3, self.ckks.opening_depth))

@@ -10,16 +10,20 @@ from tenseal import sealapi
 from fedveil_bench.admission import forgeries
 from fedveil_bench.admission.forgeries import FAMILIES, add_garbage, fraction
 from fedveil_bench.admission.soundness import ACCURACY, LAYOUTS, AdmissionTrials, awkward_update
+from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.parameters import ONE_PRODUCT, ROWS, SUMS, KeyPlan
 from fedveil_crypto.ckks.scheme import Context
 from fedveil_crypto.protocol import admission
 from fedveil_crypto.protocol.admission import answer_challenge, encrypt_update
+from fedveil_crypto.randomness import SecureRandom
 from fedveil_proto.transport.chunks import UPLOAD_BYTES
-from support.harness import shared_ckks, shared_decryptor
+from support.harness import edit_residues, probes_of, shared_ckks, shared_decryptor
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
-PLANS = {"flat": KeyPlan(ONE_PRODUCT), "paired": KeyPlan(ONE_PRODUCT), "packed": KeyPlan(ROWS, "rows", 32)}
+PLANS = dict.fromkeys(["flat", "paired", "long"], KeyPlan(ONE_PRODUCT)) | {
+    "packed": KeyPlan(ROWS, "rows", 32)
+}
 HARMFUL = ["Q/2^k", "Q/p", "ideal above p", "one prime of Q", "huge slots"]
 """The other families have members that doubling turns into noise."""
 
@@ -39,7 +43,7 @@ class Bench:
         self.honest = encrypt_update(self.ckks, self.layout, self.update)
 
     def opened(self, upload):
-        made = admission.make_probes(self.ckks, self.layout, upload, b"seed")
+        made = probes_of(self.ckks, self.layout, upload, most_chunks=4)
         rest = (self.decryptor.decrypt(each, 1) for each in (made.projections, made.leftovers, made.square))
         return [self.decryptor.decrypt(made.range, 1, admission.RANGE_SCALE), *rest]
 
@@ -68,13 +72,18 @@ def one_over(context, denominator):
 @pytest.fixture
 def blind_challenge(monkeypatch):
     """The forger's best luck: every direction misses its garbage, and only the secret factors are left."""
-    monkeypatch.setattr(admission, "challenge_directions", lambda _, size: np.zeros((2, size)))
+    monkeypatch.setattr(
+        admission, "challenge_directions", lambda _, size, part=slice(None): np.zeros((2, size))[:, part]
+    )
     monkeypatch.setattr(admission, "random_directions", lambda _, *shape: np.zeros(shape))
 
 
 @pytest.mark.parametrize(
     ("layout", "chunk", "polynomial"),
-    [("flat", 0, 0), ("flat", 0, 1), ("paired", 0, 1), ("paired", 1, 0), ("paired", 2, 1), ("packed", 1, 0)],
+    [
+        *[("flat", 0, 0), ("flat", 0, 1), ("paired", 0, 1), ("paired", 1, 0), ("paired", 2, 1)],
+        *[("long", 1, 1), ("long", 7, 0), ("packed", 1, 0)],
+    ],
 )
 @pytest.mark.parametrize("family", HARMFUL)
 def test_garbage_anywhere_is_out_of_range(family, layout, chunk, polynomial):
@@ -104,7 +113,13 @@ def test_without_the_key_holders_checks_each_family_ruins_a_round(monkeypatch, f
 
 @pytest.mark.parametrize(
     ("layout", "power", "polynomial", "median"),
-    [("flat", 1, 0, True), ("paired", 8192, 1, True), ("paired", 3, 0, False), ("packed", 16384, 0, False)],
+    [
+        ("flat", 1, 0, True),
+        ("paired", 8192, 1, True),
+        ("paired", 3, 0, False),
+        ("long", 8192, 1, False),
+        ("packed", 16384, 0, False),
+    ],
 )
 def test_garbage_that_passes_by_luck_is_doubled_away(even_factors, layout, power, polynomial, median):
     trials = AdmissionTrials(layout)
@@ -147,8 +162,10 @@ def test_each_probe_alone_catches_what_the_others_miss(blind_challenge, monkeypa
             patch.setattr(
                 admission,
                 "_dither",
-                lambda ckks, scale: (
-                    ckks.encode_integers(prime, 0, scale) if next(turns) in lucky else dither(ckks, scale)
+                lambda ckks: (
+                    ckks.encode_integers(prime, 0, dither(ckks).scale)
+                    if next(turns) in lucky
+                    else dither(ckks)
                 ),
             )
             return in_range(it.forged(garbage, chunk=1))
@@ -174,6 +191,28 @@ def test_a_square_out_of_range_fails_though_the_linear_probes_pass():
     assert in_range(opened) == [True] * 3 and it.judge(opened, update)[0] == "range"
 
 
+@pytest.mark.parametrize(
+    ("layout", "at", "check"), [("long", -2, "padding"), ("long", -1, "imaginary"), ("flat", 1, "imaginary")]
+)
+def test_a_value_in_an_unused_place_is_found(layout, at, check):
+    it = bench(layout)
+    slots = it.layout.pack(it.update)
+    slots.view(float)[-1, at] += 1e-2
+    assert it.judge(it.opened([wire.to_bytes(it.ckks.encrypt(chunk)) for chunk in slots]))[0] == check
+
+
+def test_a_ciphertext_whose_first_polynomial_is_zero_fails_like_any_garbage():
+    it = bench("long")
+    upload = [edit_residues(it.ckks, each, lambda residues: residues[0].fill(0)) for each in it.honest]
+    assert it.judge(it.opened(upload))[0] == "range"
+
+
+@pytest.mark.parametrize("part", [slice(0, 5), slice(3, 29), slice(997, 1001)])
+def test_a_part_of_the_challenge_is_that_of_the_one_draw_which_clients_make(part):
+    whole = admission.random_directions(SecureRandom(b"seed"), 2, 1001)
+    assert np.array_equal(admission.challenge_directions(b"seed", 1001, part), whole[:, part])
+
+
 def test_a_negative_norm_is_a_failure_and_never_a_zero():
     it = bench("flat")
     opened = it.opened(it.honest)
@@ -182,7 +221,7 @@ def test_a_negative_norm_is_a_failure_and_never_a_zero():
 
 
 @pytest.mark.parametrize(
-    ("layout", "seeds"), [("flat", range(8)), ("paired", range(8, 12)), ("packed", [12])]
+    ("layout", "seeds"), [("flat", range(8)), ("paired", range(8, 12)), ("packed", [12]), ("long", [13])]
 )
 def test_honest_updates_of_awkward_shapes_pass_with_their_norm(layout, seeds):
     it = bench(layout)

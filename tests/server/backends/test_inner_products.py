@@ -1,5 +1,6 @@
 """`Cohort.inner_products` against NumPy's matrix product."""
 
+import math
 from contextlib import closing
 
 import numpy as np
@@ -9,10 +10,10 @@ import fedveil
 from fedveil_bench.admission.forgeries import add_garbage, fraction
 from fedveil_bench.bare_round import BareRound
 from fedveil_core.config import build_config
-from fedveil_crypto.circuits.inner_products import inner_products
+from fedveil_crypto.circuits.inner_products import ProductCircuit
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import ONE_PRODUCT, KeyPlan
-from fedveil_crypto.protocol.admission import encrypt_update
+from fedveil_crypto.protocol.admission import LARGEST_NORM, encrypt_update
 from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.guards.bounds import ImpossibleResult
 from support.harness import shared_ckks, shared_decryptor
@@ -55,14 +56,23 @@ def test_garbage_that_admission_misses_does_not_reach_a_product(even_factors):
     assert products == pytest.approx(np.array([[7], [1]]), abs=1e-4)
 
 
-def test_the_key_holder_sees_the_products_and_no_term_of_them():
-    plan = KeyPlan(ONE_PRODUCT)
-    ckks, layout = shared_ckks(plan), Layout.flat(4096, 8192)
-    update, vectors = np.linspace(0, 1, 8192), np.ones((3, 8192))
-    ((pair, lone),) = inner_products(ckks, layout, [encrypt_update(ckks, layout, update)], vectors)
-    pair, lone = (shared_decryptor(plan).decrypt(each) for each in (pair, lone))
-    assert [pair.real.sum(), pair.imag.sum(), lone.real.sum()] == pytest.approx([4096] * 3, abs=1e-3)
-    assert min(part.std() for part in (pair.real, pair.imag, lone.real, lone.imag)) > 1e6
+@pytest.mark.parametrize("count", [1, 2, 5, 16, 19])
+def test_merged_products_travel_as_one_polynomial_and_a_coefficient_each(count):
+    plan, layout, random = (
+        KeyPlan(ONE_PRODUCT, merged=16),
+        Layout.flat(4096, 8200),
+        np.random.default_rng(count),
+    )
+    ckks, vectors = shared_ckks(plan), random.normal(size=(count, 8200)) / 100
+    # The longest update that can be admitted, along the first vector: the largest product that there is.
+    vectors[0] /= np.linalg.norm(vectors[0])
+    update = -LARGEST_NORM * vectors[0]
+    upload, circuit = encrypt_update(ckks, layout, update), ProductCircuit(ckks, plan.merged)
+    parts, again = circuit.products(layout, [upload, upload], vectors)
+    assert sum(len(bytes(part)) for part in parts) == 8 * (count + 8192 * math.ceil(count / 16))
+    opened = [shared_decryptor(plan).decrypt_shortened(bytes(part), len(part.leading)) for part in parts]
+    assert np.concatenate(opened) == pytest.approx(vectors @ update, abs=1e-4)
+    assert (parts[0].second != again[0].second).all()
 
 
 def test_the_key_holder_keeps_the_declared_quota_whatever_the_server_allows():

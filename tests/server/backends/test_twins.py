@@ -8,6 +8,8 @@ from support.harness import Recorder, Trial
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
 ATTACKED = {"attack.kind": "label-flip", "data.name": "synthetic", "model.hidden": 20}
+FIRST_ORDER = {"aggregation.rule": "fbs", "planes.evaluation": "first-order"}
+DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
 
 
 @pytest.mark.parametrize(
@@ -18,12 +20,11 @@ ATTACKED = {"attack.kind": "label-flip", "data.name": "synthetic", "model.hidden
         {"aggregation.rule": "fbs-paper", "encryption.workers": 2},
         {"aggregation.rule": "median", "planes.record": True},
         {"aggregation.rule": "oracle"},
+        FIRST_ORDER | {"rounds": 2, "encryption.workers": 2},
+        FIRST_ORDER | {"data.name": "digits", "model.name": "relu-cnn", "model.generator": True, "rounds": 2},
+        FIRST_ORDER | {"aggregation.rule": "median", "planes.record": True, "model.name": "mlp", "dp": DP},
         {"aggregation.rule": "bulyan", "clients": 7, "data.name": "digits", "model.name": "groupnorm-cnn"},
-        {
-            "aggregation.rule": "rfa",
-            "model.name": "mlp",
-            "dp": {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True},
-        },
+        {"aggregation.rule": "rfa", "model.name": "mlp", "dp": DP},
     ],
     ids=lambda settings: "-".join(str(value) for value in settings.values() if isinstance(value, str)),
 )
@@ -42,6 +43,7 @@ def test_weights_planes_and_model_agree(tmp_path, settings):
                 "norm",
                 "error_point",
                 "counterfactual_point",
+                "scores",
             }:
                 assert ours["clients"][name][field] == pytest.approx(expected[field], abs=1e-3), field
         if "counterfactual_distances" in twin:

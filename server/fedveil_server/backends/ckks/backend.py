@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +17,17 @@ from fedveil_core.parallel.local import usable_cores
 from fedveil_core.planes.readouts import Part
 from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
 from fedveil_crypto.circuits.quadratic import largest_safe_norm
-from fedveil_crypto.ckks.packing import Layout
+from fedveil_crypto.ckks.packing import Layout, Span
 from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.scheme import Context, PublicKeys
 from fedveil_crypto.ckks.wire import SEAL_VERSION, Malformed
 from fedveil_crypto.pki.signed_keys import RUN_NAME_BYTES
-from fedveil_crypto.protocol.admission import Probes
+from fedveil_crypto.protocol.admission import Probes, add_probes
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.service import PROTOCOL, REVISION
 from fedveil_server.admission import Drop, Submission, check_norm
 from fedveil_server.backends.base import ENVELOPE_BYTES, Backend
+from fedveil_server.backends.ckks.batches import client_groups, sum_over_spans
 from fedveil_server.backends.ckks.cohort import EncryptedCohort
 from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient, RoundLost
 from fedveil_server.backends.ckks.pool import EvaluatorPool
@@ -41,6 +43,8 @@ _FAILURES = {
     "padding": "its padding is not zero",
 }
 _MOST_WORKERS = 8
+_PROBED_CHUNKS, _PROBED_CLIENTS = 128, 10
+"""The most in one job of admission."""
 _LEAST_ROOM = 10
 _NORM_ALLOWANCE = 2e-5
 """A squared norm is released with noise, which must not push an honest update over the cap."""
@@ -81,7 +85,7 @@ class EncryptedBackend(Backend):
             protocol=PROTOCOL,
             round=round_number,
             chunks=self.layout.chunks,
-            parameters=self.plan.describe(),
+            parameters=self.plan.describe_keys(),
             run=self.run,
             seal=SEAL_VERSION,
         )
@@ -114,9 +118,14 @@ class EncryptedBackend(Backend):
     ) -> tuple[OpenableCohort | None, dict[str, Drop]]:
         assert self._pool is not None
         cap = self._norm_cap(context)
-        jobs = ((submission.ciphertexts, submission.seed) for submission in submissions.values())
-        norms, drops, results = {}, {}, self._pool.map("admission", Evaluator.probes, jobs)
-        for name, probes in zip(submissions, results, strict=True):
+        chunks, norms = self.layout.chunks, {}
+        drops = {
+            name: Drop("form", f"{len(each.ciphertexts)} ciphertexts instead of {chunks}")
+            for name, each in submissions.items()
+            if len(each.ciphertexts) != chunks
+        }
+        whole = {name: each for name, each in submissions.items() if name not in drops}
+        for name, probes in zip(whole, _probes(self._pool, list(whole.values())), strict=True):
             verdict = self._verdict(name, submissions[name], probes)
             if isinstance(verdict, Drop):
                 drops[name] = verdict
@@ -174,6 +183,21 @@ class EncryptedBackend(Backend):
                 "less noise, or a robust aggregation.rule."
             )
         return min(self.max_norm, safe)
+
+
+def _probes(pool: EvaluatorPool, submissions: Sequence[Submission]) -> Iterator[Probes | Malformed]:
+    def arguments(group: range, span: Span) -> tuple[Any, ...]:
+        uploads = [submissions[at].ciphertexts[span.chunks] for at in group]
+        return span, uploads, [submissions[at].seed for at in group]
+
+    def add(a: Probes | Malformed, b: Probes | Malformed) -> Probes | Malformed:
+        if isinstance(a, Malformed):
+            return a
+        return b if isinstance(b, Malformed) else add_probes(pool.ckks, a, b)
+
+    spans = pool.setup.layout.spans(_PROBED_CHUNKS)
+    groups = client_groups(pool, len(submissions), spans, _PROBED_CLIENTS)
+    return sum_over_spans(pool, "admission", Evaluator.probes, arguments, groups, spans, add)
 
 
 def _worker_count(settings: EncryptionConfig, clients: int) -> int:

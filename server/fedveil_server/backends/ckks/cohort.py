@@ -1,29 +1,38 @@
 """A cohort of ciphertexts: workers compute and mask, and the key holder opens the results."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.errors import FedveilError
+from fedveil_core.planes.first_order import LinearForms
 from fedveil_core.planes.readouts import Readout
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.circuits.aggregates import Blinding, Weight
 from fedveil_crypto.circuits.evaluator import Evaluator
-from fedveil_crypto.ckks.scheme import Context
+from fedveil_crypto.ckks.packing import Span
 from fedveil_crypto.protocol.admission import Ciphertexts
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
+from fedveil_server.backends.ckks import products
+from fedveil_server.backends.ckks.batches import REMOTE_CIPHERTEXTS, sum_over_spans
 from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient
 from fedveil_server.backends.ckks.pool import EvaluatorPool
 from fedveil_server.cohort import OpenableCohort, RoundContext
 from fedveil_server.guards.min_cohort import NORM_FLOOR
 
+T = TypeVar("T")
+
 DISTANCE_GROUP = 16
-_PRODUCT_GROUP = 4
-"""Clients in one job. They share the encoded vectors; the job holds a ciphertext per client and vector."""
+_DISTANCE_CHUNKS = 128
 _NORM_NOISE = 1e-3
+_UNDECLARED = (
+    "under encryption, a rule that calls cohort.behaviour() must set uses_planes = True on its class. "
+    "A deployment then needs new kits."
+)
 
 
 class EncryptedCohort(OpenableCohort):
@@ -42,16 +51,19 @@ class EncryptedCohort(OpenableCohort):
         context: RoundContext | None,
     ) -> None:
         self._pool, self._keyholder, self._layout = pool, keyholder, pool.setup.layout
-        self._uploads = list(uploads.values())
+        self._named_uploads, self._uploads = uploads, list(uploads.values())
         super().__init__(list(uploads), samples, norms, self._layout.size, context)
 
     def open_sum(self, predictor: Floats, generator: Floats) -> Floats:
-        packed = self._layout.pack((np.arange(self.parameters) >= self._predictor_size).astype(float))
-        in_generator = (packed.view(float) if self._layout.paired else packed.real) > 0
+        layout = self._layout
+        in_generator = np.zeros((layout.chunks, layout.per_chunk), bool)
+        in_generator.ravel()[layout.positions] = np.arange(self.parameters) >= self._predictor_size
 
         def weight(client: int, chunk: int) -> Weight:
             if predictor[client] == generator[client] or not in_generator[chunk].any():
                 return float(predictor[client])
+            if in_generator[chunk].all():
+                return float(generator[client])
             return np.where(in_generator[chunk], generator[client], predictor[client])
 
         members = np.flatnonzero(predictor + generator).tolist()
@@ -60,14 +72,13 @@ class EncryptedCohort(OpenableCohort):
             for chunk in range(self._layout.chunks)
         )
         if not self._keyholder.revision:
-            blinded = self._pool.map("aggregation", Evaluator.blinded_sum, jobs)
-            return self._open("OpenSum", blinded, Statistic(""))
-        chunks, ckks = [], Context(self._pool.setup.plan.parameters)
-        for masked, mask in self._pool.map("aggregation", Evaluator.masked_sum, jobs):
+            return self._open("OpenSum", self._aggregate(Evaluator.blinded_sum, jobs), Statistic(""))
+        opened, ckks = np.empty((layout.chunks, layout.per_chunk)), self._pool.ckks
+        for chunk, (masked, mask) in enumerate(self._aggregate(Evaluator.masked_sum, jobs)):
             request = pb.Blinded(ciphertexts=[masked], paired=self._layout.paired)
             slots = mask.remove(ckks, self._keyholder.ask("OpenMaskedSum", request, pb.Residues).values)
-            chunks.append(slots.view(float) if self._layout.paired else slots.real)
-        return self._layout.unpack(np.array(chunks))
+            opened[chunk] = slots.view(float) if layout.paired else slots.real
+        return layout.unpack(opened)
 
     def open_statistic(self, members: Ints, statistic: Statistic) -> Floats:
         # From all of the norms, which the key holder knows, so that it does not show who was chosen.
@@ -76,45 +87,45 @@ class EncryptedCohort(OpenableCohort):
             ([self._uploads[client][chunk] for client in members], typical)
             for chunk in range(self._layout.chunks)
         )
-        return self._open("OpenStatistic", self._pool.map("aggregation", Evaluator.shuffled, jobs), statistic)
+        return self._open("OpenStatistic", self._aggregate(Evaluator.shuffled, jobs), statistic)
+
+    def _aggregate(self, job: Callable[..., T], chunks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+        return self._pool.map("aggregation", job, chunks, total=self._layout.chunks)
 
     def _open(
         self, method: str, blinded: Iterable[tuple[list[bytes], Blinding]], statistic: Statistic
     ) -> Floats:
-        chunks = []
-        for masked, blinding in blinded:
+        opened = np.empty((self._layout.chunks, self._layout.per_chunk))
+        for chunk, (masked, blinding) in enumerate(blinded):
             request = pb.Blinded(statistic=statistic.kind, count=statistic.count, paired=self._layout.paired)
             request.ciphertexts.extend(masked)
-            chunks.append(blinding.undo(self._keyholder.numbers(method, request, self._layout.per_chunk)))
-        return self._layout.unpack(np.array(chunks))
+            opened[chunk] = blinding.undo(self._keyholder.numbers(method, request, self._layout.per_chunk))
+        return self._layout.unpack(opened)
 
     def _inner_products(self, vectors: Floats) -> Floats:
-        starts = range(0, len(self), _PRODUCT_GROUP)
-        jobs = ((self._uploads[start : start + _PRODUCT_GROUP], vectors) for start in starts)
-        masked = itertools.chain.from_iterable(self._pool.map("planes", Evaluator.inner_products, jobs))
-        requests = (
-            pb.Sums(client=name, totals=totals, readouts=len(vectors))
-            for name, totals in zip(self.names, masked, strict=True)
-        )
-        return np.array([self._keyholder.numbers("ReadProducts", each, len(vectors)) for each in requests])
+        return products.read_products(self._pool, self._keyholder, self._named_uploads, vectors)
 
-    def _read_forms(self, forms):
-        raise NotImplementedError
+    def _read_forms(self, forms: LinearForms) -> Floats:
+        if self._pool.setup.plan.merged == 1:
+            raise FedveilError(_UNDECLARED)
+        return products.read_forms(self._pool, self._keyholder, self._named_uploads, forms, self.norms)
 
     def _squared_distances(self) -> Floats:
-        batches = list(self._pair_batches())
-        jobs = (
-            ({i: self._uploads[i] for i in set(itertools.chain(*pairs))}, pairs, self.norms)
-            for pairs in batches
-        )
-        results = self._pool.map("distances", Evaluator.distances, jobs)
-        distances = np.zeros((len(self), len(self)))
-        for pairs, masked in zip(batches, results, strict=True):
-            for start in range(0, len(pairs), len(self)):
-                part = slice(start, start + len(self))
-                request = pb.Distances(totals=masked[part])
-                first, second = np.array(pairs[part]).T
-                distances[first, second] = self._keyholder.numbers("ReadDistances", request, len(first))
+        def arguments(pairs: list[tuple[int, int]], span: Span) -> tuple[Any, ...]:
+            uploads = {i: self._uploads[i][span.chunks] for i in set(itertools.chain(*pairs))}
+            return span, uploads, pairs, self.norms
+
+        def add(a: bytes, b: bytes) -> bytes:
+            return pool.ckks.add_serialised(a, b, pool.ckks.opening_depth)
+
+        pool, batches, loaded = self._pool, list(self._pair_batches()), min(len(self), 2 * DISTANCE_GROUP)
+        spans = self._layout.spans(REMOTE_CIPHERTEXTS // loaded if pool.is_remote else _DISTANCE_CHUNKS)
+        masked = sum_over_spans(pool, "distances", Evaluator.distances, arguments, batches, spans, add)
+        pairs, distances = list(itertools.chain(*batches)), np.zeros((len(self), len(self)))
+        for start in range(0, len(pairs), len(self)):
+            first, second = np.array(pairs[start : start + len(self)]).T
+            request = pb.Distances(totals=itertools.islice(masked, len(first)))
+            distances[first, second] = self._keyholder.numbers("ReadDistances", request, len(first))
         return distances + distances.T
 
     def _pair_batches(self) -> Iterator[list[tuple[int, int]]]:
@@ -131,7 +142,10 @@ class EncryptedCohort(OpenableCohort):
         count = len(self.context.validation.axes.origin()) + 2 * (len(readouts) - reduction.plane_readouts)
         toward = b"" if reduction.toward is None else pack_floats(reduction.toward)
         labels = pb.RowValues(labels=reduction.labels.tolist(), classes=reduction.classes, toward=toward)
-        numbers, results = [], self._pool.map("planes", Evaluator.plane_rows, self._jobs(readouts))
+        numbers, results = (
+            [],
+            self._pool.map("planes", Evaluator.plane_rows, self._jobs(readouts), total=len(self)),
+        )
         for name, masked in zip(self.names, results, strict=True):
             request = pb.RowValues(client=name, ciphertexts=masked, readouts=len(readouts))
             request.MergeFrom(labels)
@@ -146,7 +160,7 @@ class EncryptedCohort(OpenableCohort):
     def _read_sums(self, coordinates: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
         count = len(coordinates) + len(scored)
         jobs = ((*job, len(scored)) for job in self._jobs([*coordinates, *scored]))
-        numbers, results = [], self._pool.map("planes", Evaluator.plane_sums, jobs)
+        numbers, results = [], self._pool.map("planes", Evaluator.plane_sums, jobs, total=len(self))
         for name, (sums, squares) in zip(self.names, results, strict=True):
             request = pb.Sums(client=name, totals=sums, block_totals=squares, readouts=count)
             numbers.append(self._keyholder.numbers("ReadSums", request, count + len(squares)))
@@ -154,8 +168,5 @@ class EncryptedCohort(OpenableCohort):
 
     def _jobs(self, readouts: Sequence[Readout]) -> Iterator[tuple[Ciphertexts, Floats, Sequence[Readout]]]:
         if not self._layout.networks:
-            raise FedveilError(
-                "under encryption, a rule that calls cohort.behaviour() must set uses_planes = True on its "
-                'class, and needs model.name = "quadratic". A deployment then needs new kits.'
-            )
+            raise FedveilError(_UNDECLARED)
         return ((upload, self.context.model, readouts) for upload in self._uploads)

@@ -7,12 +7,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from fedveil_core.costs import CostMeter, peak_memory
 from fedveil_core.parallel import open_executor
 from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
+from fedveil_crypto.ckks.scheme import Ckks, PublicKeys
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ class EvaluatorPool:
     ) -> None:
         self.setup, self._meter, self._ahead = setup, meter, 2 * workers
         self._peaks: dict[str, int] = {}
+        self.workers, self.is_remote = workers, scheduler is not None
         self._billed: dict[str, float] = {}
         self._executor: Executor | None = None
         if workers or scheduler is not None:
@@ -45,6 +47,11 @@ class EvaluatorPool:
         self._warming = [
             self._executor.submit(_work, Evaluator.ready) for _ in range(workers) if self._executor
         ]
+
+    @cached_property
+    def ckks(self) -> Ckks:
+        """For the little that this process does itself: adding up and unmasking the workers' results."""
+        return Ckks(self.setup.plan.parameters, PublicKeys(self.setup.keys.public))
 
     @property
     def peak_memory(self) -> int:
