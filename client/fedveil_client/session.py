@@ -1,7 +1,7 @@
 """A client's side of the protocol. What it reveals follows from its own config, never from the server."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -110,7 +110,7 @@ class Client:
             with self._meter.phase("keys"):
                 self._adopt_key(task, self.parameters)
         upload = pb.Upload(ticket=task.ticket, samples=self.samples)
-        update = np.zeros_like(model)
+        update: Floats = np.zeros(model.shape)
         try:
             with self._meter.phase("training"):
                 update = self._update(task, model)
@@ -124,7 +124,9 @@ class Client:
         self.observe(task.round, model, update, self._meter.take())
 
         seed = self._call("Submit", upload, pb.Challenge).seed
-        if upload.ciphertexts:
+        challenged = bool(upload.ciphertexts)
+        del upload
+        if challenged:
             answer = pb.Answer(ticket=task.ticket, projections=answer_challenge(seed, update))
             self._call("Respond", answer, pb.Nothing)
 
@@ -150,7 +152,10 @@ class Client:
         elif self.parameters is not None:
             assert self._ckks is not None
             with self._meter.phase("encryption"):
-                upload.ciphertexts.extend(encrypt_update(self._ckks, self.layout, update))
+                ciphertexts = deque(encrypt_update(self._ckks, self.layout, update))
+                # The message copies each, so each is let go at once.
+                while ciphertexts:
+                    upload.ciphertexts.append(ciphertexts.popleft())
         else:
             upload.plaintext = pack_floats(update, "<f4")
 

@@ -28,6 +28,14 @@ class Costs:
         self.peak_memory = max(self.peak_memory, other.peak_memory)
 
 
+@dataclass(eq=False)
+class OpenPhase:
+    """A phase that is under way, and the share of it that is done, if that is known."""
+
+    name: str
+    share: float | None = None
+
+
 class CostMeter:
     """One party's meter. Time in a nested phase, of any meter in the thread, counts for that phase alone,
     so parties that share a process are not charged for each other's work."""
@@ -37,23 +45,32 @@ class CostMeter:
     ) -> None:
         self._wall, self._cpu = wall, cpu
         self._costs = Costs()
+        self.open_phases: list[OpenPhase] = []
+        """The outermost first."""
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         stack: list[list[float]] = _running.__dict__.setdefault("stack", [])
         nested = [0.0, 0.0]
         stack.append(nested)
+        self.open_phases.append(phase := OpenPhase(name))
         wall, cpu = self._wall(), self._cpu()
         try:
             yield
         finally:
             wall, cpu = self._wall() - wall, self._cpu() - cpu
             stack.pop()
+            self.open_phases.remove(phase)
             if stack:
                 stack[-1][0] += wall
                 stack[-1][1] += cpu
             self._costs.wall[name] += wall - nested[0]
             self._costs.cpu[name] += cpu - nested[1]
+
+    def advance(self, done: int, total: int | None) -> None:
+        """Note how far the innermost phase has come."""
+        for phase in self.open_phases[-1:]:
+            phase.share = done / total if total else None
 
     def add_cpu(self, phase: str, seconds: float) -> None:
         """Count work that another process did for this party."""

@@ -156,7 +156,9 @@ def build_server(
         backend = EncryptedBackend(
             federation.key_plan, layout, inputs, holder, meter, config.encryption, max_norm, per_round, run
         )
-    uploads = UploadStore(folder, layout.chunks, local_workers=config.encryption.scheduler is None)
+    uploads = UploadStore(
+        folder, backend.upload_limit, layout.chunks, local_workers=config.encryption.scheduler is None
+    )
     privacy, names, hello = plan_privacy(config), config.client_names, federation.hello(network)
     with_cohort = f" with encryption.min_cohort = {config.min_cohort:g}" * config.encrypted
     return Server(
@@ -170,9 +172,7 @@ def build_server(
             fewest_for=config.aggregation.rule + with_cohort,
             privacy=privacy,
         ),
-        coordinator=Coordinator(
-            names, hello, uploads, backend.upload_limit, config.network, private=bool(privacy), drive=drive
-        ),
+        coordinator=Coordinator(names, hello, uploads, config.network, private=bool(privacy), drive=drive),
         backend=backend,
         context_for=partial(RoundContext.of_round, validation=validation, needs=needs, seed=config.seed),
         initial_model=initial,

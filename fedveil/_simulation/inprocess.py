@@ -15,6 +15,7 @@ from fedveil_core.storage.folders import DISCLOSURES
 from fedveil_crypto.keyholder.assembly import build_keyholder
 from fedveil_crypto.keyholder.service import KeyHolder
 from fedveil_crypto.pki.certificates import Authority
+from fedveil_proto.transport.chunks import Payload
 from fedveil_proto.transport.service import KEYHOLDER, SERVER, LocalLink, Peer, Service, Tap
 from fedveil_server.records import Record
 
@@ -30,11 +31,11 @@ class Observer(Protocol):
 class _ServerLink(LocalLink):
     """The server handles a call in its caller's thread, and pays for that itself."""
 
-    def __init__(self, service: Service, caller: Peer, tap: Tap, meter: CostMeter) -> None:
+    def __init__(self, service: Service, caller: Peer, tap: Tap | None, meter: CostMeter) -> None:
         super().__init__(service, caller, tap)
         self._meter = meter
 
-    def _exchange(self, method: str, request: bytes, limit: int) -> bytes:
+    def _exchange(self, method: str, request: Payload, limit: int) -> bytes:
         with self._meter.phase("waiting"):
             return super()._exchange(method, request, limit)
 
@@ -53,11 +54,13 @@ class InProcess:
         self._observer, self._attackers = observer, set(config.attacker_names)
         self._honest_updates: dict[str, Floats] = {}
         self.keyholder, link = None, None
+        # A tap costs a whole copy of each message.
+        tap = None if observer is None else self._tap
         if config.encrypted:
             self.keyholder = build_keyholder(
                 config, federation.needs, authority.issue(KEYHOLDER), folder / DISCLOSURES
             )
-            link = LocalLink(self.keyholder.service, SERVER, self._tap)
+            link = LocalLink(self.keyholder.service, SERVER, tap)
             if observer is not None:
                 observer.keyholder(self.keyholder)
         annotator = Annotator(federation, scenario.test, scratch)
@@ -74,7 +77,7 @@ class InProcess:
                 name,
                 rows,
                 link=_ServerLink(
-                    self.server.coordinator.service, Peer("client", name), self._tap, self.server.meter
+                    self.server.coordinator.service, Peer("client", name), tap, self.server.meter
                 ),
                 authority=authority.certificate,
                 folder=folder,

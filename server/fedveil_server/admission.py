@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from fedveil_crypto.protocol.admission import Ciphertexts
 from fedveil_proto import fedveil_pb2 as pb
+from fedveil_server.upload_store import StoredBytes
 
 STRIKES = 3
 """A client is evicted once it has left this many challenges unanswered, in the whole run.
@@ -21,7 +22,7 @@ class Submission:
     """An upload as received, not yet admitted, with the challenge and the client's answer."""
 
     upload: pb.Upload
-    """Without its ciphertexts, which are in the upload store."""
+    """Without its ciphertexts or plaintext, which are in the upload store."""
     ciphertexts: Ciphertexts = ()
     size: int = 0
     """In bytes, as it was received."""
@@ -29,6 +30,7 @@ class Submission:
     projections: Sequence[float] = ()
     unusable: str = ""
     """Why the request could not be read, if so."""
+    plaintext: StoredBytes | bytes = b""
 
     @property
     def has_update(self) -> bool:

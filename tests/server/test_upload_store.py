@@ -33,10 +33,19 @@ def unnamed_bytes(folder):
 
 @pytest.mark.parametrize("local", [True, False])
 def test_a_local_worker_reads_the_file_and_any_other_is_sent_the_bytes(tmp_path, local):
-    store, contents = UploadStore(tmp_path, 2, local_workers=local), [os.urandom(50_000), b"", b"last"]
-    store.put([b"of an earlier round"])
+    store, contents = (
+        UploadStore(tmp_path, 50_000, 2, local_workers=local),
+        [os.urandom(50_000), b"", b"last"],
+    )
+
+    def put(*pieces):
+        with store.slot() as slot:
+            return store.write(slot, pieces)
+
+    put(b"of an earlier round")
     store.clear()
-    sent = pickle.dumps(store.put(contents[:1]) + store.put(contents[1:]))
+    first, second = put(contents[0]), put(b"la", b"st")
+    sent = pickle.dumps([first, second[:0], second])
     worker = (
         "import pickle, sys; sys.stdout.buffer.write(b'|'.join(map(bytes, pickle.load(sys.stdin.buffer))))"
     )
@@ -71,17 +80,17 @@ def test_uploads_are_on_disk_during_a_round_only(tmp_path, ending):
 
 
 def test_a_full_disk_stops_the_run_blames_no_client_and_can_be_resumed(tmp_path, monkeypatch):
-    put, limits = UploadStore.put, resource.getrlimit(resource.RLIMIT_FSIZE)
+    write, limits = UploadStore.write, resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def with_room_for_one_upload(store, ciphertexts):
+    def with_room_for_one_upload(store, slot, pieces):
         resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
         try:
-            return put(store, ciphertexts)
+            return write(store, slot, pieces)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     with monkeypatch.context() as patch:
-        patch.setattr(UploadStore, "put", with_room_for_one_upload)
+        patch.setattr(UploadStore, "write", with_room_for_one_upload)
         with pytest.raises(fedveil.FedveilError) as failure:
             fedveil.run(SMALL, out=tmp_path)
     for part in (f"uploads on the disk of {tmp_path}", os.strerror(errno.EFBIG), "fedveil resume"):
@@ -91,8 +100,7 @@ def test_a_full_disk_stops_the_run_blames_no_client_and_can_be_resumed(tmp_path,
     assert not read_checkpoint(tmp_path).strikes
 
 
-def test_an_upload_of_too_many_ciphertexts_is_refused_before_any_is_stored(monkeypatch):
-    monkeypatch.delattr(UploadStore, "put")
+def test_an_upload_of_too_many_ciphertexts_is_refused():
     hello = pb.Hello(protocol=PROTOCOL)
 
     def upload(_):

@@ -110,6 +110,6 @@ def edit_residues(context, content, edit):
 
 def coordinator_for(settings, hello, limit, drive=None):
     config = build_config(settings)
-    store = UploadStore(Path(tempfile.gettempdir()), 1, local_workers=True)
+    store = UploadStore(Path(tempfile.gettempdir()), limit, 1, local_workers=True)
     private = config.dp.mechanism != "none"
-    return Coordinator(config.client_names, hello, store, limit, config.network, private=private, drive=drive)
+    return Coordinator(config.client_names, hello, store, config.network, private=private, drive=drive)

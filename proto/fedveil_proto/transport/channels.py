@@ -110,8 +110,8 @@ class GrpcLink(Link):
         except grpc.RpcError as error:
             raise self._explain(error.code(), error.details() or "") from None
 
-    def _exchange(self, method: str, request: bytes, limit: int) -> bytes:
-        replies = getattr(self._stub, method)(chunks.split(request), timeout=self._timeout)
+    def _exchange(self, method: str, request: chunks.Payload, limit: int) -> bytes:
+        replies = getattr(self._stub, method)(request.chunks(), timeout=self._timeout)
         try:
             return chunks.join(replies, limit)
         except grpc.RpcError as error:

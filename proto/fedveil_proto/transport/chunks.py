@@ -3,7 +3,8 @@
 import hashlib
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -22,43 +23,81 @@ TRANSFER_BYTES = (1 << 31) - 1
 M = TypeVar("M", bound=Message)
 
 
+class Payload:
+    """Bytes to send, which need never be in memory all at once. Each call of `pieces` gives them anew."""
+
+    def __init__(self, pieces: Callable[[], Iterable[bytes]]) -> None:
+        self._pieces, self.length, digest = pieces, 0, hashlib.sha256()
+        for piece in pieces():
+            self.length += len(piece)
+            digest.update(piece)
+        self._sha256 = digest.digest()
+
+    @classmethod
+    def of(cls, message: Message) -> "Payload":
+        """`message` must not change until the last chunk is sent."""
+        return cls(partial(_fields, message))
+
+    def __bytes__(self) -> bytes:
+        return _concatenate(self._pieces())
+
+    def chunks(self) -> Iterator[Chunk]:
+        blocks = _blocks(self._pieces())
+        yield Chunk(length=self.length, sha256=self._sha256, data=next(blocks, b""))
+        for block in blocks:
+            yield Chunk(data=block)
+
+
+class Transfer:
+    """Bytes as they arrive. Iterating yields at most `length` of them, and ends in a refusal unless they
+    were as declared: a cancelled stream can look complete. Over `limit`, the first chunk is refused."""
+
+    def __init__(self, chunks: Iterable[Chunk], limit: int) -> None:
+        stream = iter(chunks)
+        first = next(stream, None)
+        if first is None:
+            raise Refused(Code.DATA_LOSS, "the transfer is empty")
+        if first.length > limit:
+            raise Refused(
+                Code.OUT_OF_RANGE, f"the transfer has {first.length} bytes, and the limit is {limit}"
+            )
+        self.length, self.sha256, self.complete = first.length, first.sha256, False
+        self._chunks = itertools.chain([first], stream)
+
+    def __iter__(self) -> Iterator[bytes]:
+        digest, received, size = hashlib.sha256(), 0, None
+        for chunk in self._chunks:
+            # Only the last chunk may be short, so a peer cannot hold a stream open with crumbs.
+            if size is not None and (size != CHUNK_BYTES or received >= self.length):
+                raise Refused(Code.DATA_LOSS, "the transfer goes on after its last chunk")
+            data = chunk.data
+            size = len(data)
+            received += size
+            if received > self.length:
+                break
+            digest.update(data)
+            yield data
+        if received != self.length:
+            raise Refused(Code.DATA_LOSS, f"the transfer has {received} of {self.length} declared bytes")
+        if digest.digest() != self.sha256:
+            raise Refused(Code.DATA_LOSS, "the transfer does not match its digest")
+        self.complete = True
+
+    def __bytes__(self) -> bytes:
+        return _concatenate(self)
+
+
 def serialise(message: Message) -> bytes:
     """The bytes of `SerializeToString`, which is slow on many ciphertexts: it regrows one buffer."""
-    payload = io.BytesIO()
-    for field, value in message.ListFields():
-        one_by_one = field.is_repeated and field.type == field.TYPE_BYTES
-        for piece in ([each] for each in value) if one_by_one else [value]:
-            payload.write(type(message)(**{field.name: piece}).SerializeToString())
-    return payload.getvalue()
+    return _concatenate(_fields(message))
 
 
 def split(payload: bytes) -> Iterator[Chunk]:
-    yield Chunk(length=len(payload), sha256=hashlib.sha256(payload).digest(), data=payload[:CHUNK_BYTES])
-    for start in range(CHUNK_BYTES, len(payload), CHUNK_BYTES):
-        yield Chunk(data=payload[start : start + CHUNK_BYTES])
+    return Payload(lambda: [payload]).chunks()
 
 
 def join(chunks: Iterable[Chunk], limit: int) -> bytes:
-    """Refuse a transfer of over `limit` bytes on its first chunk. A cancelled stream can look complete."""
-    stream = iter(chunks)
-    first = next(stream, None)
-    if first is None:
-        raise Refused(Code.DATA_LOSS, "the transfer is empty")
-    if first.length > limit:
-        raise Refused(Code.OUT_OF_RANGE, f"the transfer has {first.length} bytes, and the limit is {limit}")
-    payload, digest, size = io.BytesIO(), hashlib.sha256(), None
-    for chunk in itertools.chain([first], stream):
-        # Only the last chunk may be short, so a peer cannot hold a stream open with crumbs.
-        if size is not None and (size != CHUNK_BYTES or payload.tell() >= first.length):
-            raise Refused(Code.DATA_LOSS, "the transfer goes on after its last chunk")
-        data = chunk.data
-        digest.update(data)
-        size = payload.write(data)
-    if payload.tell() != first.length:
-        raise Refused(Code.DATA_LOSS, f"the transfer has {payload.tell()} of {first.length} declared bytes")
-    if digest.digest() != first.sha256:
-        raise Refused(Code.DATA_LOSS, "the transfer does not match its digest")
-    return payload.getvalue()
+    return bytes(Transfer(chunks, limit))
 
 
 def parse(payload: bytes, kind: type[M]) -> M:
@@ -66,3 +105,32 @@ def parse(payload: bytes, kind: type[M]) -> M:
         return kind.FromString(payload)
     except DecodeError:
         raise Refused(Code.INVALID_ARGUMENT, f"the transfer is not a valid {kind.__name__}") from None
+
+
+def _fields(message: Message) -> Iterator[bytes]:
+    for field, value in message.ListFields():
+        one_by_one = field.is_repeated and field.type == field.TYPE_BYTES
+        for piece in ([each] for each in value) if one_by_one else [value]:
+            yield type(message)(**{field.name: piece}).SerializeToString()
+
+
+def _blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, cut so that each block but the last fills a chunk."""
+    parts: list[memoryview] = []
+    room = CHUNK_BYTES
+    for piece in pieces:
+        rest = memoryview(piece)
+        while len(rest) >= room:
+            yield b"".join([*parts, rest[:room]])
+            parts, rest, room = [], rest[room:], CHUNK_BYTES
+        parts.append(rest)
+        room -= len(rest)
+    if room < CHUNK_BYTES:
+        yield b"".join(parts)
+
+
+def _concatenate(pieces: Iterable[bytes]) -> bytes:
+    """Unlike `bytes.join`, this never holds all the pieces beside the result."""
+    whole = io.BytesIO()
+    whole.writelines(pieces)
+    return whole.getvalue()

@@ -35,7 +35,7 @@ def _call(
     service: Service, method: str, request: Iterator[Chunk], context: grpc.ServicerContext
 ) -> Iterator[Chunk]:
     with _admitted(service, context) as peer:
-        yield from chunks.split(service.dispatch(peer, method, request))
+        yield from service.dispatch(peer, method, request).chunks()
 
 
 def _health(

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 
 from fedveil_proto.fedveil_pb2 import Chunk
 from fedveil_proto.transport import chunks
+from fedveil_proto.transport.chunks import Payload, Transfer
 from fedveil_proto.transport.errors import Code, Refused
 
 PROTOCOL = 1
@@ -20,6 +21,7 @@ REVISION = 1
 """Counts the additions to the protocol that a server must know its key holder to have."""
 STREAMS_PER_PEER = 3
 SMALL_BYTES = 4096
+_UNUSABLE = (Code.OUT_OF_RANGE, Code.INVALID_ARGUMENT)
 
 Role = Literal["server", "keyholder", "client"]
 M = TypeVar("M", bound=Message)
@@ -57,11 +59,17 @@ PROBE = Peer("probe", "health-check")
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`gate` may refuse a peer before any of its request is read. `unusable` hears of a request that is
-    too large or does not parse, which sending again cannot mend."""
+    """One call of a service.
 
-    request: type[Message]
-    handle: Callable[[Peer, Any], Message]
+    Attributes:
+        request: The message that `handle` is given, or a function that reads one too large for memory.
+        handle: Returns the reply, or serialised parts of it, which several replies can then share.
+        gate: May refuse a peer before any of its request is read.
+        unusable: Hears of a request that is too large or does not parse, which sending again cannot mend.
+    """
+
+    request: type[Message] | Callable[[Transfer], Any]
+    handle: Callable[[Peer, Any], Message | list[bytes]]
     limit: int = SMALL_BYTES
     gate: Callable[[Peer], object] | None = None
     unusable: Callable[[Peer, str], None] | None = None
@@ -82,22 +90,24 @@ class Service:
         if peer.role != self._caller:
             raise Refused(Code.PERMISSION_DENIED, f"only a {self._caller} may call {self.name}")
 
-    def dispatch(self, peer: Peer, method: str, request: Iterable[Chunk]) -> bytes:
+    def dispatch(self, peer: Peer, method: str, request: Iterable[Chunk]) -> Payload:
         self.require_role(peer)
         endpoint = self.endpoints[method]
         if endpoint.gate is not None:
             endpoint.gate(peer)
         message = self._receive(peer, endpoint, request)
         try:
-            reply = endpoint.handle(peer, message).SerializeToString()
+            answer = endpoint.handle(peer, message)
+            parts = [answer.SerializeToString()] if isinstance(answer, Message) else answer
         except Refused:
             raise
         except Exception:
             # An exception's text may hold anything that this party knows.
             _log.exception("%s.%s failed", self.name, method)
             raise Refused(Code.INTERNAL, "internal error; see the callee's log") from None
+        reply = Payload(lambda: parts)
         with self._lock:
-            self._sent[peer.name] += len(reply)
+            self._sent[peer.name] += reply.length
         return reply
 
     def take_traffic(self) -> tuple[Counter[str], Counter[str]]:
@@ -107,14 +117,18 @@ class Service:
             self._received, self._sent = Counter(), Counter()
         return traffic
 
-    def _receive(self, peer: Peer, endpoint: Endpoint, request: Iterable[Chunk]) -> Message:
+    def _receive(self, peer: Peer, endpoint: Endpoint, request: Iterable[Chunk]) -> Any:
+        read = endpoint.request
         try:
-            payload = chunks.join(request, endpoint.limit)
-            with self._lock:
-                self._received[peer.name] += len(payload)
-            return chunks.parse(payload, endpoint.request)
+            transfer = Transfer(request, endpoint.limit)
+            try:
+                return chunks.parse(bytes(transfer), read) if isinstance(read, type) else read(transfer)
+            finally:
+                if transfer.complete:
+                    with self._lock:
+                        self._received[peer.name] += transfer.length
         except Refused as refusal:
-            if endpoint.unusable is not None and refusal.code != Code.DATA_LOSS:
+            if endpoint.unusable is not None and refusal.code in _UNUSABLE:
                 endpoint.unusable(peer, refusal.text)
             raise
 
@@ -140,14 +154,14 @@ class Link(ABC):
     received = 0
 
     def call(self, method: str, request: Message, reply: type[M], limit: int = chunks.TRANSFER_BYTES) -> M:
-        payload = chunks.serialise(request)
+        payload = Payload.of(request)
         answer = self._exchange(method, payload, limit)
-        self.sent += len(payload)
+        self.sent += payload.length
         self.received += len(answer)
         return chunks.parse(answer, reply)
 
     @abstractmethod
-    def _exchange(self, method: str, request: bytes, limit: int) -> bytes: ...
+    def _exchange(self, method: str, request: Payload, limit: int) -> bytes: ...
 
 
 Tap = Callable[[Peer, str, bytes, bytes], None]
@@ -160,11 +174,11 @@ class LocalLink(Link):
     def __init__(self, service: Service, caller: Peer, tap: Tap | None = None) -> None:
         self._service, self._caller, self._tap = service, caller, tap
 
-    def _exchange(self, method: str, request: bytes, limit: int) -> bytes:
-        reply = self._service.dispatch(self._caller, method, chunks.split(request))
+    def _exchange(self, method: str, request: Payload, limit: int) -> bytes:
+        reply = self._service.dispatch(self._caller, method, request.chunks())
         if self._tap is not None:
-            self._tap(self._caller, method, request, reply)
-        return chunks.join(chunks.split(reply), limit)
+            self._tap(self._caller, method, bytes(request), bytes(reply))
+        return chunks.join(reply.chunks(), limit)
 
 
 def require_protocol(theirs: int) -> None:

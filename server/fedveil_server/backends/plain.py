@@ -1,6 +1,8 @@
 """The backend for updates in the clear: the twin against which every encrypted operation is checked."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import starmap
 
 import numpy as np
 
@@ -14,8 +16,12 @@ from fedveil_proto.transport.errors import Code, Refused
 from fedveil_server.admission import OUT_OF_RANGE, Drop, Submission, check_norm
 from fedveil_server.backends.base import ENVELOPE_BYTES, Backend
 from fedveil_server.cohort import OpenableCohort, RoundContext
+from fedveil_server.upload_store import StoredBytes
 
 _LARGEST = 1e30
+_MEMORY_BYTES = 256 << 20
+"""Updates that take more than this together, as float64, stay in the upload store."""
+_BLOCK_BYTES = 16 << 20
 
 
 class PlainBackend(Backend):
@@ -26,23 +32,38 @@ class PlainBackend(Backend):
     def admit(
         self, submissions: Mapping[str, Submission], context: RoundContext | None
     ) -> tuple[OpenableCohort | None, dict[str, Drop]]:
-        updates, drops = {}, {}
-        for name, submission in submissions.items():
-            try:
-                update = unpack_floats(submission.upload.plaintext, self._size, "<f4")
-            except Refused as refusal:
-                drops[name] = (
-                    OUT_OF_RANGE if refusal.code == Code.OUT_OF_RANGE else Drop("form", refusal.text)
-                )
-                continue
-            if drop := check_norm(float(np.linalg.norm(update)), self._max_norm):
-                drops[name] = drop
-            else:
-                updates[name] = update
-        if not updates:
+        drops = {name: drop for name, each in submissions.items() if (drop := self._check(each))}
+        admitted = {name: each for name, each in submissions.items() if name not in drops}
+        if not admitted:
             return None, drops
-        samples = [submissions[name].upload.samples for name in updates]
-        return PlainCohort(list(updates), samples, np.array(list(updates.values())), context), drops
+        stored = StoredUpdates([each.plaintext for each in admitted.values()], self._size)
+        small = 8 * len(admitted) * self._size <= _MEMORY_BYTES
+        updates = stored.columns(slice(0, self._size)) if small else stored
+        samples = [each.upload.samples for each in admitted.values()]
+        return PlainCohort(list(admitted), samples, updates, context), drops
+
+    def _check(self, submission: Submission) -> Drop | None:
+        try:
+            update = unpack_floats(bytes(submission.plaintext), self._size, "<f4")
+        except Refused as refusal:
+            return OUT_OF_RANGE if refusal.code == Code.OUT_OF_RANGE else Drop("form", refusal.text)
+        return check_norm(float(np.linalg.norm(update)), self._max_norm)
+
+
+class StoredUpdates:
+    """A matrix of shape (clients, parameters), whose rows lie in the upload store as float32."""
+
+    def __init__(self, rows: Sequence[StoredBytes | bytes], parameters: int) -> None:
+        self._rows, self.shape = rows, (len(rows), parameters)
+
+    def __iter__(self) -> Iterator[Floats]:
+        return (np.frombuffer(bytes(row), "<f4").astype(np.float64) for row in self._rows)
+
+    def columns(self, part: slice) -> Floats:
+        block = np.empty((len(self._rows), part.stop - part.start))
+        for values, row in zip(block, self._rows, strict=True):
+            values[:] = np.frombuffer(bytes(row[4 * part.start : 4 * part.stop]), "<f4")
+        return block
 
 
 class PlainCohort(OpenableCohort):
@@ -52,29 +73,46 @@ class PlainCohort(OpenableCohort):
         self,
         names: Sequence[str],
         samples: Sequence[int],
-        updates: Floats,
+        updates: Floats | StoredUpdates,
         context: RoundContext | None = None,
     ) -> None:
-        norms = np.sqrt(np.einsum("ij,ij->i", updates, updates))
-        super().__init__(names, samples, norms, updates.shape[1], context)
+        super().__init__(names, samples, np.zeros(len(names)), updates.shape[1], context)
         self._updates = updates
+        self.norms = np.sqrt(self._sum(lambda block, _: np.einsum("ij,ij->i", block, block)))
 
     def open_sum(self, predictor: Floats, generator: Floats) -> Floats:
-        split = self._predictor_size
-        return np.concatenate([predictor @ self._updates[:, :split], generator @ self._updates[:, split:]])
+        parts = []
+        for block, columns in self._blocks():
+            split = max(self._predictor_size - columns.start, 0)
+            parts += [predictor @ block[:, :split], generator @ block[:, split:]]
+        return np.concatenate(parts)
 
     def open_statistic(self, members: Ints, statistic: Statistic) -> Floats:
-        return statistic(self._updates[members])
+        return np.concatenate([statistic(block[members]) for block, _ in self._blocks()])
 
     def _inner_products(self, vectors: Floats) -> Floats:
-        return self._updates @ vectors.T
+        return self._sum(lambda block, columns: block @ vectors[:, columns].T)
 
     def _read_forms(self, forms: LinearForms) -> Floats:
-        products = np.array([self._updates @ vector for vector in forms.vectors]).T
+        products = self._sum(lambda block, columns: np.array([block @ v[columns] for v in forms.vectors]).T)
         return reduce_sketches(products + forms.offsets, forms.sums)
 
     def _squared_distances(self) -> Floats:
-        return squared_distances(self._updates)
+        return self._sum(lambda block, _: squared_distances(block))
+
+    def _sum(self, term: Callable[[Floats, slice], Floats]) -> Floats:
+        return reduce(np.add, starmap(term, self._blocks()))
+
+    def _blocks(self) -> Iterator[tuple[Floats, slice]]:
+        """The updates in blocks of columns, each with its place. Updates in memory are one block."""
+        if not isinstance(self._updates, StoredUpdates):
+            yield self._updates, slice(0, self.parameters)
+            return
+        width = max(_BLOCK_BYTES // (8 * len(self)), 1)
+        for start in range(0, self.parameters, width):
+            self._meter.advance(start, self.parameters)
+            columns = slice(start, min(start + width, self.parameters))
+            yield self._updates.columns(columns), columns
 
     def _read_rows(self, readouts: Sequence[Readout]) -> tuple[Floats, Floats | None]:
         reduction = self.context.validation.axes.reduction
@@ -93,7 +131,8 @@ class PlainCohort(OpenableCohort):
         )
 
     def _values(self, readouts: Sequence[Readout]) -> Iterator[Floats]:
-        for update in self._updates:
+        for done, update in enumerate(self._updates):
+            self._meter.advance(done, len(self))
             outputs = self.context.validation.outputs(self.context.model + update)
             # A deep model can overflow on an update of modest norm; that must not spread to the others.
             with np.errstate(invalid="ignore"):

@@ -14,14 +14,15 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config.schema import NetworkConfig
 from fedveil_core.errors import FedveilError
 from fedveil_crypto.ckks.wire import seal_mismatch
-from fedveil_crypto.protocol.admission import Ciphertexts
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
+from fedveil_proto.transport.chunks import Transfer
 from fedveil_proto.transport.errors import Code, Refused
 from fedveil_proto.transport.service import Endpoint, Peer, Service, require_protocol
 from fedveil_server.admission import Submission
 from fedveil_server.coordinator.pauses import wait_awake
-from fedveil_server.upload_store import UploadStore
+from fedveil_server.coordinator.receiving import Received, receive_upload
+from fedveil_server.upload_store import Cleared, UploadStore
 
 POLL_SECONDS = 10.0
 _FAREWELL_SECONDS = 15.0
@@ -47,6 +48,7 @@ class _Turn:
     ticket: bytes = field(default_factory=lambda: os.urandom(16))
     stage: _Stage = _Stage.ASKED
     submission: Submission | None = None
+    sha256: bytes = b""
     challenged_at: float = 0.0
 
 
@@ -65,7 +67,6 @@ class Coordinator:
         roster: Collection[str],
         expected: pb.Hello,
         uploads: UploadStore,
-        upload_limit: int,
         network: NetworkConfig,
         *,
         private: bool = False,
@@ -77,7 +78,7 @@ class Coordinator:
         self._failure: FedveilError | None = None
         self._changed = threading.Condition()
         self._turns: dict[str, _Turn] = {}
-        self._task = pb.Task()
+        self._round, self._model = 0, b""
         self._key: pb.SignedKey | None = None
         self._evicted: frozenset[str] = frozenset()
         self._grace = min(network.deadline, _GRACE_SECONDS)
@@ -95,7 +96,7 @@ class Coordinator:
             {
                 "NextTask": Endpoint(pb.Hello, self._next_task, gate=self._require_member),
                 "Submit": Endpoint(
-                    pb.Upload, self._submit, upload_limit, self._open_turn, self._reject_upload
+                    self._receive, self._submit, uploads.limit, self._open_turn, self._reject_upload
                 ),
                 "Respond": Endpoint(pb.Answer, self._respond, gate=self._open_turn),
             },
@@ -156,12 +157,9 @@ class Coordinator:
         challenge ends in a returned submission that holds its answer, or else in one call of `strike`.
         """
         with self._changed:
-            self._task = pb.Task(
-                kind=pb.Task.TRAIN,
-                round=round_number,
-                model=pack_floats(model, "<f4"),
-                epoch=key.epoch if key else b"",
-            )
+            self._round = round_number
+            # Serialised once, and shared by every client's task.
+            self._model = pb.Task(model=pack_floats(model, "<f4")).SerializeToString()
             self._key, self._strike, self._turns = key, strike, {name: _Turn() for name in asked}
             self._changed.notify_all()
         if self._drive is not None:
@@ -177,7 +175,7 @@ class Coordinator:
             for name in self._at(_Stage.CHALLENGED):
                 self._missing.add(name)
                 self._strike_unanswered(name, "it did not answer its challenge in time")
-            self._turns = {}
+            self._turns, self._model = {}, b""
             if self._failure is not None:
                 raise self._failure
         return {name: turn.submission for name, turn in turns.items() if turn.submission}
@@ -186,6 +184,11 @@ class Coordinator:
         """The most that each client has reported, also with uploads that no round could use."""
         with self._changed:
             return dict(self._epsilon)
+
+    def arrivals(self) -> tuple[int, int]:
+        """How many of the clients that were asked have ended their turn, and how many were asked."""
+        with self._changed:
+            return len(self._at(_Stage.DONE)), len(self._turns)
 
     def take_key_bytes(self) -> int:
         """Bytes of public keys sent since the last call."""
@@ -230,7 +233,7 @@ class Coordinator:
         turn.stage, turn.submission = _Stage.DONE, None
         self._strike(name, how)
 
-    def _next_task(self, peer: Peer, hello: pb.Hello) -> pb.Task:
+    def _next_task(self, peer: Peer, hello: pb.Hello) -> pb.Task | list[bytes]:
         name = peer.name
         try:
             self._require_agreement(hello)
@@ -267,44 +270,58 @@ class Coordinator:
                 raise Refused(Code.UNAVAILABLE, "the server is stopping")
             if not asked():
                 return pb.Task(kind=pb.Task.WAIT)
-            task = pb.Task(ticket=self._turns[name].ticket)
-            task.MergeFrom(self._task)
+            head = pb.Task(kind=pb.Task.TRAIN, round=self._round, ticket=self._turns[name].ticket)
+            tail = pb.Task(epoch=self._key.epoch if self._key else b"")
             if self._key is not None and hello.epoch != self._key.epoch:
-                task.key.CopyFrom(self._key)
+                tail.key.CopyFrom(self._key)
                 self._key_bytes += len(self._key.public_key)
-            return task
+            return [head.SerializeToString(), self._model, tail.SerializeToString()]
 
-    def _submit(self, peer: Peer, upload: pb.Upload) -> pb.Challenge:
-        if upload.HasField("epsilon") and not 0 <= upload.epsilon < math.inf:
-            raise Refused(Code.INVALID_ARGUMENT, "epsilon must be finite and not negative")
-        with self._changed:
-            if upload.HasField("epsilon"):
-                self._epsilon[peer.name] = max(upload.epsilon, self._epsilon.get(peer.name, 0))
-            turn = self._ticketed_turn(peer, upload.ticket)
-            if (count := len(upload.ciphertexts)) > self.uploads.chunks:
-                self._reject_upload(peer, why := f"{count} ciphertexts instead of {self.uploads.chunks}")
-                raise Refused(Code.INVALID_ARGUMENT, why)
-            if turn.submission is None:
-                # The seed is drawn only now that the upload is fixed.
-                challenged = self._key is not None and not upload.declined
-                stored = self._store(upload) if challenged else ()
-                seed = os.urandom(32) if challenged else b""
-                turn.submission = Submission(_envelope(upload), stored, upload.ByteSize(), seed)
-                turn.stage = _Stage.CHALLENGED if challenged else _Stage.DONE
-                turn.challenged_at = time.monotonic()
-                self._changed.notify_all()
-            elif not _same_upload(turn.submission, upload):
-                raise Refused(Code.ALREADY_EXISTS, "this client has already uploaded in this round")
-            return pb.Challenge(seed=turn.submission.seed)
-
-    def _store(self, upload: pb.Upload) -> Ciphertexts:
+    def _receive(self, transfer: Transfer) -> Received:
         try:
-            return self.uploads.put(upload.ciphertexts)
+            return receive_upload(self.uploads, transfer)
+        except Cleared:
+            raise Refused(Code.ABORTED, "the round ended before the upload did") from None
         except FedveilError as error:
             # The fault is this machine's. The round ends at once, and no client gets a strike for it.
-            self._failure, self._turns = error, {}
-            self._changed.notify_all()
-            raise Refused(Code.ABORTED, "the server cannot store uploads, and is stopping") from None
+            with self._changed:
+                # If the uploads are all in, the round does not need this one.
+                if self._turns:
+                    self._failure, self._turns = error, {}
+                    self._changed.notify_all()
+            raise Refused(Code.ABORTED, "the server cannot store uploads") from None
+
+    def _submit(self, peer: Peer, received: Received) -> pb.Challenge:
+        upload, kept = received.envelope, False
+        try:
+            if upload.HasField("epsilon") and not 0 <= upload.epsilon < math.inf:
+                raise Refused(Code.INVALID_ARGUMENT, "epsilon must be finite and not negative")
+            with self._changed:
+                if upload.HasField("epsilon"):
+                    self._epsilon[peer.name] = max(upload.epsilon, self._epsilon.get(peer.name, 0))
+                turn = self._ticketed_turn(peer, upload.ticket)
+                if (count := len(received.ciphertexts)) > self.uploads.chunks:
+                    self._reject_upload(peer, why := f"{count} ciphertexts instead of {self.uploads.chunks}")
+                    raise Refused(Code.INVALID_ARGUMENT, why)
+                if turn.submission is None:
+                    turn.submission, kept = self._accept(turn, received), True
+                elif not hmac.compare_digest(turn.sha256, received.sha256):
+                    raise Refused(Code.ALREADY_EXISTS, "this client has already uploaded in this round")
+                return pb.Challenge(seed=turn.submission.seed)
+        finally:
+            if not kept:
+                self.uploads.release(received.slot)
+
+    def _accept(self, turn: _Turn, received: Received) -> Submission:
+        challenged = self._key is not None and not received.envelope.declined
+        turn.stage = _Stage.CHALLENGED if challenged else _Stage.DONE
+        turn.sha256, turn.challenged_at = received.sha256, time.monotonic()
+        self._changed.notify_all()
+        # The seed is drawn only now that the upload is fixed.
+        seed = os.urandom(32) if challenged else b""
+        return Submission(
+            received.envelope, received.ciphertexts, received.size, seed, plaintext=received.plaintext
+        )
 
     def _reject_upload(self, peer: Peer, why: str) -> None:
         with self._changed:
@@ -362,14 +379,3 @@ class Coordinator:
         if not hmac.compare_digest(ticket, turn.ticket):
             raise Refused(Code.ABORTED, "the ticket is for another client or an earlier round")
         return turn
-
-
-def _envelope(upload: pb.Upload) -> pb.Upload:
-    """A new message without the ciphertexts, since clearing a field frees no memory."""
-    return pb.Upload(
-        **{each.name: value for each, value in upload.ListFields() if each.name != "ciphertexts"}
-    )
-
-
-def _same_upload(first: Submission, upload: pb.Upload) -> bool:
-    return first.upload == _envelope(upload) and [*map(bytes, first.ciphertexts)] == [*upload.ciphertexts]

@@ -1,6 +1,5 @@
 """What the server waits for: a quorum that is alive, an answer, and what was sent while it was paused."""
 
-import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,10 +24,13 @@ def call(coordinator, name, method="NextTask", request=HELLO, reply=pb.Task):
 def test_an_upload_just_before_the_deadline_has_time_for_its_answer_and_a_later_one_sees_no_challenge(
     monkeypatch,
 ):
-    deadline, passed, wait_awake = 10.0 * LIMIT, threading.Event(), coordinator_module.wait_awake
+    deadline, wait_awake = 10.0 * LIMIT, coordinator_module.wait_awake
+
+    def passed():
+        return any(turn.submission for turn in coordinator._turns.values())
 
     def waiting(condition, predicate, seconds, *, grace):
-        over = passed.is_set if seconds == deadline else predicate
+        over = passed if seconds == deadline else predicate
         return wait_awake(condition, over, seconds, grace=grace)
 
     monkeypatch.setattr(coordinator_module, "wait_awake", waiting)
@@ -41,7 +43,6 @@ def test_an_upload_just_before_the_deadline_has_time_for_its_answer_and_a_later_
         coordinator.collect, 1, np.zeros(2), key, NAMES, strike=lambda name, how: strikes.append(name)
     )
     early, late = (call(coordinator, name).ticket for name in NAMES)
-    passed.set()
     # This wakes the round, which finds that its deadline has passed.
     assert call(coordinator, NAMES[0], "Submit", pb.Upload(ticket=early), pb.Challenge).seed
     until(lambda: NAMES[1] not in coordinator._turns)

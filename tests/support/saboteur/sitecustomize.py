@@ -32,15 +32,14 @@ def kill_mid_line(_, arguments):
 
 
 def kill_mid_upload(proceed, arguments):
-    from fedveil_proto.transport import chunks
+    payload = arguments[2]
+    first, _second, *_ = payload.chunks()
 
-    first, _second, *_ = chunks.split(arguments[2])
-
-    def broken_off(_):
+    def broken_off():
         yield first
         kill()
 
-    chunks.split = broken_off
+    payload.chunks = broken_off
     proceed()
 
 
