@@ -1,5 +1,6 @@
 """What a person sees while a run goes on, and when it ends."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from rich.table import Table
 
 from fedveil_core.config import Config
 from fedveil_core.privacy import plan_privacy
+from fedveil_server.progress import progress_to
 
 Record = dict[str, Any]
 
@@ -51,7 +53,10 @@ def showing_progress(config: Config, folder: Path, *, enabled: bool) -> Iterator
     )
     for warning in plan.warnings if (plan := plan_privacy(config)) else []:
         console().print(f"warning: {warning}", soft_wrap=True)
-    with progress_bar("rounds", config.rounds) as advance:
+    with (
+        progress_bar("rounds", config.rounds) as advance,
+        progress_to(lambda line: print(line, file=sys.stderr, flush=True)),
+    ):
         yield lambda record: advance(record["round"], _round_line(record, config.rounds))
 
 

@@ -16,6 +16,7 @@ from fedveil_core.errors import FedveilError
 from fedveil_core.parallel.local import start_python
 from fedveil_crypto.pki.certificates import Authority
 from fedveil_proto.transport.service import KEYHOLDER, SERVER, Peer
+from fedveil_server import progress
 from fedveil_server.checkpoint import ROUNDS
 from fedveil_server.records import Record
 
@@ -41,10 +42,12 @@ def launch(
         handover.hand_over(name, authority.issue(Peer("client", name)), rows=rows)
 
     log = _Follower(folder / ROUNDS, on_round)
+    within_round = _Follower(handover.progress, lambda record: progress.log.info("%s", record["line"]))
     arguments = [str(folder.resolve()), str(scratch), str(os.getpid())]
     supervisor = start_python("fedveil._simulation.supervisor", arguments, keep=[lock])
     try:
         while supervisor.poll() is None:
+            within_round.catch_up()
             log.catch_up()
             time.sleep(0.1)
     finally:
@@ -69,10 +72,10 @@ def _stop(supervisor: subprocess.Popen[bytes]) -> None:
 
 
 class _Follower:
-    """Reports each round that is added to the log."""
+    """Reports each record that is added to a log."""
 
-    def __init__(self, path: Path, on_round: Callable[[Record], None]) -> None:
-        self._path, self._on_round = path, on_round
+    def __init__(self, path: Path, on_record: Callable[[Record], None]) -> None:
+        self._path, self._on_record = path, on_record
         self._seen = len(self._lines())
         self._size = self._current_size()
 
@@ -81,7 +84,7 @@ class _Follower:
         if size != self._size:
             lines = self._lines()
             for line in lines[self._seen :]:
-                self._on_round(json.loads(line))
+                self._on_record(json.loads(line))
             self._seen, self._size = max(self._seen, len(lines)), size
 
     def _current_size(self) -> int:

@@ -13,6 +13,7 @@ from fedveil_core.config import Config
 from fedveil_core.errors import FedveilError
 from fedveil_proto.transport.service import KEYHOLDER, SERVER
 from fedveil_server.checkpoint import read_checkpoint
+from fedveil_server.progress import progress_to
 
 
 def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
@@ -23,7 +24,8 @@ def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
     )
     annotate = Annotator(federation, scratch.rows(name, "test"), scratch.path)
     server = build_server(federation, scratch.rows(name, "validation"), folder, keyholder, annotate)
-    serve_rounds(server, credentials, scratch.address(name), partial(scratch.announce, name))
+    with progress_to(scratch.report_progress):
+        serve_rounds(server, credentials, scratch.address(name), partial(scratch.announce, name))
 
 
 def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None:

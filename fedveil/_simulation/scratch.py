@@ -5,6 +5,7 @@ It lies outside the run folder, and is removed when the run ends.
 
 import json
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +44,15 @@ class Scratch:
         """Port 0, for any free one, until the party has announced its own."""
         port = self.path / party / "port"
         return f"127.0.0.1:{port.read_text() if port.exists() else 0}"
+
+    @property
+    def progress(self) -> Path:
+        return self.path / "progress.jsonl"
+
+    def report_progress(self, line: str) -> None:
+        # If the disk is full, the round itself says so.
+        with suppress(FedveilError):
+            append_record(self.progress, {"line": line})
 
     def report_error(self, party: str, error: FedveilError) -> None:
         complaint = {"text": f"{party}: {error}", "input": isinstance(error, InputError)}

@@ -80,7 +80,7 @@ def restore(folder: Path, initial: Floats) -> Checkpoint:
     for partial in folder.glob(".*.part"):
         with suppress(OSError):
             partial.unlink()
-    state = read_checkpoint(folder) or Checkpoint(initial, np.zeros_like(initial))
+    state = read_checkpoint(folder) or Checkpoint(initial, np.zeros(initial.shape, initial.dtype))
     if state.model.shape != initial.shape:
         raise InputError(
             f"{folder / CHECKPOINT} has {state.model.size} parameters, and the model {initial.size}."

@@ -67,8 +67,20 @@ class EvaluatorPool:
     ) -> Iterator[T]:
         """Yield the results of an `Evaluator` method in order, keeping only a few in memory.
 
-        `total` is the number of jobs, if it is known.
+        `total` is the number of jobs, if it is known. The meter is then told how far they have come.
         """
+        self._meter.advance(0, total)
+        for done, result in enumerate(self._results(phase, job, arguments), 1):
+            self._meter.advance(done, total)
+            yield result
+
+    def close(self) -> None:
+        if self._executor is not None:
+            self._executor.shutdown()
+
+    def _results(
+        self, phase: str, job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]
+    ) -> Iterator[T]:
         if self._executor is None:
             yield from (job(self._evaluator, *each) for each in arguments)
             return
@@ -82,10 +94,6 @@ class EvaluatorPool:
                 yield self._collect(phase, pending.popleft())
         while pending:
             yield self._collect(phase, pending.popleft())
-
-    def close(self) -> None:
-        if self._executor is not None:
-            self._executor.shutdown()
 
     def _collect(self, phase: str, future: Future[tuple[T, _Usage]]) -> T:
         result, usage = future.result()
