@@ -28,6 +28,9 @@ _SERVER_OPTIONS = [
     # With the defaults, a client's keepalives during a long aggregation count as abuse.
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.http2.max_ping_strikes", 0),
+    # A fixed window bounds what is buffered for each call. By default it grows with the peer's latency.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 * chunks.CHUNK_BYTES),
 ]
 _CHANNEL_OPTIONS = [
     *_SHARED_OPTIONS,
