@@ -18,6 +18,7 @@ _BENCHMARKS = {
     "encrypted-bulyan": "encrypted_aggregation:measure_bulyan",
     "rules": "rules:measure",
     "scale": "scale:measure",
+    "large-model": "large_model:measure",
     "cost-model": "cost_model:measure",
 }
 
@@ -29,6 +30,6 @@ def run_benchmark(name: str, experiment: Experiment) -> dict[str, Any]:
         raise InputError(f'there is no benchmark "{name}".{nearest(name, names)}\n{listed}')
     measure = pkgutil.resolve_name(f"{__name__}.{_BENCHMARKS[name]}")
     with threadpool_limits(1):
-        result = measure(experiment) if name == "scale" else measure()
+        result = measure(experiment) if name in ("scale", "large-model") else measure()
     machine = f"{platform.machine()}, {usable_cores()} cores"
     return {"name": name, **result, "machine": machine, "format": FORMAT}
