@@ -1,8 +1,9 @@
 """A client's side of the protocol. What it reveals follows from its own config, never from the server."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from google.protobuf.message import Message
 
 from fedveil_client.dp.ledger import BudgetExhausted
 from fedveil_client.key_history import KeyHistory
+from fedveil_client.spool import Spool
 from fedveil_client.training.local import Trainer
 from fedveil_core.arrays import Floats
 from fedveil_core.costs import CostMeter, Costs
@@ -23,6 +25,7 @@ from fedveil_crypto.pki.signed_keys import verified_public_key
 from fedveil_crypto.protocol.admission import LARGEST_NORM, answer_challenge, encrypt_update
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats, unpack_floats
+from fedveil_proto.transport.chunks import Payload
 from fedveil_proto.transport.errors import Code, Refused, Unreachable, Untrusted
 from fedveil_proto.transport.retry import patiently
 from fedveil_proto.transport.service import SMALL_BYTES, Link
@@ -30,6 +33,7 @@ from fedveil_proto.transport.service import SMALL_BYTES, Link
 M = TypeVar("M", bound=Message)
 
 _PUBLIC_KEY_BYTES = 4 << 20
+_SPAN_CHUNKS = 32
 _TOO_LATE = (Code.ABORTED, Code.ALREADY_EXISTS)
 _UPLOADS_PER_ROUND = 5
 """Each answer to a challenge gives away two projections of the update, so repeats cannot be endless."""
@@ -86,7 +90,8 @@ class Client:
                     "the server evicted this client, for a failed upload or unanswered challenges."
                 )
             if task.kind == pb.Task.TRAIN:
-                self._train(task)
+                with closing(Spool()) as ciphertexts:
+                    self._train(task, ciphertexts)
             if task.kind == pb.Task.FINISHED:
                 self.key_history.end_run()
         except Unreachable as error:
@@ -104,7 +109,7 @@ class Client:
             return True
         return task.kind != pb.Task.FINISHED
 
-    def _train(self, task: pb.Task) -> None:
+    def _train(self, task: pb.Task, ciphertexts: Spool) -> None:
         model = unpack_floats(task.model, self.layout.size, "<f4")
         if self.parameters is not None:
             with self._meter.phase("keys"):
@@ -114,7 +119,7 @@ class Client:
         try:
             with self._meter.phase("training"):
                 update = self._update(task, model)
-            self._fill(upload, update)
+            self._fill(upload, ciphertexts, update)
         except BudgetExhausted as refusal:
             _log.info("%s", refusal)
             upload.declined = pb.Upload.BUDGET_SPENT
@@ -123,10 +128,8 @@ class Client:
         # Before the upload, since the round may close the moment that it arrives.
         self.observe(task.round, model, update, self._meter.take())
 
-        seed = self._call("Submit", upload, pb.Challenge).seed
-        challenged = bool(upload.ciphertexts)
-        del upload
-        if challenged:
+        seed = self._call("Submit", ciphertexts.payload(upload), pb.Challenge).seed
+        if ciphertexts.size:
             answer = pb.Answer(ticket=task.ticket, projections=answer_challenge(seed, update))
             self._call("Respond", answer, pb.Nothing)
 
@@ -144,7 +147,7 @@ class Client:
             self._latest = task.round, task.model, update
         return self._latest[2]
 
-    def _fill(self, upload: pb.Upload, update: Floats) -> None:
+    def _fill(self, upload: pb.Upload, ciphertexts: Spool, update: Floats) -> None:
         if update.shape != (expected := (self.layout.size,)):
             raise FedveilError(f"the trainer gave an update of shape {update.shape}, not {expected}.")
         if not (np.abs(update).max() <= LARGEST_NORM and np.linalg.norm(update) <= LARGEST_NORM):
@@ -152,10 +155,8 @@ class Client:
         elif self.parameters is not None:
             assert self._ckks is not None
             with self._meter.phase("encryption"):
-                ciphertexts = deque(encrypt_update(self._ckks, self.layout, update))
-                # The message copies each, so each is let go at once.
-                while ciphertexts:
-                    upload.ciphertexts.append(ciphertexts.popleft())
+                for span in self.layout.spans(_SPAN_CHUNKS):
+                    ciphertexts.extend(encrypt_update(self._ckks, span.layout, update[span.parameters]))
         else:
             upload.plaintext = pack_floats(update, "<f4")
 
@@ -173,5 +174,5 @@ class Client:
             self._ckks = Ckks(parameters, PublicKeys(public))
         self.hello.epoch, self._scope = task.epoch, scope
 
-    def _call(self, method: str, request: Message, reply: type[M], limit: int = SMALL_BYTES) -> M:
+    def _call(self, method: str, request: Message | Payload, reply: type[M], limit: int = SMALL_BYTES) -> M:
         return patiently(lambda: self.link.call(method, request, reply, limit), patience=self.patience)

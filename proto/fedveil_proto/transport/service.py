@@ -153,8 +153,10 @@ class Link(ABC):
     sent = 0
     received = 0
 
-    def call(self, method: str, request: Message, reply: type[M], limit: int = chunks.TRANSFER_BYTES) -> M:
-        payload = Payload.of(request)
+    def call(
+        self, method: str, request: Message | Payload, reply: type[M], limit: int = chunks.TRANSFER_BYTES
+    ) -> M:
+        payload = request if isinstance(request, Payload) else Payload.of(request)
         answer = self._exchange(method, payload, limit)
         self.sent += payload.length
         self.received += len(answer)

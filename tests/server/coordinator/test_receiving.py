@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedveil_client import spool
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.chunks import CHUNK_BYTES, Payload, Transfer, parse, split
 from fedveil_proto.transport.errors import Code, Refused
@@ -98,15 +99,20 @@ def test_what_would_stay_in_memory_is_bounded(upload, why):
         receive(Payload.of(upload).chunks())
 
 
-def test_neither_side_holds_a_second_copy_of_an_upload(tmp_path):
-    upload = pb.Upload(ciphertexts=[os.urandom(400_000)] * 100)
-    with closing(UploadStore(tmp_path, 41_000_000, 100, local_workers=True)) as store:
+def test_neither_side_holds_a_whole_upload(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_MEMORY_BYTES", CHUNK_BYTES)
+    ciphertexts, envelope = [os.urandom(400_000) for _ in range(100)], pb.Upload(ticket=b"t", epsilon=1)
+    with (
+        closing(UploadStore(tmp_path, 41_000_000, 100, local_workers=True)) as store,
+        closing(spool.Spool()) as sent,
+    ):
         tracemalloc.start()
-        received = receive_upload(store, Transfer(Payload.of(upload).chunks(), store.limit))
+        sent.extend(ciphertexts)
+        received = receive_upload(store, Transfer(sent.payload(envelope).chunks(), store.limit))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert list(map(bytes, received.ciphertexts)) == list(upload.ciphertexts)
-    assert peak < 8 * CHUNK_BYTES
+        assert (received.envelope, [*map(bytes, received.ciphertexts)]) == (envelope, ciphertexts)
+    assert peak < 10 * CHUNK_BYTES
 
 
 def test_broken_refused_and_repeated_uploads_do_not_add_up_or_harm_one_that_is_arriving():
