@@ -18,7 +18,7 @@ from fedveil_core.config import Config, Needs
 from fedveil_core.costs import CostMeter
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.models import Network, build_network
-from fedveil_core.models.building import training_device
+from fedveil_core.models.devices import training_device
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import writing
 from fedveil_crypto.ckks.packing import Layout, plan_layout

@@ -5,7 +5,7 @@ from fedveil_client.attacks.kinds import NEEDS_HONEST_UPDATES
 from fedveil_core.config import Config
 from fedveil_core.config.plugins import is_reference, load_plugin
 from fedveil_core.errors import InputError
-from fedveil_core.models.building import training_device
+from fedveil_core.models.devices import training_device
 from fedveil_core.privacy import plan_privacy
 from fedveil_proto.transport.chunks import UPLOAD_BYTES
 from fedveil_server.backends.ckks.backend import upload_limit

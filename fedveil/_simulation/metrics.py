@@ -11,7 +11,7 @@ from fedveil_core.config import Config
 from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.models import Network, build_network
-from fedveil_core.models.building import training_device
+from fedveil_core.models.devices import training_device
 from fedveil_core.planes.axes import counterfactual_targets
 
 _COUNTERFACTUAL_ROWS = 1000

@@ -18,6 +18,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import FrameType
+from typing import NoReturn
 
 from fedveil._parties.private_files import load_credentials
 from fedveil._parties.serving import serve_keyholder
@@ -39,33 +40,64 @@ _TICK = 0.02
 class Supervisor:
     def __init__(self, config: Config, folder: Path, scratch: Scratch, launcher: int) -> None:
         self._config, self._folder, self._scratch, self._launcher = config, folder, scratch, launcher
-        self._roles: dict[str, Callable[[], None]] = {}
         self._running: dict[int, str] = {}
         self._restarts: Counter[str] = Counter()
         self._done = self._told_to_stop = False
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._on_terminate)
-        config, folder, scratch = self._config, self._folder, self._scratch
+        config = self._config
         try:
             if config.encrypted:
-                self._start(KEYHOLDER.name, self._be_keyholder)
+                self._start(KEYHOLDER.name)
             # Only now, so that the key holder's process has no torch in it.
-            from fedveil._simulation import roles
-
+            importlib.import_module("fedveil._simulation.roles")
             # Once here, so that the forked parties inherit the accountant and its result.
             plan_privacy(config)
             if config.dp.mechanism == "dp-sgd":
                 # Opacus imports this on first use, which would cost every client seconds of its own.
                 importlib.import_module("torch._dynamo")
             self._wait(lambda: not config.encrypted or self._listening(KEYHOLDER.name))
-            self._start(SERVER.name, partial(roles.be_server, config, folder, scratch))
+            self._start(SERVER.name)
             self._wait(lambda: self._listening(SERVER.name))
             for name in config.client_names:
-                self._start(name, partial(roles.be_client, config, folder, scratch, name))
+                self._start(name)
             self._wait(lambda: self._done)
         finally:
             self._stop_all()
+
+    def become(self, party: str, *, forked: bool) -> NoReturn:
+        """Do the party's work in this process, and end it."""
+        status = 1
+        try:
+            if forked and self._config.device == "mps" and party != KEYHOLDER.name:
+                # Metal does not work in a forked process, so the party starts over in a new interpreter.
+                os.execv(sys.executable, [*sys.orig_argv, party])
+            # The server has workers to stop; the others keep nothing that an abrupt end could damage.
+            signal.signal(
+                signal.SIGTERM, signal.default_int_handler if party == SERVER.name else signal.SIG_DFL
+            )
+            exit_with_parent()
+            with naming_full_disks():
+                self._play(party)
+            status = 0
+        except FedveilError as error:
+            self._scratch.report_error(party, error)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+
+    def _play(self, party: str) -> None:
+        if party == KEYHOLDER.name:
+            self._be_keyholder()
+            return
+        from fedveil._simulation import roles
+
+        if party == SERVER.name:
+            roles.be_server(self._config, self._folder, self._scratch)
+        else:
+            roles.be_client(self._config, self._folder, self._scratch, party)
 
     def _be_keyholder(self) -> None:
         from fedveil_crypto.keyholder.assembly import build_keyholder
@@ -81,27 +113,10 @@ class Supervisor:
     def _on_terminate(self, number: int, frame: FrameType | None) -> None:
         self._told_to_stop = True
 
-    def _start(self, party: str, role: Callable[[], None]) -> None:
-        self._roles[party] = role
-        if pid := os.fork():
-            self._running[pid] = party
-            return
-        status = 1
-        try:
-            # The server has workers to stop; the others keep nothing that an abrupt end could damage.
-            signal.signal(
-                signal.SIGTERM, signal.default_int_handler if party == SERVER.name else signal.SIG_DFL
-            )
-            exit_with_parent()
-            with naming_full_disks():
-                role()
-            status = 0
-        except FedveilError as error:
-            self._scratch.report_error(party, error)
-        except Exception:
-            traceback.print_exc()
-        finally:
-            os._exit(status)
+    def _start(self, party: str) -> None:
+        if not (pid := os.fork()):
+            self.become(party, forked=True)
+        self._running[pid] = party
 
     def _wait(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -119,7 +134,7 @@ class Supervisor:
         elif status < 0 and self._restarts[party] < _RESTARTS:
             self._restarts[party] += 1
             print(f"{party} was killed by signal {-status}; starting it again", file=sys.stderr)
-            self._start(party, self._roles[party])
+            self._start(party)
         else:
             raise FedveilError(f"{party} {f'was killed by signal {-status}' if status < 0 else 'failed'}.")
 
@@ -134,12 +149,15 @@ class Supervisor:
                 time.sleep(_TICK)
 
 
-def _main(folder: Path, scratch: Scratch, launcher: int) -> int:
+def _main(folder: Path, scratch: Scratch, launcher: int, party: str | None = None) -> int:
     # A party that is killed cannot remove its temporary files, so they go where the launcher will.
     tempfile.tempdir = os.environ["TMPDIR"] = str(scratch.path)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
-        Supervisor(build_config(read_toml(folder / CONFIG)), folder, scratch, launcher).run()
+        supervisor = Supervisor(build_config(read_toml(folder / CONFIG)), folder, scratch, launcher)
+        if party is not None:
+            supervisor.become(party, forked=False)
+        supervisor.run()
     except FedveilError as error:
         scratch.report_error("the run", error)
         return 1
@@ -153,4 +171,4 @@ def _main(folder: Path, scratch: Scratch, launcher: int) -> int:
 
 if __name__ == "__main__":
     # Nothing is left to flush, and tearing down torch takes a second.
-    os._exit(_main(Path(sys.argv[1]), Scratch(Path(sys.argv[2])), int(sys.argv[3])))
+    os._exit(_main(Path(sys.argv[1]), Scratch(Path(sys.argv[2])), int(sys.argv[3]), *sys.argv[4:]))

@@ -38,16 +38,25 @@ class RoundContext:
     disclosure: str = "rows"
     sketch_seed: int | None = None
     """Draws the sketches of first-order evaluation. With None, models are evaluated exactly."""
+    last_step: Floats | None = None
+    """The latest change of the global model, which is zero before there was one."""
 
     @classmethod
     def of_round(
-        cls, model: Floats, round_number: int, *, validation: "Validation", needs: Needs, seed: int
+        cls,
+        model: Floats,
+        round_number: int,
+        last_step: Floats | None = None,
+        *,
+        validation: "Validation",
+        needs: Needs,
+        seed: int,
     ) -> "RoundContext":
         """The sketches follow from the run's `seed`, so an encrypted run and its twin draw the same."""
         sketch_seed = (
             int(seeded(seed, "sketches", round_number).integers(2**63)) if needs.first_order else None
         )
-        return cls(model, validation, needs.disclosure, sketch_seed)
+        return cls(model, validation, needs.disclosure, sketch_seed, last_step)
 
     @property
     def first_order(self) -> bool:
@@ -156,7 +165,7 @@ class Cohort(ABC):
         check_products(products, self.norms, self.names)
         return products * lengths
 
-    def behaviour(self, readouts: Sequence[Readout] = (), *, squared: int | None = None) -> Behaviour:
+    def behaviour(self, readouts: Sequence[Readout] = ()) -> Behaviour:
         """Evaluate each `global + update` on the validation rows; a rule may ask once a round.
 
         Under first-order evaluation, the model is replaced by its linear approximation around the global
@@ -168,36 +177,49 @@ class Cohort(ABC):
 
         Args:
             readouts: Linear functions of a model's outputs, whose sums over the rows the rule wants.
-            squared: How many of them, from the first, it also wants sums of squares for; by default all.
-                First-order evaluation spares the others, and gives NaN in their place.
 
         Returns:
             Each client's point on both planes, and the sums and sums of squares of the `readouts`.
+        """
+        return self.behaviour_sparingly(readouts, len(readouts))
+
+    def behaviour_sparingly(
+        self, readouts: Sequence[Readout], squared: int, along: Floats | None = None
+    ) -> Behaviour:
+        """The built-in rules' form of `behaviour`, which is not part of the stable interface.
+
+        First-order evaluation gives sums of squares for just the first `squared` readouts, and NaN for the
+        others. In the same pass over the uploads it can give their products with the unit vector `along`.
         """
         if self.observed is not None:
             raise FedveilError("a rule may call cohort.behaviour() only once a round.")
         with self._meter.phase("planes"):
             if self.context.first_order:
-                self.observed = self._first_order_behaviour(readouts, len(readouts[:squared]))
+                self.observed = self._first_order_behaviour(readouts, squared, along)
             else:
                 self.observed = self._exact_behaviour(readouts)
         return self.observed
 
-    def _first_order_behaviour(self, readouts: Sequence[Readout], squared: int) -> Behaviour:
+    def _first_order_behaviour(
+        self, readouts: Sequence[Readout], squared: int, along: Floats | None
+    ) -> Behaviour:
         context = self.context
         axes, random = context.validation.axes, np.random.default_rng(context.sketch_seed)
         coordinates = axes.sum_readouts(context.outputs)
         # Rows of weights no longer than 1 keep the backward passes, which are in float32, in range.
         gains, scaled = _normalised([*coordinates, *readouts])
         sketched = range(len(coordinates), len(coordinates) + squared)
-        forms = context.validation.linearise(context.model, context.outputs, scaled, sketched, random)
+        forms = context.validation.linearise(context.model, context.outputs, scaled, sketched, along, random)
         numbers = self._read_forms(forms)
-        sums, norms = np.split(numbers * np.concatenate([gains, gains[sketched]]), [forms.sums], axis=1)
-        points = axes.points_from_sums(sums[:, : len(coordinates)], context.outputs)
+        sums = numbers[:, : len(scaled)] * gains
         squares = np.full((len(self), len(readouts)), np.nan)
-        squares[:, :squared] = norms**2
+        squares[:, :squared] = (numbers[:, forms.sums :] * gains[sketched]) ** 2
+        points = axes.points_from_sums(sums[:, : len(coordinates)], context.outputs)
         counterfactual = points[:, 2:] if points.shape[1] > 2 else None
-        return Behaviour(points[:, :2], counterfactual, None, sums[:, len(coordinates) :], squares, numbers)
+        products = None if along is None else numbers[:, len(scaled)]
+        return Behaviour(
+            points[:, :2], counterfactual, None, sums[:, len(coordinates) :], squares, numbers, products
+        )
 
     def _exact_behaviour(self, readouts: Sequence[Readout]) -> Behaviour:
         axes = self.context.validation.axes

@@ -37,15 +37,15 @@ Annotate = Callable[[Record, Floats], None]
 class Server:
     """Plays `rounds` rounds, and commits each to `folder`.
 
-    `context_for` is given a round's model and number. `record_planes` is planes.record, `momentum` is
-    training.server_momentum, and `explain` adds to a round's record why it failed, if it did.
+    `context_for` is given a round's model, its number and the last step. `record_planes` is planes.record,
+    `momentum` is training.server_momentum, and `explain` adds to a round's record why it failed, if it did.
     """
 
     rule: Rule
     sampler: ClientSampler
     coordinator: Coordinator
     backend: Backend
-    context_for: Callable[[Floats, int], RoundContext]
+    context_for: Callable[[Floats, int, Floats], RoundContext]
     initial_model: Floats
     folder: Path
     meter: CostMeter
@@ -114,7 +114,7 @@ class Server:
 
     def _play(self, state: Checkpoint, asked: list[str], present: set[str], strikes: Strikes) -> Record:
         record = records.new_record(state.round, self.sampler.names)
-        context = self.context_for(state.model, state.round)
+        context = self.context_for(state.model, state.round, state.velocity)
         with self.meter.phase("admission"):
             self.backend.check_model(context)
         with self.meter.phase("keys"):

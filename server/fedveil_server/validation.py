@@ -49,6 +49,7 @@ class Validation:
         outputs: Outputs,
         readouts: Sequence[Readout],
         sketched: Sequence[int],
+        along: Floats | None,
         random: np.random.Generator,
     ) -> LinearForms:
         """The `readouts` to first order around `model`, whose `outputs` these are; see `linearise`."""
@@ -58,7 +59,7 @@ class Validation:
             return self._network.gradients(self._rows.x[rows], targets, weights)
 
         self._network.load_vector(model)
-        return linearise(readouts, sketched, outputs, gradients, self._network.size, random)
+        return linearise(readouts, sketched, along, outputs, gradients, self._network.size, random)
 
     def points(self, outputs: Outputs) -> Floats:
         """A plaintext model's error point, followed by its counterfactual point if it has one."""

@@ -13,6 +13,7 @@ from fedveil_client.dp.clipping import network_norms
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.errors import InputError, as_input_error
 from fedveil_core.models import Network
+from fedveil_core.models.devices import seeded_torch
 
 _MOST_ROWS, _MOST_NUMBERS = 128, 2**24
 """Per-row gradients are held for this many rows and numbers at a time, however large the batch."""
@@ -78,8 +79,7 @@ class OpacusGradients:
         labels = network.tensor(np.zeros(3, np.int64))
         first = []
         for chosen in ([0, 1, 2], [0, 3, 4]):
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
+            with seeded_torch(network.device, 0):
                 gradients = self._per_row(network.tensor(rows[chosen]), labels, labels)
             first.append(torch.cat([part[0] for parts in gradients for part in parts]))
         unchanged = all(map(torch.equal, buffers, network.buffers()))

@@ -2,11 +2,11 @@
 
 import logging
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from fedveil_client.dp.clipping import ClippedGradients
 from fedveil_client.dp.ledger import Ledger
@@ -18,6 +18,7 @@ from fedveil_core.config.dp import DpConfig
 from fedveil_core.config.schema import TrainingConfig
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
+from fedveil_core.models.devices import seeded_torch
 from fedveil_core.privacy import PrivacyPlan
 from fedveil_crypto.randomness import SecureRandom
 
@@ -74,20 +75,23 @@ class PrivateTrainer:
 
     def _dp_sgd(self, clipped: ClippedGradients, model: Floats, sigma: float, random: SecureRandom) -> Floats:
         """Poisson batches, each row's gradient clipped, and noise on every sum."""
-        rows, classes, uses_torch = self.rows, self.network.task.classes, not is_quadratic(self.network)
+        rows, classes = self.rows, self.network.task.classes
         # The expected batch size follows from the public row count. The drawn one is a secret.
         rate = self.settings.learning_rate / (self.plan.sample_rate * max(len(rows), 1))
         update = np.zeros(len(model))
-        with torch.random.fork_rng(devices=[], enabled=uses_torch):
-            for _ in range(self.plan.steps):
-                batch = rows.take(np.flatnonzero(random.uniform(len(rows)) < self.plan.sample_rate))
-                offsets = 1 + (random.uniform(len(batch)) * (classes - 1)).astype(np.int64)
-                if uses_torch:
-                    # Forked clients share torch's generator, and the server must not guess dropout masks.
-                    torch.manual_seed(int(random.uniform(1)[0] * 2**52))
+        for _ in range(self.plan.steps):
+            batch = rows.take(np.flatnonzero(random.uniform(len(rows)) < self.plan.sample_rate))
+            offsets = 1 + (random.uniform(len(batch)) * (classes - 1)).astype(np.int64)
+            # Forked clients share torch's generator, and the server must not guess dropout masks.
+            with self._secret_dropout(random):
                 total = clipped(model + update, batch.x, batch.y, (batch.y + offsets) % classes)
-                update -= rate * (total + sigma * self.dp.clip * random.normal(len(model)))
+            update -= rate * (total + sigma * self.dp.clip * random.normal(len(model)))
         return update
+
+    def _secret_dropout(self, random: SecureRandom) -> AbstractContextManager[None]:
+        if is_quadratic(self.network):
+            return nullcontext()
+        return seeded_torch(self.network.device, int(random.uniform(1)[0] * 2**52))
 
 
 def noisy_update(update: Floats, *, clip: float, sigma: float, random: SecureRandom) -> tuple[Floats, bool]:

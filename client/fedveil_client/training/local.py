@@ -14,6 +14,7 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config.schema import TrainingConfig
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
+from fedveil_core.models.devices import seeded_torch
 from fedveil_core.seeds import seeded
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -58,8 +59,7 @@ class LocalTrainer:
             slopes = _SLOPES[self.predictor_loss], _SLOPES[self.validity_loss]
             return train_quadratic(self.network, model, batches, self.settings, slopes)
         dropout = seeded(self.seed, "dropout", self.name, round_number)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(dropout.integers(2**32)))
+        with seeded_torch(self.network.device, int(dropout.integers(2**32))):
             return self._train_by_autograd(model, batches)
 
     def _batches(self, random: np.random.Generator) -> Iterator[Batch]:
@@ -88,7 +88,10 @@ class LocalTrainer:
         return validity.add(shift.abs().mean(), alpha=self.settings.closeness)
 
     def _descend(self, loss: Tensor, parameters: list[nn.Parameter]) -> None:
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        # An embedding may have a sparse gradient.
+        gradients = [
+            each.to_dense() for each in torch.autograd.grad(loss, parameters, materialize_grads=True)
+        ]
         norm = float(torch.cat([gradient.flatten() for gradient in gradients]).norm())
         rate = self.settings.learning_rate / max(1.0, norm / self.settings.clip)
         with torch.no_grad():

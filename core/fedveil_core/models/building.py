@@ -11,6 +11,7 @@ from fedveil_core.data.rows import Task
 from fedveil_core.errors import InputError, as_input_error
 from fedveil_core.models.cnn import groupnorm_cnn
 from fedveil_core.models.dense import Quadratic
+from fedveil_core.models.devices import seeded_torch
 from fedveil_core.models.network import Network
 from fedveil_core.models.relu_cnn import ReluCnn
 
@@ -18,23 +19,11 @@ from fedveil_core.models.relu_cnn import ReluCnn
 def build_network(model: ModelConfig, task: Task, *, seed: int, generator: bool) -> Network:
     """Every party that has the same `seed` builds the same initial model."""
     features = math.prod(task.input_shape)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    with seeded_torch(torch.device("cpu"), seed):
         predictor = _predictor(model, task)
         _check_predictor(predictor, task, model.name)
         shifts = Quadratic(features + task.classes, model.hidden, features) if generator else None
     return Network(task, predictor, shifts)
-
-
-def training_device(name: str) -> torch.device:
-    """Resolve the `device` key."""
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(name)
-    no_cuda = device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()
-    if no_cuda or (device.type == "mps" and not torch.backends.mps.is_available()):
-        raise InputError(f'device = "{name}": torch finds no such device here. Use "auto" or "cpu".')
-    return device
 
 
 def _predictor(model: ModelConfig, task: Task) -> nn.Module:

@@ -63,9 +63,25 @@ class EdgeFilters(nn.Module):
             _energy(_halve(small[:, ::every]), self.coarse),
             _energy(medium[:, ::every], self.coarse),
         ]
-        textures = torch.cat([adaptive_avg_pool2d(energies, _GRID) for energies in maps], dim=1).sqrt()
+        textures = torch.cat([_to_grid(energies) for energies in maps], dim=1).sqrt()
         textures = group_norm(textures, textures.shape[1] // _FINE)
-        return torch.cat([adaptive_avg_pool2d(full, _GRID), textures], dim=1)
+        return torch.cat([_to_grid(full), textures], dim=1)
+
+
+def _to_grid(x: Tensor) -> Tensor:
+    # MPS has adaptive pooling only for sizes that the grid divides.
+    return pool_by_matrices(x) if x.is_mps else adaptive_avg_pool2d(x, _GRID)
+
+
+def pool_by_matrices(x: Tensor) -> Tensor:
+    """`adaptive_avg_pool2d` onto the grid, as a matrix product on either side."""
+
+    def windows(size: int) -> Tensor:
+        cells, places = torch.arange(_GRID)[:, None], torch.arange(size)
+        inside = (places >= cells * size // _GRID) & (places * _GRID < (cells + 1) * size)
+        return (inside / inside.sum(dim=1, keepdim=True)).to(x)
+
+    return windows(x.shape[-2]) @ x @ windows(x.shape[-1]).T
 
 
 def _halve(x: Tensor) -> Tensor:

@@ -104,7 +104,9 @@ class Network(nn.Module):
         return float(np.mean(self.logits(rows.x).argmax(axis=1) == rows.y))
 
     def _in_batches(self, function: Callable[..., Tensor], x: Floats, *others: Ints) -> Floats:
-        parts = [function(*(self.tensor(array[batch]) for array in (x, *others))) for batch in _batches(x)]
+        parts = [
+            function(self.tensor(x[at]), *(self.tensor(each[at]) for each in others)) for at in _batches(x)
+        ]
         return torch.cat(parts).cpu().numpy().astype(np.float64)
 
 

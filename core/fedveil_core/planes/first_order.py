@@ -46,35 +46,46 @@ class LinearForms:
 def linearise(
     readouts: Sequence[Readout],
     sketched: Sequence[int],
+    along: Floats | None,
     outputs: Outputs,
     gradients: Gradients,
     parameters: int,
     random: np.random.Generator,
 ) -> LinearForms:
-    """A form for the sum of each of `readouts`, then a sketch of those at the positions `sketched`.
+    """A form for the sum of each of `readouts`, one for the vector `along` if there is one, and then a sketch
+    of each readout at the positions `sketched`.
 
     `outputs` and `gradients` are the global model's. `random` draws the buckets and the signs.
     """
     starts = np.array([readout.read(outputs) for readout in readouts])
-    vectors = np.zeros((len(readouts) + BUCKETS * len(sketched), parameters), np.float32)
-    offsets = np.concatenate([starts.sum(axis=1), np.zeros(BUCKETS * len(sketched))])
-    first_bucket = {at: len(readouts) + BUCKETS * place for place, at in enumerate(sketched)}
+    sums = len(readouts) + (along is not None)
+    vectors = np.zeros((sums + BUCKETS * len(sketched), parameters), np.float32)
+    offsets = np.pad(starts.sum(axis=1), (0, len(vectors) - len(readouts)))
+    if along is not None:
+        vectors[len(readouts)] = along
+    for at, readout in enumerate(readouts):
+        if at not in sketched:
+            rows = np.flatnonzero(readout.weights.any(axis=1))
+            for _, where, term in gradients(readout.part, rows, [readout.weights[rows]]):
+                vectors[at, where] += term
+
     # The rows of one bucket and sign share a backward pass, which then serves the sum and the sketch.
     groups = random.integers(2 * BUCKETS, size=starts.shape[1])
     for group in np.unique(groups):
-        rows, bucket, sign = np.flatnonzero(groups == group), group // 2, (-1) ** int(group)
-        for at, first in first_bucket.items():
-            offsets[first + bucket] += sign * starts[at, rows].sum()
-        for part in dict.fromkeys(readout.part for readout in readouts):
-            own = [at for at, readout in enumerate(readouts) if readout.part == part]
+        rows, sign = np.flatnonzero(groups == group), (-1) ** int(group)
+        buckets = {at: sums + BUCKETS * place + group // 2 for place, at in enumerate(sketched)}
+        for at, bucket in buckets.items():
+            offsets[bucket] += sign * starts[at, rows].sum()
+        for part in dict.fromkeys(readouts[at].part for at in sketched):
+            own = [at for at in sketched if readouts[at].part == part]
             for place, where, term in gradients(part, rows, [readouts[at].weights[rows] for at in own]):
                 vectors[own[place], where] += term
-                if own[place] in first_bucket:
-                    vectors[first_bucket[own[place]] + bucket, where] += sign * term
+                vectors[buckets[own[place]], where] += sign * term
+
     # A global model that has diverged gives no direction to judge an update by.
     for values in (*vectors, offsets):
         np.nan_to_num(values, copy=False, posinf=0, neginf=0)
-    return LinearForms(vectors, offsets, len(readouts))
+    return LinearForms(vectors, offsets, sums)
 
 
 def reduce_sketches(values: Floats, sums: int) -> Floats:

@@ -49,8 +49,9 @@ class Behaviour:
     """What the server learns of each client's model; the first axis of each array is the client.
 
     `sums` and `squares` hold Σₖ yₖ and Σₖ yₖ² for each readout y that the rule asked for. The counterfactual
-    fields are None without a generator, and the distances also under `planes.disclosure = "sums"`.
+    fields are None without a generator, and the distances also under `sums` or first-order evaluation.
     `released` holds the numbers from which the points and sums are computed, as the key holder gives them.
+    `along` holds each update's product with a vector of the rule's, if it gave one.
     """
 
     error_points: Floats
@@ -59,3 +60,4 @@ class Behaviour:
     sums: Floats
     squares: Floats
     released: Floats | None = None
+    along: Floats | None = None

@@ -3,30 +3,32 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats
-from fedveil_core.planes.reduction import softmax
 from fedveil_server.cohort import Cohort
 from fedveil_server.rules.base import BuiltInRule, Decision
-from fedveil_server.rules.shields_evidence import gather_evidence
+from fedveil_server.rules.shields_evidence import gather_evidence, spread
+from fedveil_server.rules.shields_step import step_size
 
-# These two are multiples of the median norm.
+# These three are multiples of the median norm.
 _CLIP = 2
 _GATE = 4
+_RETREAT = 1
+_USUAL_RETREAT = 3
+"""In median absolute deviations among the round's clients."""
 _RATE = 0.2
 """How much of a round's evidence enters a reputation."""
 _GOODWILL = 0.3
 """A step that neither helps nor harms earns this, as all honest steps do once the model has converged."""
 _EXPECTED = 0.25
 """While the median client helps, each must do this share of that: DP noise can make harm look neutral."""
-_STEP_SIZES = (1.0, 0.5, 0.25)
-_STANDARD_ERRORS = 2
-"""By how much a shorter step must score better, under first-order evaluation."""
 _FEWEST_CLASS_ROWS = 5
 _LAG = 1.5
 """A client whose mean correction is negative and this far under the median one may be uncovered."""
 
 _TOO_LONG = f"its update is over {_GATE} times as long as the median one"
+_RETREATS = "its update undoes the global model's last step"
 _DISTRUSTED = "its recent updates did not lower the validation error, or were too long"
 _IMPLAUSIBLE = "generator only: its counterfactuals fall short of the other clients'"
 
@@ -44,9 +46,12 @@ class Shields(BuiltInRule):
 
     def decide(self, cohort: Cohort) -> Decision:
         names, evidence = cohort.names, gather_evidence(cohort)
-        length = _relative_norms(cohort.norms)
-        modest = length <= _GATE
+        length = cohort.norms / _typical_norm(cohort.norms)
+        scales, modest = _CLIP / np.maximum(length, _CLIP), length <= _GATE
         scores = {"correction": evidence.help[0]}
+        if evidence.advance is not None:
+            scores["advance"] = evidence.advance * scales / _typical_norm(cohort.norms)
+            modest &= ~_retreats(scores["advance"])
 
         vouched = np.zeros(len(cohort))
         if evidence.shortfall is not None:
@@ -68,9 +73,9 @@ class Shields(BuiltInRule):
         return Decision(
             cohort.samples * trust,
             None if evidence.shortfall is None else cohort.samples * generator_trust,
-            scales=_CLIP / np.maximum(length, _CLIP),
+            scales=scales,
             reasons={
-                int(i): _IMPLAUSIBLE if trust[i] else _DISTRUSTED if modest[i] else _TOO_LONG
+                int(i): _IMPLAUSIBLE if trust[i] else _DISTRUSTED if modest[i] else _gated(length[i])
                 for i in np.flatnonzero(generator_trust == 0)
             },
             scores=scores,
@@ -78,21 +83,9 @@ class Shields(BuiltInRule):
         )
 
     def step(self, cohort: Cohort, aggregate: Floats) -> tuple[Floats, dict[str, float]]:
-        """Take the whole aggregate, half or a quarter, by the Brier score on the validation rows."""
-        context, validation = cohort.context, cohort.context.validation
-        truth = np.eye(validation.classes)[validation.axes.labels]
-
-        def brier(size: float) -> Floats:
-            logits = validation.logits(context.model + size * aggregate, validation.axes.x)
-            return (
-                (softmax(logits) - truth) ** 2 if np.isfinite(logits).all() else np.full(truth.shape, np.inf)
-            )
-
-        scores = {size: brier(size) for size in _STEP_SIZES}
-        if context.first_order:
-            size = _longest_unbeaten({size: each.sum(axis=1) for size, each in scores.items()})
-        else:
-            size = min(scores, key=lambda size: float(scores[size].sum()))
+        """Take the whole aggregate, half or a quarter."""
+        history = self.state.setdefault("brier", []) if cohort.context.first_order else []
+        size = step_size(cohort.context, aggregate, history)
         return size * aggregate, {"size": size}
 
     def _uncovered(self, names: Sequence[str], correction: Floats, trust: Floats) -> list[str]:
@@ -118,25 +111,23 @@ class Shields(BuiltInRule):
         self.state.setdefault(key, {}).update(zip(names, values.tolist(), strict=True))
 
 
-def _longest_unbeaten(scores: dict[float, Floats]) -> float:
-    """The longest step whose score on each row is not clearly worse than that of a shorter step.
+def _retreats(advance: Floats) -> NDArray[np.bool_]:
+    """Who goes back along the last step much further than the others. `advance` is in median norms.
 
-    On a few hundred rows, a good step of a deep model often scores a little worse by chance alone.
+    A deep model's step overshoots a little, so to first order, undoing it looks like a correction.
     """
-
-    def beaten(size: float, shorter: float) -> bool:
-        if not np.isfinite(scores[size] + scores[shorter]).all():
-            return bool(np.isfinite(scores[shorter]).all())
-        gain = scores[size] - scores[shorter]
-        return bool(gain.mean() > _STANDARD_ERRORS * gain.std(ddof=1) / np.sqrt(len(gain)))
-
-    return max(size for size in scores if not any(beaten(size, other) for other in scores if other < size))
+    typical = float(np.median(advance))
+    return advance < min(typical, 0) - max(_RETREAT, _USUAL_RETREAT * spread(advance))
 
 
-def _relative_norms(norms: Floats) -> Floats:
+def _gated(length: float) -> str:
+    return _TOO_LONG if length > _GATE else _RETREATS
+
+
+def _typical_norm(norms: Floats) -> float:
     # When half of the updates are huge, so is the median; the lower of the two middle norms is not.
     lower = np.sort(norms)[(len(norms) - 1) // 2]
-    return norms / max(min(float(np.median(norms)), 2 * lower), 1e-3)
+    return max(min(float(np.median(norms)), 2 * lower), 1e-3)
 
 
 def _thin_classes(cohort: Cohort) -> list[str]:

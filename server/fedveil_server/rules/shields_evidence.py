@@ -31,19 +31,27 @@ class Evidence:
     """How much negative `help` the disagreement among the clients would explain."""
     shortfall: Floats | None
     """How far its counterfactuals lag behind the median client's, 1 being the most that is usual."""
+    advance: Floats | None
+    """How far its update goes on in the direction of the global model's last step."""
 
 
 def gather_evidence(cohort: Cohort) -> Evidence:
     context = cohort.context
     tests = _error_tests(context)
     progress = [_progress(context)] if context.validation.has_generator else []
-    seen = cohort.behaviour([*tests, *progress], squared=len(tests))
+    seen = cohort.behaviour_sparingly([*tests, *progress], len(tests), _last_direction(context))
 
     sums = seen.sums.T[: len(tests)]
     scale = np.sqrt(seen.squares.T[: len(tests)] + _NOISE**2)
-    usual_harm = np.array([_USUAL_HARM * _spread(row) - np.median(row) for row in sums])
+    usual_harm = np.array([_USUAL_HARM * spread(row) - np.median(row) for row in sums])
     doubt = np.clip(usual_harm[:, None] / scale, 0, _MOST_DOUBT)
-    return Evidence(sums / scale, doubt, _shortfall(seen.sums[:, -1]) if progress else None)
+    return Evidence(sums / scale, doubt, _shortfall(seen.sums[:, -1]) if progress else None, seen.along)
+
+
+def _last_direction(context: RoundContext) -> Floats | None:
+    if not context.first_order or context.last_step is None or not context.last_step.any():
+        return None
+    return context.last_step / np.linalg.norm(context.last_step)
 
 
 def _error_tests(context: RoundContext) -> list[Readout]:
@@ -72,8 +80,9 @@ def _shortfall(progress: Floats) -> Floats:
     typical = float(np.median(progress))
     # The spread of a few clients can be tiny by chance.
     least = _LEAST_SHORTFALL / len(progress) * abs(typical)
-    return (typical - progress) / max(_USUAL_SHORTFALL * _spread(progress), least, _NOISE)
+    return (typical - progress) / max(_USUAL_SHORTFALL * spread(progress), least, _NOISE)
 
 
-def _spread(values: Floats) -> float:
+def spread(values: Floats) -> float:
+    """The median absolute deviation."""
     return float(np.median(np.abs(values - np.median(values))))

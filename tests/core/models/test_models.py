@@ -1,4 +1,5 @@
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,8 @@ from fedveil_bench.networks import initial_network
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Task
 from fedveil_core.errors import InputError
-from fedveil_core.models.building import training_device
+from fedveil_core.models.cnn import pool_by_matrices
+from fedveil_core.models.devices import seeded_torch, training_device
 
 TASK = Task((4,), 3)
 
@@ -65,3 +67,36 @@ def test_auto_takes_a_gpu_where_there_is_one(monkeypatch):
         assert training_device("auto").type == expected
     with pytest.raises(InputError, match="no such device"):
         training_device("cuda:99")
+
+
+def test_a_gpu_that_is_counted_but_unusable_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert training_device("auto").type == "cpu"
+    with pytest.raises(InputError, match="no such device"):
+        training_device("cuda")
+
+
+def test_dropout_on_a_gpu_is_seeded_there_and_its_generator_put_back(monkeypatch):
+    calls, gpu = [], torch.device("cuda:1")
+    monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext(calls.append(device)))
+    monkeypatch.setattr(torch.cuda, "manual_seed", calls.append)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda _: "before")
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: calls.append((state, device)))
+    with seeded_torch(gpu, 7):
+        assert calls == [gpu, 7]
+    assert calls[2:] == [("before", gpu)]
+
+
+@pytest.mark.parametrize("sides", [(7, 14), (4, 32), (1, 3), (5, 2)])
+def test_the_pooling_for_mps_is_adaptive_average_pooling(sides):
+    x = torch.arange(6.0 * sides[0] * sides[1]).sin().view(2, 3, *sides)
+    assert torch.allclose(pool_by_matrices(x), nn.functional.adaptive_avg_pool2d(x, 4), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"), [((3, 32, 32), 34_058), ((1, 8, 8), 24_170), ((1, 5, 28), 26_090)]
+)
+def test_the_relu_cnn_takes_images_of_any_size(shape, size):
+    network = initial_network(build_config({"model.name": "relu-cnn"}), Task(shape, 10))
+    assert (network.size, network.logits(np.ones((3, *shape))).shape) == (size, (3, 10))

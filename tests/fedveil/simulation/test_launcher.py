@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+import torch
 
 import fedveil
 from support.parties import LIMIT, command, until
@@ -56,10 +57,20 @@ def test_a_killed_launcher_leaves_nothing_and_its_run_resumes_at_once(tmp_path, 
 
 def test_a_server_whose_temporary_folder_fills_up_stops_and_blames_no_client(tmp_path, sabotage):
     faults, folder = (
-        sabotage(fault("fill_disk", "fedveil_crypto.circuits.evaluator:Evaluator.probes", 4)),
+        sabotage(fault("fill_disk", "fedveil_crypto.circuits.evaluator:Evaluator.probes", 2)),
         tmp_path / "run",
     )
     with pytest.raises(fedveil.FedveilError, match=r"(?s)server: cannot write .*fedveil resume"):
         fedveil.run(SMALL | {"encryption.scheme": "ckks"}, out=folder)
     assert statuses(folder) == [["ok"] * 3]
+    assert not faults.leftovers()
+
+
+@pytest.mark.skipif(torch.backends.mps.is_available(), reason="it needs a machine without MPS")
+def test_parties_on_mps_start_in_interpreters_of_their_own(tmp_path, sabotage, monkeypatch):
+    monkeypatch.setattr("fedveil._run.preflight.training_device", torch.device)
+    faults = sabotage(fault("count", "os:execv", 2))
+    with pytest.raises(fedveil.FedveilError, match='client-1: device = "mps": torch finds no such device'):
+        fedveil.run(SMALL | {"clients": 1, "device": "mps"}, out=tmp_path / "run")
+    assert faults.calls(0) == 2, "the server and the client"
     assert not faults.leftovers()

@@ -10,6 +10,8 @@ from fedveil_core.planes.readouts import Outputs
 from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.cohort import RoundContext
 from fedveil_server.rules import make_rule
+from fedveil_server.rules.shields_evidence import Evidence
+from fedveil_server.rules.shields_step import step_size
 
 LABELS = np.array([0, 1] * 8)
 X = 2.0 * LABELS[:, None] - 1
@@ -170,3 +172,44 @@ def test_the_step_is_cut_to_the_size_that_fits_the_validation_rows(rule, multipl
     step, notes = rule.step(cohort(HELPERS, labels=labels), aggregate)
     np.testing.assert_allclose(step, size * aggregate)
     assert notes == {"size": size}
+
+
+def first_order_context(slope, labels):
+    return RoundContext(
+        np.array([slope, 0, 0, 0]), Toy(generator=False, labels=labels), "sums", sketch_seed=0
+    )
+
+
+NOISY = np.where(np.arange(16) < 4, 1 - LABELS, LABELS)
+
+
+@pytest.mark.parametrize(("multiple", "size"), [(1, 1), (2, 1), (1e-3, 1), (-4, 0.25)])
+def test_to_first_order_a_step_is_cut_only_if_that_is_clearly_better(multiple, size):
+    # At twice the best slope, half the step scores best, but within the error of 16 rows.
+    aggregate = np.array(update(multiple * np.log(3)))
+    assert step_size(first_order_context(0, NOISY), aggregate, []) == size
+
+
+def test_on_a_plateau_the_best_step_is_taken():
+    aggregate, history = np.array(update(2 * np.log(3))), []
+    sizes = [step_size(first_order_context(0, NOISY), aggregate, history) for _ in range(7)]
+    assert sizes == [1] * 5 + [0.5] * 2 and len(history) == 6
+    assert step_size(first_order_context(0, NOISY), aggregate, [1.0] * 6) == 1
+
+
+@pytest.mark.parametrize(
+    ("advances", "gated"),
+    [
+        ([0.2, 0.1, 0.3, -0.9, -1.1], [4]),
+        ([-1.2, -1.3, -1.1, -1.2, -2.0], []),
+        ([1.0, -1.0, 0.0, 0.5, -1.2], []),
+    ],
+    ids=["one undoes the step", "all correct an overshoot", "all disagree"],
+)
+def test_a_client_that_alone_undoes_the_last_step_is_gated(rule, monkeypatch, advances, gated):
+    evidence = Evidence(np.full((1, 5), 3.0), np.zeros((1, 5)), None, 2 * np.array(advances))
+    monkeypatch.setattr("fedveil_server.rules.shields.gather_evidence", lambda _: evidence)
+    decision = rule.decide(cohort([update(2, generator=0)] * 5, generator=False))
+    assert np.flatnonzero(decision.weights == 0).tolist() == gated
+    assert decision.reasons == dict.fromkeys(gated, "its update undoes the global model's last step")
+    assert decision.scores["advance"] == pytest.approx(advances)

@@ -46,7 +46,7 @@ def first_round(tmp_path_factory):
     recorder = Recorder()
     settings = {"clients": 7, "encryption.scheme": "none", "data.partition": "iid", "model.hidden": 4}
     server = Trial(tmp_path_factory.mktemp("stalls"), settings, recorder).run().parties.server
-    return np.array(list(recorder.updates.values())), server.context_for(server.initial_model, 1)
+    return np.array(list(recorder.updates.values())), server.context_for(server.initial_model, 1, None)
 
 
 @pytest.mark.parametrize("encrypted", [False, True], ids=["plain", "min_cohort"])
