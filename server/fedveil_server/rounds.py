@@ -21,6 +21,7 @@ from fedveil_server.checkpoint import Checkpoint, commit, restore
 from fedveil_server.cohort import OpenableCohort, RoundContext
 from fedveil_server.coordinator.sampling import ClientSampler
 from fedveil_server.coordinator.service import Coordinator
+from fedveil_server.progress import logging_progress
 from fedveil_server.records import Record
 from fedveil_server.rules import Rule
 from fedveil_server.strikes import Strikes
@@ -74,12 +75,14 @@ class Server:
     def _play_until_done(self, state: Checkpoint) -> tuple[Checkpoint, Record]:
         strikes, seconds = Strikes(self.folder, state), 0.0
         for attempt in range(1, _ATTEMPTS + 1):
-            following = copy.deepcopy(state)
+            # A round replaces the two large arrays and never changes them, so they need no copy.
+            following = copy.deepcopy(state, {id(each): each for each in (state.model, state.velocity)})
             following.round += 1
             asked, present = self._invite(following)
             start = billed_clock()
             try:
-                record = self._play(following, asked, present, strikes)
+                with logging_progress(following.round, self.meter, self.coordinator.arrivals):
+                    record = self._play(following, asked, present, strikes)
                 break
             except RoundLost as error:
                 if attempt == _ATTEMPTS:
