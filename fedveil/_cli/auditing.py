@@ -58,6 +58,9 @@ def _print_figures(result: dict[str, Any], report: Path) -> None:
     _print_table("The server", by_protection, "server", "from global models alone")
     _print_table("The server, given", result["rule_inputs"], "server", "without those numbers")
     _print_table("The key holder, given", planes, "keyholder")
+    alike = {name: {"likeness": run["likeness"]} for name, run in result["rule_inputs"].items()}
+    if alike := {name: run for name, run in alike.items() if "keyholder" in run["likeness"]}:
+        _print_table("The key holder, given", alike, "keyholder")
     _print_table("The key holder, under", result["statistic"], "keyholder", "by guessing")
 
     print("\nTPR is the share of members that are found at 1% false positives.")

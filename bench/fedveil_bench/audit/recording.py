@@ -20,11 +20,13 @@ from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import read_records
-from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.parameters import KeyPlan, plan_keys
 from fedveil_crypto.keyholder.service import KeyHolder
 from fedveil_proto.transport.service import Peer
 from fedveil_server.checkpoint import ROUNDS, read_checkpoint
+from fedveil_server.cohort import RoundContext
 from fedveil_server.rules import make_rule, needs_of
+from fedveil_server.validation import Validation
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,17 @@ class Recording:
 
 
 def setup_of(config: Config, scenario: Scenario) -> Setup:
-    network, disclosure = initial_network(config, scenario.task), needs_of(config).disclosure
+    network = initial_network(config, scenario.task)
+    validation = Validation(network, scenario.validation)
+    context_for = partial(
+        RoundContext.of_round, validation=validation, needs=needs_of(config), seed=config.seed
+    )
     plan, rule = plan_privacy(config), partial(make_rule, config)
-    return Setup(network, scenario.validation, config.training, config.dp, plan, disclosure, rule)
+    return Setup(network, scenario.validation, config.training, config.dp, plan, context_for, rule)
 
 
 def record(experiment: Experiment, config: Config, scenario: Scenario) -> Recording:
-    seen = _Recorder(plan_keys(needs_of(config), config.model).width)
+    seen = _Recorder(plan_keys(needs_of(config), config.model))
     with tempfile.TemporaryDirectory(prefix="fedveil-audit-") as scratch:
         folder = Path(scratch)
         summary = experiment(config, folder, scenario, seen)
@@ -89,10 +95,10 @@ def record(experiment: Experiment, config: Config, scenario: Scenario) -> Record
 
 
 class _Recorder(Observer):
-    def __init__(self, width: int) -> None:
+    def __init__(self, plan: KeyPlan) -> None:
         self.server_calls = ServerTranscript()
         # The key holder offers no general decryption, but a curious one has the key in its own memory.
-        self.keyholder_calls = KeyHolderTranscript(lambda each: self._holder.decryptor.decrypt(each), width)
+        self.keyholder_calls = KeyHolderTranscript(lambda: self._holder.decryptor, plan)
         self.updates: dict[str, dict[int, Floats]] = {}
 
     def keyholder(self, keyholder: KeyHolder) -> None:

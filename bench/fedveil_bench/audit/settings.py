@@ -16,6 +16,10 @@ PROTECTIONS: dict[str, dict[str, Any]] = {
 }
 """For each protection, the keys to change in a config that has DP-SGD."""
 
+ROWS = {"planes.evaluation": "exact", "planes.disclosure": "rows"}
+SUMS = {"planes.evaluation": "exact", "planes.disclosure": "sums"}
+FIRST_ORDER = {"planes.evaluation": "first-order"}
+
 STANDARD = {"data.name": "digits", "rounds": 30, "participation": 0.5, "aggregation.rule": "fedavg"}
 """Used without a config file. Sampling makes the weights vary, at a tenth of the cost of `fbs`."""
 

@@ -9,11 +9,19 @@ import numpy as np
 
 from fedveil_bench.audit.views import Admission, Mixture, PlaneValues, RuleInputs
 from fedveil_core.arrays import Floats
+from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.scheme import Values
+from fedveil_crypto.keyholder.decryptor import Decryptor
 from fedveil_crypto.protocol.masking import unpair
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.service import Peer
 from fedveil_server.backends.ckks.cohort import DISTANCE_GROUP
+
+_PLANE_REQUESTS: dict[str, type[pb.RowValues | pb.Sums | pb.Products]] = {
+    "ReadRows": pb.RowValues,
+    "ReadSums": pb.Sums,
+    "ReadFirstOrder": pb.Products,
+}
 
 
 class ServerTranscript:
@@ -46,8 +54,8 @@ class ServerTranscript:
         elif method == "Admit" and not (verdict := pb.Verdict.FromString(reply)).failed:
             at = self.round, pb.Probes.FromString(request).client
             self.admissions[at] = Admission(verdict.norm, self._seeds[at], self._projections[at])
-        elif method in ("ReadRows", "ReadSums"):
-            asked = (pb.RowValues if method == "ReadRows" else pb.Sums).FromString(request)
+        elif method in _PLANE_REQUESTS:
+            asked = _PLANE_REQUESTS[method].FromString(request)
             self._planes[self.round, asked.client] = np.frombuffer(pb.Numbers.FromString(reply).values)
         elif method in ("ReadDistances", "CompareRows"):
             self._distances[self.round, method].extend(np.frombuffer(pb.Numbers.FromString(reply).values))
@@ -66,12 +74,12 @@ class ServerTranscript:
 
 
 class KeyHolderTranscript:
-    """What the key holder sees when it uses `decrypt`. Its slots come in blocks of `width`, one for a row."""
+    """What the key holder sees with its key. `decryptor` gives the current one, which follows `plan`."""
 
-    def __init__(self, decrypt: Callable[[bytes], Values], width: int) -> None:
+    def __init__(self, decryptor: Callable[[], Decryptor], plan: KeyPlan) -> None:
         self.plane_values: list[PlaneValues] = []
         self.blinded: dict[int, list[Floats]] = defaultdict(list)
-        self._blocks = lambda content: decrypt(content).reshape(-1, width)
+        self._decryptor, self._plan = decryptor, plan
 
     def read(self, number: int, method: str, request: bytes) -> None:
         """Decrypt a request of round `number`, if it is for the planes or for a statistic."""
@@ -86,10 +94,19 @@ class KeyHolderTranscript:
             totals = unpair(np.array([self._blocks(each).sum() for each in sums.totals]), sums.readouts)
             squares = [self._blocks(each)[:, 0].real.sum() for each in sums.block_totals]
             self.plane_values.append(PlaneValues(number, sums.client, np.append(totals, squares)))
+        elif method == "ReadFirstOrder":
+            products, merged = pb.Products.FromString(request), self._plan.merged
+            counts = [min(merged, left) for left in range(products.count, 0, -merged)]
+            parts = list(map(self._decryptor().decrypt_shortened, products.ciphertexts, counts))
+            self.plane_values.append(PlaneValues(number, products.client, np.concatenate(parts)))
         elif method == "OpenStatistic":
             blinded = pb.Blinded.FromString(request)
             slots = np.array([self._blocks(content).ravel() for content in blinded.ciphertexts])
             self.blinded[number].append(slots.view(float) if blinded.paired else slots.real)
+
+    def _blocks(self, content: bytes) -> Values:
+        """A ciphertext's slots, in one block for each row."""
+        return self._decryptor().decrypt(content).reshape(-1, self._plan.width)
 
 
 def _matrix(values: list[float], size: int, group: int) -> Floats | None:

@@ -11,6 +11,7 @@ from fedveil_core.config.schema import TrainingConfig
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
 from fedveil_core.privacy import PrivacyPlan
+from fedveil_server.cohort import RoundContext
 from fedveil_server.rules import Rule
 
 
@@ -19,6 +20,7 @@ class Setup:
     """What an attacker knows before the run.
 
     The `validation` rows are like the clients' rows, but no client holds them. Without DP there is no `plan`.
+    `context_for` is given a round's model and number, as in the server's round loop.
     """
 
     network: Network
@@ -26,7 +28,7 @@ class Setup:
     training: TrainingConfig
     dp: DpConfig
     plan: PrivacyPlan | None
-    disclosure: str
+    context_for: Callable[[Floats, int], RoundContext]
     make_rule: Callable[[], Rule]
 
 
@@ -109,7 +111,8 @@ class PlaneValues:
     """What the key holder decrypts of one client's model in one round.
 
     Under `rows` that is (readouts, rows) `values`, the logits first, with the rows' `labels`.
-    Under `sums` it is a few totals, and no labels.
+    Under `sums` it is a few totals, and no labels. To first order it is a few sums, then the rotated buckets
+    of each sketch.
     """
 
     round: int

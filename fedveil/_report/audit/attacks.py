@@ -79,27 +79,29 @@ def rule_inputs(audit: Audit) -> Iterator[Block]:
         "update_estimation": "A client's mean update (cosine)",
     }
     yield Text(
-        "A robust rule gets numbers about single clients: plane numbers by sums or by rows under fbs, "
-        "and pairwise distances under multi-krum. In a small federation on digits, the server trains "
-        "shadow clients on its validation rows to learn what those numbers mean. Each attack is repeated "
-        "on the same run without them, and with the updates in the clear. Guessing scores 0."
+        "A robust rule gets numbers about single clients: plane numbers under fbs, which are exact by sums "
+        "or by rows, or first-order, and pairwise distances under multi-krum. In a small federation of "
+        "quadratic models on digits, the server trains shadow clients on its validation rows to learn what "
+        "those numbers mean. Each attack is repeated on the same run without them, and with the updates in "
+        "the clear. Guessing scores 0."
     )
     yield from _by_attack(audit["rule_inputs"], "The rule gets", titles, views)
 
 
 def keyholder(audit: Audit) -> Iterator[Block]:
     yield Text(
-        "In a small fbs federation on digits, each client also holds some of the validation rows. The "
-        "key holder must say which, from what it decrypts for the planes. Sums give it no number for any "
-        "one row, so this attack has nothing to rank."
+        "In a small fbs federation of quadratic models on digits, each client also holds some of the "
+        "validation rows. The key holder must say which, from what it decrypts for the planes. Sums and "
+        "first-order planes give it no number for any one row, so this attack has nothing to rank."
     )
-    columns = ["planes.disclosure", "Plane numbers seen per client and round", "AUC", _TPR]
+    columns = ["Planes", "Plane numbers seen per client and round", "AUC", _TPR]
     rows = []
     for name, run in audit["keyholder"].items():
         numbers, auc = run["numbers_per_client_and_round"], run["membership"]
         rows.append([name, f"{numbers:,}", _interval(auc), _rate(auc)])
     caption = _rate_caption(audit["keyholder"]["rows"]["membership"])
     yield Table("Membership of validation rows", columns, rows, caption)
+    yield from _keyholder_likeness(audit.get("rule_inputs", {}))
 
     if "statistic" not in audit:
         yield Text(f"What the key holder sees of a statistic: {_NOT_MEASURED}", "aside")
@@ -115,6 +117,16 @@ def keyholder(audit: Audit) -> Iterator[Block]:
         "shuffled, stretched and shifted. It tries to undo that, with the norms and distances that it knows."
     )
     yield from _by_attack(audit["statistic"], "Rule", titles, views)
+
+
+def _keyholder_likeness(runs: Audit) -> Iterator[Block]:
+    scores = {name: run["likeness"].get("keyholder") for name, run in runs.items()}
+    if rows := [[name, _interval(score)] for name, score in scores.items() if score]:
+        yield Text(
+            "In the runs that measure plane numbers, the key holder compares what it decrypts of different "
+            "clients, to tell which of them hold alike classes. Guessing scores 0."
+        )
+        yield Table("Which clients hold alike classes", ["Planes", "Rank correlation"], rows, _INTERVALS)
 
 
 def _interval(estimate: Mapping[str, Any]) -> str:

@@ -25,6 +25,8 @@ def blocks(audit: Audit) -> Iterator[Block]:
         "they learn about one row.",
         "warning",
     )
+    if "first-order" not in audit["keyholder"]:
+        yield Text("An earlier fedveil made this audit, and measured no first-order planes.", "aside")
     yield from (Text(warning, "warning") for warning in audit["warnings"])
     yield Text(
         "Each attack uses only what one party received. Higher means more leakage; the dotted line is "

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from fedveil._cli import app
 from fedveil._report.audit import write_audit_report
 from fedveil_bench.audit.settings import audit_config, protected
-from fedveil_bench.audit.studies import keyholder, rule_inputs, single_record, statistic
+from fedveil_bench.audit.studies import keyholder, many_rounds, rule_inputs, single_record, statistic
 from fedveil_core.config import build_config, dump_config
 from fedveil_core.errors import InputError
 from support.harness import shared_decryptor
@@ -40,11 +40,11 @@ def finished(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fedveil_crypto.keyholder.assembly.Decryptor", shared_decryptor)
         patch.setattr(single_record, "_TRIALS", 4)
-        keep_only(patch, keyholder.KeyHolderStudy, "rows", "sums")
+        keep_only(patch, keyholder.KeyHolderStudy, "rows", "first-order")
         # At the default width, the planes need the rotation keys that other tests have made already.
         smaller = {"rounds": 1, "clients": 2, "model.hidden": 32}
         patch.setattr(keyholder.KeyHolderStudy, "federation", keyholder._FEDERATION | smaller)
-        keep_only(patch, rule_inputs.RuleInputsStudy, "distances")
+        keep_only(patch, rule_inputs.RuleInputsStudy, "distances", "first-order")
         smaller = {"rounds": 1, "clients": 5}
         patch.setattr(rule_inputs.RuleInputsStudy, "federation", rule_inputs._FEDERATION | smaller)
         keep_only(patch, statistic.StatisticStudy, "median")
@@ -70,11 +70,22 @@ def test_the_attacks_work_without_protection_and_strong_noise_defeats_them(finis
     assert result["privacy"]["epsilon"] == pytest.approx(0.05, rel=0.02)
 
 
-def test_the_key_holder_finds_shared_rows_by_rows_and_has_no_rows_to_rank_by_sums(finished):
-    by_rows, by_sums = finished[1]["keyholder"].values()
+def test_the_key_holder_finds_shared_rows_by_rows_and_has_no_rows_to_rank_to_first_order(finished):
+    by_rows, first_order = finished[1]["keyholder"].values()
     assert by_rows["membership"]["interval"][0] > 0.5
     assert by_rows["numbers_per_client_and_round"] >= 192 * 10
-    assert 0 < by_sums["numbers_per_client_and_round"] <= 32
+    # Two error coordinates, then a sum and 8 buckets for each of one or two tests.
+    assert first_order["numbers_per_client_and_round"] in (11, 20)
+    assert first_order["membership"]["value"] == 0.5
+
+
+def test_what_the_key_holder_makes_of_first_order_planes_is_in_the_terminal_and_the_report(finished):
+    folder, result, shown = finished
+    score = result["rule_inputs"]["first-order"]["likeness"]["keyholder"]
+    assert re.search(
+        rf"key holder, given +first-order\nAlike clients.* {score['value']:z.2f}\n", shown.stdout
+    )
+    assert f"{score['value']:z.2f} [{score['interval'][0]:z.2f}" in (folder / "report.html").read_text()
 
 
 def test_each_auc_has_its_true_positive_rate_in_the_result_the_terminal_and_the_report(finished):
@@ -107,7 +118,7 @@ def test_distances_and_statistics_are_attacked_beside_their_baselines(finished):
 
 
 def test_an_audit_without_the_later_studies_is_reported_and_says_what_it_lacks(finished, tmp_path):
-    later = {"rule_inputs", "statistic", "tpr_at_1_percent"}
+    later = {"rule_inputs", "statistic", "tpr_at_1_percent", "first-order"}
     stored = (finished[0] / "audit.json").read_text()
     earlier = json.loads(
         stored, object_hook=lambda entry: {key: entry[key] for key in entry if key not in later}
@@ -115,6 +126,7 @@ def test_an_audit_without_the_later_studies_is_reported_and_says_what_it_lacks(f
     (tmp_path / "audit.json").write_text(json.dumps(earlier))
     page = write_audit_report(tmp_path).read_text()
     assert page.count("did not measure this") == 4
+    assert "measured no first-order planes" in page
     assert f"{earlier['membership']['ckks']:.2f} [" in page
 
 
@@ -163,7 +175,7 @@ def test_a_folder_with_anything_in_it_is_left_alone(tmp_path):
     [
         (["clients=2"], "at least 2 clients in a round"),
         (["dp.mechanism=update"], "with and without DP-SGD"),
-        (["model.name=mlp", "aggregation.rule=fbs"], "under ckks, where .* CKKS cannot evaluate"),
+        (["model.name=mlp", "aggregation.rule=fbs-paper"], "under ckks, where fbs-paper needs"),
         (["aggregation.rule=bulyan"], "bulyan"),
         (["model.hidden=16384"], "keeps every update in memory"),
         (["round=3"], 'Did you mean "rounds"'),
@@ -188,6 +200,13 @@ def test_protections_are_what_their_names_say_whatever_the_config_had():
         (True, 2),
     ]
     assert not any(config.dp.reproducible for config in configs)
+
+
+@pytest.mark.parametrize(("model", "first_order"), [("mlp", True), ("quadratic", False)])
+def test_the_planes_are_evaluated_in_the_same_way_under_every_protection(model, first_order):
+    config = audit_config(None, {"model.name": model, "aggregation.rule": "fbs"})
+    study = many_rounds.ManyRoundsStudy(config, experiment=None)
+    assert {protected(study.config, name).first_order for name in PROTECTIONS} == {first_order}
 
 
 def test_the_stored_config_of_a_run_without_dp_can_be_audited():

@@ -1,4 +1,4 @@
-"""The server's attacks on the plane numbers and distances of real encrypted runs."""
+"""The attacks on the plane numbers and distances of real encrypted runs."""
 
 from dataclasses import replace
 
@@ -8,12 +8,15 @@ from scipy.spatial.distance import cdist
 
 from fedveil._run.runner import experiment
 from fedveil_bench.audit.attacks.class_shares import class_shares, dissimilarity
+from fedveil_bench.audit.attacks.likeness import plane_dissimilarity
+from fedveil_bench.audit.attacks.planes import replay_planes
 from fedveil_bench.audit.attacks.shadows import ShadowClients
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.scoring import compare_clients
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_core.data.scenario import load_scenario
+from fedveil_core.planes.first_order import reduce_sketches
 from fedveil_crypto.protocol.admission import challenge_directions
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
@@ -25,6 +28,13 @@ RUNS = {
         "aggregation.rule": "fbs",
         "clients": 3,
         "model.generator": False,
+        "data.validation_rows": 128,
+    },
+    "first-order": {
+        "aggregation.rule": "fbs",
+        "clients": 4,
+        "rounds": 2,
+        "model": {"name": "mlp", "hidden": 16, "generator": True},
         "data.validation_rows": 128,
     },
 }
@@ -44,8 +54,8 @@ def run_of(name):
     return _runs[name]
 
 
-def true_updates(run):
-    return np.array([run.truth.updates[name][1] for name in run.server.rule_inputs[1].clients])
+def true_updates(run, number=1):
+    return np.array([run.truth.updates[name][number] for name in run.server.rule_inputs[number].clients])
 
 
 def test_the_recorded_distances_are_those_between_the_true_updates(monkeypatch):
@@ -75,8 +85,41 @@ def test_distances_show_which_clients_hold_the_same_digit():
 
 def test_a_shadows_plane_numbers_are_what_the_key_holder_releases_for_the_same_update():
     run = run_of("planes")
-    twin = ShadowClients(run.server, 1).plane_numbers(run.server.mixtures[0], true_updates(run))
+    twin = replay_planes(run.server.setup, run.server.mixtures[0], true_updates(run)).numbers
     np.testing.assert_allclose(run.server.rule_inputs[1].planes, twin, rtol=1e-2, atol=1e-2)
+    np.testing.assert_allclose([each.values for each in run.plane_values], twin, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_both_parties_recorded_first_order_numbers_are_the_plaintext_twins(number):
+    run = run_of("first-order")
+    updates, released = true_updates(run, number), run.server.rule_inputs[number].planes
+    twin = replay_planes(run.server.setup, run.server.mixtures[number - 1], updates)
+    sums, seen = len(twin.directions), np.array([e.values for e in run.plane_values if e.round == number])
+    assert sums < released.shape[1] < seen.shape[1]
+    np.testing.assert_allclose(released, twin.numbers, atol=1e-4)
+    np.testing.assert_allclose(released[:, :sums], updates @ twin.directions.T, atol=1e-4)
+    np.testing.assert_allclose(reduce_sketches(seen, sums), twin.numbers, atol=1e-4)
+
+
+def test_an_estimate_agrees_with_the_true_update_along_first_order_and_challenge_directions(monkeypatch):
+    monkeypatch.setattr("fedveil_bench.audit.attacks.updates._SHADOWS", 4)
+    run = run_of("first-order")
+    mixture = run.server.mixtures[0]
+    estimates = mean_updates(replace(run.server, mixtures=[mixture]))
+    planes = replay_planes(run.server.setup, mixture, true_updates(run)).directions
+    for name, updates in run.truth.updates.items():
+        challenge = challenge_directions(run.server.admissions[1, name].seed, len(mixture.value))
+        np.testing.assert_allclose(
+            np.vstack([planes, challenge]) @ (estimates[name] - updates[1]), 0, atol=1e-4
+        )
+
+
+def test_rotated_sketches_alone_show_the_key_holder_which_clients_hold_the_same_digit():
+    run = run_of("first-order")
+    sketches = [replace(each, values=each.values[-8:]) for each in run.plane_values]
+    scores = plane_dissimilarity(sketches, sorted(run.server.samples)) + np.diag(np.full(4, np.inf))
+    assert np.unravel_index(scores.argmin(), scores.shape) == (0, 3)
 
 
 def test_plane_numbers_alone_tell_the_server_of_each_clients_classes_and_update():

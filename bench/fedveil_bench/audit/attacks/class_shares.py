@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from fedveil_bench.audit.attacks.planes import replay_planes
 from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
@@ -66,7 +67,7 @@ def _disclosed(view: View, mixture: Mixture, shadows: ShadowClients) -> Features
     admissions = [view.admissions[mixture.round, name] for name in clients]
     features = [(np.linalg.norm(updates, axis=1), np.array([admission.norm for admission in admissions]))]
     if inputs and inputs.planes is not None:
-        features.append((shadows.plane_numbers(mixture, updates), inputs.planes))
+        features.append((replay_planes(view.setup, mixture, updates).numbers, inputs.planes))
     if inputs and (products := inputs.products_with(mixture)) is not None:
         features.append((updates @ mixture.value, products))
     known, real = (np.column_stack(side) for side in zip(*features, strict=True))

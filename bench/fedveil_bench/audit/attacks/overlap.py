@@ -13,7 +13,8 @@ from fedveil_core.planes.reduction import softmax
 def overlap_scores(seen: Sequence[PlaneValues], rows: int) -> dict[str, Floats]:
     """Score each validation row for each client by how much better than the others its model fits the row.
 
-    Sums over the rows add nothing, since they give no way to tell one row from another.
+    Sums over the rows add nothing, since they give no way to tell one row from another. Nor do first-order
+    sketches, whose buckets the key holder gets secretly rotated, and without knowing their rows.
     """
     scores: dict[str, Floats] = {each.client: np.zeros(rows) for each in seen}
     for _, group in itertools.groupby(seen, key=lambda each: each.round):

@@ -10,9 +10,6 @@ from fedveil_client.dp.trainer import PrivateTrainer
 from fedveil_client.training.local import LocalTrainer
 from fedveil_core.arrays import Floats
 from fedveil_core.seeds import seeded
-from fedveil_server.backends.plain import PlainCohort
-from fedveil_server.cohort import RoundContext
-from fedveil_server.validation import Validation
 
 _CONCENTRATION = 0.5
 """The parameter of the Dirichlet distribution from which a shadow's class shares are drawn."""
@@ -49,15 +46,6 @@ class ShadowClients:
             ledger = Path(folder, "ledger")
             trainer = PrivateTrainer(*common, setup.dp, plan=setup.plan, seed=0, name=name, ledger=ledger)
             return trainer.update(mixture.model, mixture.round)
-
-    def plane_numbers(self, mixture: Mixture, updates: Floats) -> Floats:
-        """What the key holder would have released about each of `updates` in that round."""
-        setup = self._setup
-        context = RoundContext(mixture.model, Validation(setup.network, setup.validation), setup.disclosure)
-        cohort = PlainCohort([str(row) for row in range(len(updates))], [1] * len(updates), updates, context)
-        setup.make_rule().decide(cohort)
-        # Under a rule that needs no planes, the server reads them for its report.
-        return np.asarray((cohort.observed or cohort.behaviour()).released)
 
 
 def regress(features: Floats, targets: Floats, deviations: Floats) -> Floats:

@@ -4,12 +4,14 @@ An update, divided by its norm, is modelled as a part that all clients share plu
 own, both drifting over the rounds, plus noise. That is a Gaussian process, the same for every coordinate.
 Pairwise distances tell how alike the clients' own parts are. Each estimate is then corrected by what the
 server knows of that one update: its plane numbers, its product with the aggregate, and its projections.
+The sums of first-order planes are linear equations like the projections, and are solved together with them.
 """
 
 import itertools
 
 import numpy as np
 
+from fedveil_bench.audit.attacks.planes import replay_planes
 from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
@@ -18,6 +20,11 @@ from fedveil_crypto.protocol.admission import challenge_directions
 _DRIFT_ROUNDS = (1.0, 4.0, 16.0, 64.0)
 _VARIANCES = (0.03, 0.3, 3.0, 30.0)
 _SHADOWS = 64
+_DEPENDENT = 1e-3
+"""Between unit directions that differ by less, the difference of the products is mostly encryption noise."""
+
+Equations = tuple[Floats, Floats]
+"""Some (count, parameters) directions, and one update's products with them."""
 
 
 def mean_updates(view: View) -> dict[str, Floats]:
@@ -49,35 +56,53 @@ def _separate(view: View, values: Floats, pairs: list[tuple[int, str]]) -> Float
     generator = separated(values[:, split:], [mixtures[row].generator_weights[name] for row, name in pairs])
     estimates = norms[:, None] * np.hstack([predictor, generator])
 
+    equations: dict[int, Equations] = {}
     for row, mixture in enumerate(mixtures):
-        if mixture.round in view.rule_inputs:
-            clients = view.rule_inputs[mixture.round].clients
-            places = np.flatnonzero(rows == row)[[list(mixture.weights).index(name) for name in clients]]
-            estimates[places] = _fit_rule_inputs(view, mixture, estimates[places])
+        if inputs := view.rule_inputs.get(mixture.round):
+            order = [list(mixture.weights).index(name) for name in inputs.clients]
+            places = np.flatnonzero(rows == row)[order]
+            estimates[places], directions, products = _fit_rule_inputs(view, mixture, estimates[places])
+            equations |= {place: (directions, own) for place, own in zip(places, products, strict=True)}
 
-    for estimate, admission in zip(estimates, admissions, strict=True):
+    for place, (estimate, admission) in enumerate(zip(estimates, admissions, strict=True)):
         if admission:
-            directions = challenge_directions(admission.seed, len(estimate))
-            estimate += np.linalg.lstsq(directions, admission.projections - directions @ estimate)[0]
+            challenge = challenge_directions(admission.seed, len(estimate)), admission.projections
+            estimate += _correction(
+                estimate, [challenge, *([equations[place]] if place in equations else [])]
+            )
     return estimates
 
 
-def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> Floats:
-    """Move one round's estimates toward updates that would have given the numbers that the rule got."""
+def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> tuple[Floats, Floats, Floats]:
+    """Move one round's estimates toward updates that would have given the numbers that the rule got.
+
+    Returns:
+        The new estimates, the directions of first-order planes, and each client's products with those.
+    """
     inputs, aggregate = view.rule_inputs[mixture.round], mixture.value
+    directions, known = np.zeros((0, len(aggregate))), np.zeros((len(estimates), 0))
     if (planes := inputs.planes) is not None:
-        shadows = ShadowClients(view, _SHADOWS)
-        updates = shadows.updates(mixture)
-        numbers = shadows.plane_numbers(mixture, np.vstack([updates, estimates]))
+        updates = ShadowClients(view, _SHADOWS).updates(mixture)
+        replay = replay_planes(view.setup, mixture, np.vstack([updates, estimates]))
         # A user's rule may ask other things about the shadows than it did about the real cohort.
-        if numbers.shape[1] == planes.shape[1]:
-            misses = planes - numbers[_SHADOWS:]
+        if replay.numbers.shape[1] == planes.shape[1]:
+            misses = planes - replay.numbers[_SHADOWS:]
             # What all clients miss alike is in the aggregate, and so in the estimates already.
-            estimates = estimates + regress(numbers[:_SHADOWS], updates, misses - misses.mean(axis=0))
+            estimates = estimates + regress(replay.numbers[:_SHADOWS], updates, misses - misses.mean(axis=0))
+            directions, known = replay.directions, planes[:, : len(replay.directions)]
     if (products := inputs.products_with(mixture)) is not None:
         misses = products - estimates @ aggregate
         estimates = estimates + np.outer(misses, aggregate / (aggregate @ aggregate))
-    return estimates
+    return estimates, directions, known
+
+
+def _correction(estimate: Floats, equations: list[Equations]) -> Floats:
+    """The shortest change after which `estimate` satisfies all the `equations`."""
+    directions, products = map(np.concatenate, zip(*equations, strict=True))
+    lengths = np.linalg.norm(directions, axis=1)
+    lengths[lengths == 0] = 1
+    misses = (products - directions @ estimate) / lengths
+    return np.linalg.lstsq(directions / lengths[:, None], misses, rcond=_DEPENDENT)[0]
 
 
 def _client_covariance(view: View, names: list[str]) -> Floats:

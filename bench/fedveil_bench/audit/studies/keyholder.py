@@ -7,12 +7,17 @@ import numpy as np
 
 from fedveil_bench.audit.attacks.overlap import overlap_scores
 from fedveil_bench.audit.scoring import membership_figures
+from fedveil_bench.audit.settings import FIRST_ORDER, ROWS, SUMS
 from fedveil_bench.audit.studies import Study
 from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import load_scenario
 
-_ROWS, _SUMS = {"planes.disclosure": "rows"}, {"planes.disclosure": "sums"}
-_VARIANTS = {"rows": ("ckks", _ROWS), "rows+dp-sgd": ("ckks+dp-sgd", _ROWS), "sums": ("ckks", _SUMS)}
+_VARIANTS = {
+    "rows": ("ckks", ROWS),
+    "rows+dp-sgd": ("ckks+dp-sgd", ROWS),
+    "sums": ("ckks", SUMS),
+    "first-order": ("ckks", FIRST_ORDER),
+}
 _FEDERATION = {
     "clients": 3,
     "rounds": 2,

@@ -6,13 +6,15 @@ from typing import Any
 from fedveil_bench.audit.attacks.membership import membership_scores
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.scoring import compare_clients, membership_figures
+from fedveil_bench.audit.settings import FIRST_ORDER
 from fedveil_bench.audit.studies import Study
 from fedveil_bench.experiment import Experiment
 from fedveil_bench.networks import initial_network
-from fedveil_core.config import Config
+from fedveil_core.config import Config, build_config
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.errors import InputError
 from fedveil_core.seeds import seeded
+from fedveil_server.rules import needs_of
 
 _MOST_CANDIDATES = 1200
 _MOST_NUMBERS = 2 * 10**8
@@ -28,6 +30,9 @@ class ManyRoundsStudy(Study):
     )
 
     def __init__(self, config: Config, experiment: Experiment) -> None:
+        if config.first_order and needs_of(config).planes:
+            # Left unset, the runs in the clear would have exact planes, and differ in more than protection.
+            config = build_config(config.model_dump(), FIRST_ORDER)
         super().__init__(config, experiment)
         scenario = load_scenario(config)
         size = initial_network(config, scenario.task).size

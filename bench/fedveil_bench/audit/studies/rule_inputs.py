@@ -1,4 +1,4 @@
-"""What the plane numbers and distances that a robust rule needs tell the server about each client."""
+"""What the plane numbers and distances that a robust rule needs tell about each client."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,19 +7,24 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from fedveil_bench.audit.attacks.class_shares import class_shares, dissimilarity
+from fedveil_bench.audit.attacks.likeness import plane_dissimilarity
 from fedveil_bench.audit.attacks.shadows import ShadowClients
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.recording import GroundTruth
 from fedveil_bench.audit.scoring import ByClient, Estimate, compare_clients, correlation, mean_score
+from fedveil_bench.audit.settings import FIRST_ORDER, ROWS, SUMS
 from fedveil_bench.audit.studies import Study
 from fedveil_bench.audit.views import Mixture, RuleInputs, View
+from fedveil_core.arrays import Floats
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.planes.reduction import squared_distances
 
 _VARIANTS = {
-    "sums": ("ckks", {"planes.disclosure": "sums"}),
-    "sums+dp-sgd": ("ckks+dp-sgd", {"planes.disclosure": "sums"}),
-    "rows": ("ckks", {"planes.disclosure": "rows"}),
+    "sums": ("ckks", SUMS),
+    "sums+dp-sgd": ("ckks+dp-sgd", SUMS),
+    "first-order": ("ckks", FIRST_ORDER),
+    "first-order+dp-sgd": ("ckks+dp-sgd", FIRST_ORDER),
+    "rows": ("ckks", ROWS),
     "distances": ("ckks", {"aggregation.rule": "multi-krum"}),
     "distances+dp-sgd": ("ckks+dp-sgd", {"aggregation.rule": "multi-krum"}),
 }
@@ -34,7 +39,8 @@ _SHADOWS = 128
 
 class RuleInputsStudy(Study):
     """Clients differ in their class shares. Each attack runs on three views of one run: the server's, a
-    baseline without the rule's plane numbers and distances, and the updates in the clear."""
+    baseline without the rule's plane numbers and distances, and the updates in the clear. Where there are
+    planes, the key holder also tries to tell which clients are alike."""
 
     federation, variants = _FEDERATION, _VARIANTS
     progress_line = "rule's inputs, {}: class shares {class_shares[server][value]:z.2f}"
@@ -51,19 +57,26 @@ class RuleInputsStudy(Study):
             "plaintext": _in_the_clear(run.server, run.truth),
         }
         guesses = {who: class_shares(view, shadows) for who, view in views.items()}
+        likeness = {who: _server_likeness(views[who], guesses[who], shares) for who in views}
+        if run.plane_values:
+            apart = plane_dissimilarity(run.plane_values, list(shares))
+            likeness["keyholder"] = _likeness(apart, np.array(list(shares.values())))
         return {
             "class_shares": {who: compare_clients(guesses[who], shares) for who in views},
-            "likeness": {who: _likeness(views[who], guesses[who], shares) for who in views},
+            "likeness": likeness,
             "update_estimation": {who: compare_clients(mean_updates(views[who]), updates) for who in views},
         }
 
 
-def _likeness(view: View, guesses: ByClient, truths: ByClient) -> Estimate:
-    """For each client, how well the guess ranks the others by how far their class shares are from its own."""
+def _server_likeness(view: View, guesses: ByClient, truths: ByClient) -> Estimate:
     if not guesses:
         return mean_score([])
-    shares, others = np.array([truths[name] for name in guesses]), ~np.eye(len(guesses), dtype=bool)
-    rows = zip(dissimilarity(view, guesses), cdist(shares, shares), others, strict=True)
+    return _likeness(dissimilarity(view, guesses), np.array([truths[name] for name in guesses]))
+
+
+def _likeness(apart: Floats, shares: Floats) -> Estimate:
+    """For each client, how well `apart` ranks the others by how far their class `shares` are from its own."""
+    rows = zip(apart, cdist(shares, shares), ~np.eye(len(shares), dtype=bool), strict=True)
     return mean_score([correlation(guess[other], true[other]) for guess, true, other in rows])
 
 

@@ -44,11 +44,7 @@ def read_forms(
 ) -> Floats:
     """For each upload, the value of each sum and the norm of each sketch. `norms` are the updates'."""
     sums, count = forms.sums, len(forms.vectors)
-    squares = np.einsum("ij,ij->i", forms.vectors, forms.vectors, dtype=float)
-    # A sketch's offsets must go in before the key holder takes its norm. A sum's can wait until after.
-    hidden = np.linalg.norm(forms.offsets[sums:].reshape(-1, BUCKETS), axis=1)
-    lengths = np.maximum(np.sqrt(squares[sums:].reshape(-1, BUCKETS).sum(axis=1)), hidden / _LARGEST_OFFSET)
-    gains = np.maximum(np.concatenate([np.sqrt(squares[:sums]), lengths]), 1e-30)
+    gains = form_gains(forms)
 
     # A secret rotation keeps a sketch's norm, and leaves the key holder no bucket to tie to a few rows.
     mixing = np.zeros((count, count))
@@ -61,9 +57,22 @@ def read_forms(
     for request in _requests(pool, uploads, lambda part: mixing @ forms.vectors[:, part], offsets):
         request.sketches = forms.sketches
         numbers.append(keyholder.numbers("ReadFirstOrder", request, len(gains)))
-    slack = np.concatenate([np.zeros(sums), hidden / gains[sums:]])
+    slack = np.concatenate([np.zeros(sums), _sketch_offsets(forms) / gains[sums:]])
     check_products(np.maximum(np.abs(numbers) - slack, 0), norms, list(uploads))
     return numbers * gains + np.concatenate([forms.offsets[:sums], np.zeros(forms.sketches)])
+
+
+def form_gains(forms: LinearForms) -> Floats:
+    """What each sum and each sketch is divided by before the key holder sees it."""
+    sums, squares = forms.sums, np.einsum("ij,ij->i", forms.vectors, forms.vectors, dtype=float)
+    lengths = np.sqrt(squares[sums:].reshape(-1, BUCKETS).sum(axis=1))
+    lengths = np.maximum(lengths, _sketch_offsets(forms) / _LARGEST_OFFSET)
+    return np.maximum(np.concatenate([np.sqrt(squares[:sums]), lengths]), 1e-30)
+
+
+def _sketch_offsets(forms: LinearForms) -> Floats:
+    """Their norms. They must go in before the key holder takes a sketch's norm; a sum's offset can wait."""
+    return np.linalg.norm(forms.offsets[forms.sums :].reshape(-1, BUCKETS), axis=1)
 
 
 def _requests(

@@ -1,0 +1,47 @@
+"""The plaintext twin of the planes: what the server would be told about updates of its own making."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedveil_bench.audit.views import Mixture, Setup
+from fedveil_core.arrays import Floats
+from fedveil_core.planes.first_order import LinearForms
+from fedveil_server.backends.ckks.products import form_gains
+from fedveil_server.backends.plain import PlainCohort
+
+
+@dataclass(frozen=True)
+class PlaneReplay:
+    """The plane numbers of some updates, as the key holder would have released them.
+
+    Attributes:
+        numbers: Shape (updates, numbers).
+        directions: Unit vectors, of shape (sums, parameters). To first order, an update's leading numbers are
+            its products with them. Exact planes are not linear in the update, and have none.
+    """
+
+    numbers: Floats
+    directions: Floats
+
+
+def replay_planes(setup: Setup, mixture: Mixture, updates: Floats) -> PlaneReplay:
+    """Run the rule on `updates`, with the global model and the sketches of the mixture's round."""
+    context, count = setup.context_for(mixture.model, mixture.round), len(updates)
+    cohort = _FormKeepingCohort([str(row) for row in range(count)], [1] * count, updates, context)
+    setup.make_rule().decide(cohort)
+    # Under a rule that needs no planes, the server reads them for its report.
+    numbers = np.asarray((cohort.observed or cohort.behaviour()).released)
+    if (forms := cohort.forms) is None:
+        return PlaneReplay(numbers, np.zeros((0, updates.shape[1])))
+    # The key holder gets scaled forms, and never a sum's offset.
+    gains, offsets = form_gains(forms), np.pad(forms.offsets[: forms.sums], (0, forms.sketches))
+    return PlaneReplay((numbers - offsets) / gains, forms.vectors[: forms.sums] / gains[: forms.sums, None])
+
+
+class _FormKeepingCohort(PlainCohort):
+    forms: LinearForms | None = None
+
+    def _read_forms(self, forms: LinearForms) -> Floats:
+        self.forms = forms
+        return super()._read_forms(forms)
