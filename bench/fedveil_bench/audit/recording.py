@@ -118,8 +118,11 @@ def _steps(config: Config, models: list[Floats]) -> Iterator[Mixture]:
     shares, velocity = dict.fromkeys(config.client_names, 1 / config.clients), np.zeros_like(models[0])
     for number, change in enumerate(np.diff(models, axis=0), 1):
         if change.any():
-            step, velocity = change - config.training.server_momentum * velocity, change
-            yield Mixture(number, models[number - 1], step, shares, shares, config.clients_per_round)
+            step = change - config.training.server_momentum * velocity
+            yield Mixture(
+                number, models[number - 1], step, shares, shares, config.clients_per_round, velocity
+            )
+            velocity = change
 
 
 def _admitted(line: dict[str, Any]) -> list[str]:
@@ -131,4 +134,6 @@ def _aggregate(step: Mixture, line: dict[str, Any]) -> Mixture:
     entries, size = line["clients"], line["step"].get("size") or 1.0
     weights = {name: entries[name]["weight"] for name in _admitted(line)}
     generator = {name: entries[name].get("generator_weight", weights[name]) for name in weights}
-    return Mixture(step.round, step.model, step.value / size, weights, generator, len(weights))
+    return Mixture(
+        step.round, step.model, step.value / size, weights, generator, len(weights), step.last_step
+    )

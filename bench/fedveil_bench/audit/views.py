@@ -20,7 +20,7 @@ class Setup:
     """What an attacker knows before the run.
 
     The `validation` rows are like the clients' rows, but no client holds them. Without DP there is no `plan`.
-    `context_for` is given a round's model and number, as in the server's round loop.
+    `context_for` is given a round's model, its number and the last step, as in the server's round loop.
     """
 
     network: Network
@@ -28,7 +28,7 @@ class Setup:
     training: TrainingConfig
     dp: DpConfig
     plan: PrivacyPlan | None
-    context_for: Callable[[Floats, int], RoundContext]
+    context_for: Callable[[Floats, int, Floats | None], RoundContext]
     make_rule: Callable[[], Rule]
 
 
@@ -38,6 +38,7 @@ class Mixture:
 
     Under encryption this is a round's aggregate, and in the clear a single update. `weights` and
     `generator_weights` are the clients' shares of its predictor and its generator, as far as the party knows.
+    `last_step` is the latest change of the global model before this round, which a rule may ask about.
     """
 
     round: int
@@ -46,6 +47,7 @@ class Mixture:
     weights: dict[str, float]
     generator_weights: dict[str, float]
     contributors: int
+    last_step: Floats | None = None
 
     @classmethod
     def single(cls, number: int, model: Floats, update: Floats, client: str) -> "Mixture":

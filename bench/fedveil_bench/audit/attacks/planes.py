@@ -26,8 +26,8 @@ class PlaneReplay:
 
 
 def replay_planes(setup: Setup, mixture: Mixture, updates: Floats) -> PlaneReplay:
-    """Run the rule on `updates`, with the global model and the sketches of the mixture's round."""
-    context, count = setup.context_for(mixture.model, mixture.round), len(updates)
+    """Run the rule on `updates`, with the global model, last step and sketches of the mixture's round."""
+    context, count = setup.context_for(mixture.model, mixture.round, mixture.last_step), len(updates)
     cohort = _FormKeepingCohort([str(row) for row in range(count)], [1] * count, updates, context)
     setup.make_rule().decide(cohort)
     # Under a rule that needs no planes, the server reads them for its report.
