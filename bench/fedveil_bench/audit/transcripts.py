@@ -97,8 +97,10 @@ class KeyHolderTranscript:
         elif method == "ReadFirstOrder":
             products, merged = pb.Products.FromString(request), self._plan.merged
             counts = [min(merged, left) for left in range(products.count, 0, -merged)]
-            parts = list(map(self._decryptor().decrypt_shortened, products.ciphertexts, counts))
-            self.plane_values.append(PlaneValues(number, products.client, np.concatenate(parts)))
+            values = np.concatenate(
+                list(map(self._decryptor().decrypt_shortened, products.ciphertexts, counts))
+            )
+            self.plane_values.append(PlaneValues(number, products.client, values, sketches=products.sketches))
         elif method == "OpenStatistic":
             blinded = pb.Blinded.FromString(request)
             slots = np.array([self._blocks(content).ravel() for content in blinded.ciphertexts])

@@ -114,7 +114,7 @@ class PlaneValues:
 
     Under `rows` that is (readouts, rows) `values`, the logits first, with the rows' `labels`.
     Under `sums` it is a few totals, and no labels. To first order it is a few sums, then the rotated buckets
-    of each sketch.
+    of each of the `sketches`.
     """
 
     round: int
@@ -122,6 +122,7 @@ class PlaneValues:
     values: Floats
     labels: Ints | None = None
     classes: int = 0
+    sketches: int = 0
 
 
 @dataclass(frozen=True)

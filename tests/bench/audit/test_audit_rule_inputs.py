@@ -117,7 +117,7 @@ def test_an_estimate_agrees_with_the_true_update_along_first_order_and_challenge
 
 def test_rotated_sketches_alone_show_the_key_holder_which_clients_hold_the_same_digit():
     run = run_of("first-order")
-    sketches = [replace(each, values=each.values[-8:]) for each in run.plane_values]
+    sketches = [replace(each, values=each.values[-8:], sketches=1) for each in run.plane_values]
     scores = plane_dissimilarity(sketches, sorted(run.server.samples)) + np.diag(np.full(4, np.inf))
     assert np.unravel_index(scores.argmin(), scores.shape) == (0, 3)
 

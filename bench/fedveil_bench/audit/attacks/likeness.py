@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 
 from fedveil_bench.audit.views import PlaneValues
 from fedveil_core.arrays import Floats
+from fedveil_core.planes.first_order import BUCKETS
 
 
 def plane_dissimilarity(seen: Sequence[PlaneValues], names: Sequence[str]) -> Floats:
@@ -18,9 +19,16 @@ def plane_dissimilarity(seen: Sequence[PlaneValues], names: Sequence[str]) -> Fl
     """
     totals, counts = np.zeros((2, len(names), len(names)))
     for _, group in itertools.groupby(seen, key=lambda each: each.round):
-        by_place = {names.index(each.client): each.values.ravel() for each in group}
-        values, pairs = np.array(list(by_place.values())), np.ix_(list(by_place), list(by_place))
-        standard = values / np.maximum(values.std(axis=0), 1e-9)
-        totals[pairs] += cdist(standard, standard, "sqeuclidean") / values.shape[1]
-        counts[pairs] += 1
+        cohort = list(group)
+        places, values = [names.index(each.client) for each in cohort], _standardised(cohort)
+        totals[np.ix_(places, places)] += cdist(values, values, "sqeuclidean") / values.shape[1]
+        counts[np.ix_(places, places)] += 1
     return totals / np.maximum(counts, 1)
+
+
+def _standardised(cohort: Sequence[PlaneValues]) -> Floats:
+    """(clients, values), each divided by its spread. A sketch has one spread, which no rotation changes."""
+    values = np.array([each.values.ravel() for each in cohort])
+    variances, start = values.var(axis=0), values.shape[1] - BUCKETS * cohort[0].sketches
+    variances[start:] = variances[start:].reshape(-1, BUCKETS).mean(axis=1).repeat(BUCKETS)
+    return values / np.sqrt(np.maximum(variances, 1e-18))
