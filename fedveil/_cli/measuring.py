@@ -32,15 +32,21 @@ def sweep(
 
 
 @app.command()
-def bench(name: Annotated[str, typer.Argument(metavar="NAME")], as_json: AsJson = False) -> None:
+def bench(
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    as_json: AsJson = False,
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For overhead: a folder with a copy of CIFAR-10.")
+    ] = None,
+) -> None:
     """Time fedveil beside a peer in one run, and check both answers."""
     from fedveil._run.runner import experiment
     from fedveil_bench.speed import run_benchmark
     from fedveil_core.config import flatten
 
-    result = run_benchmark(name, experiment)
+    result = run_benchmark(name, experiment, data)
     if as_json:
         print(json.dumps(result))
     else:
         for key, value in flatten(result).items():
-            print(f"{key:<48} {value:.4g}" if isinstance(value, float) else f"{key:<48} {value}")
+            print(f"{key:<52} {value:.4g}" if isinstance(value, float) else f"{key:<52} {value}")

@@ -2,12 +2,14 @@
 
 import pkgutil
 import platform
+from pathlib import Path
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
 from fedveil_bench.experiment import Experiment
 from fedveil_core.config.section import nearest
+from fedveil_core.data.sources import local_copies
 from fedveil_core.errors import InputError
 from fedveil_core.parallel.local import usable_cores
 
@@ -18,18 +20,27 @@ _BENCHMARKS = {
     "encrypted-bulyan": "encrypted_aggregation:measure_bulyan",
     "rules": "rules:measure",
     "scale": "scale:measure",
+    "overhead": "overhead:measure",
     "large-model": "large_model:measure",
     "cost-model": "cost_model:measure",
 }
+_WHOLE_RUNS = ("scale", "overhead", "large-model")
 
 
-def run_benchmark(name: str, experiment: Experiment) -> dict[str, Any]:
-    """Where there is a peer, `ratio` in the result is its time over ours."""
+def run_benchmark(name: str, experiment: Experiment, data: Path | None = None) -> dict[str, Any]:
+    """Where there is a peer, `ratio` in the result is its time over ours. `data` holds a copy of CIFAR-10."""
     if name not in (names := list(_BENCHMARKS)):
         listed = f"Benchmarks: {', '.join(names)}."
         raise InputError(f'there is no benchmark "{name}".{nearest(name, names)}\n{listed}')
+    arguments: list[Any] = [experiment] if name in _WHOLE_RUNS else []
+    if data is not None:
+        if name != "overhead":
+            raise InputError(f'the benchmark "{name}" makes its own data. Drop --data.')
+        if (cifar := local_copies(data).get("cifar10")) is None:
+            raise InputError(f'{data} holds no file or folder whose name begins with "cifar10".')
+        arguments.append(cifar)
     measure = pkgutil.resolve_name(f"{__name__}.{_BENCHMARKS[name]}")
     with threadpool_limits(1):
-        result = measure(experiment) if name in ("scale", "large-model") else measure()
+        result = measure(*arguments)
     machine = f"{platform.machine()}, {usable_cores()} cores"
     return {"name": name, **result, "machine": machine, "format": FORMAT}
