@@ -1,6 +1,6 @@
-"""Admission as release 0.1.0 does it, which is where its encrypted average spends most of its time.
+"""Encryption and admission as release 0.1.0 does them: nine tenths of the time of its encrypted average.
 
-It has no range probe, so it is not sound. It is here only to be timed.
+This admission has no range probe, so it is not sound. It is here only to be timed.
 """
 
 import logging
@@ -26,10 +26,11 @@ from fedveil_crypto.randomness import SecureRandom
 
 
 @contextmanager
-def admitting_as_first_release() -> Iterator[None]:
+def as_first_release() -> Iterator[None]:
     """Holds for runs in this process, without workers, of a paired model that fits one span."""
     with (
         patch("fedveil_crypto.circuits.evaluator.make_probes", _probes),
+        patch.object(Ckks, "encrypt_directly", Ckks.encrypt),
         patch.object(SecretFactors, "draw", return_value=[]),
         # The key holder rightly warns of such a server.
         patch.object(logging.getLogger("fedveil_crypto.keyholder.service"), "disabled", True),

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fedveil_bench.experiment import Experiment
-from fedveil_bench.speed.first_release import admitting_as_first_release
+from fedveil_bench.speed.first_release import as_first_release
 from fedveil_bench.speed.measuring import checked_error, fastest_of_each
 from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
@@ -56,7 +56,7 @@ def against_encrypted_average(experiment: Experiment, turns: int = 3, **settings
     } | settings
 
     def first_release() -> dict[str, Any]:
-        with admitting_as_first_release():
+        with as_first_release():
             return _round(experiment, model, _FEDAVG)
 
     ours, theirs, average = fastest_of_each(

@@ -37,12 +37,16 @@ class PublicKeys:
 
 
 @functools.cache
-def _seal_context(parameters: Parameters) -> Any:
-    """Tables of up to 50 MB that depend on no key, so the parties in one process share them."""
+def _seal_context(parameters: Parameters, primes: int | None = None) -> Any:
+    """Tables of up to 50 MB that depend on no key, so the parties in one process share them.
+
+    With `primes`, the context has only that many, and serves only to encrypt.
+    """
+    moduli = sealapi.CoeffModulus.Create(parameters.degree, list(parameters.prime_bits))
     settings = sealapi.EncryptionParameters(sealapi.SCHEME_TYPE.CKKS)
     settings.set_poly_modulus_degree(parameters.degree)
-    settings.set_coeff_modulus(sealapi.CoeffModulus.Create(parameters.degree, list(parameters.prime_bits)))
-    context = sealapi.SEALContext(settings, True, sealapi.SEC_LEVEL_TYPE.TC128)
+    settings.set_coeff_modulus(moduli[:primes])
+    context = sealapi.SEALContext(settings, primes is None, sealapi.SEC_LEVEL_TYPE.TC128)
     # SEAL only sets a flag for parameters that are insecure.
     if not context.parameters_set():
         raise FedveilError(f"CKKS parameters refused: {context.parameters_error_message()}.")
@@ -155,7 +159,9 @@ class Ckks(Context):
 
     def __init__(self, parameters: Parameters, keys: PublicKeys) -> None:
         super().__init__(parameters)
-        self._encryptor = sealapi.Encryptor(self.seal, key_loading.public_key(self.seal, keys.public))
+        self._public_key = key_loading.public_key(self.seal, keys.public)
+        self._encryptor = sealapi.Encryptor(self.seal, self._public_key)
+        self._direct_encryptors: dict[int, Any] = {}
         if keys.relinearisation or keys.galois:
             self._relinearisation = key_loading.relinearisation_keys(self.seal, keys.relinearisation)
             self._galois = key_loading.galois_keys(
@@ -165,6 +171,27 @@ class Ckks(Context):
     def encrypt(self, values: Slots, depth: int = 0, scale: float | None = None) -> Ciphertext:
         ciphertext = sealapi.Ciphertext()
         self._encryptor.encrypt(self.encode(values, depth, scale or self.parameters.scale), ciphertext)
+        return ciphertext
+
+    def encrypt_directly(self, values: Slots, depth: int, scale: float) -> Ciphertext:
+        """As `encrypt`, in little over half the time, and with about 16 times the noise.
+
+        SEAL encrypts under one more prime, and divides by it to shrink the noise. This leaves that out.
+        """
+        if depth not in self._direct_encryptors:
+            primes, degree = len(self.primes) - depth, self.parameters.degree
+            whole = wire.Form((), degree, len(self.primes) + 1, None)
+            residues = wire.ciphertext_residues(wire.to_bytes(self._public_key), whole)[:, :primes]
+            context = _seal_context(self.parameters, primes)
+            key = key_loading.public_key(
+                context, wire.ciphertext_bytes(residues, self.form(depth, 1.0), ntt=True)
+            )
+            self._direct_encryptors[depth] = sealapi.Encryptor(context, key)
+        ciphertext = sealapi.Ciphertext()
+        self._direct_encryptors[depth].encrypt_zero(self._ids[depth], ciphertext)
+        ciphertext.scale = scale
+        if np.any(values):
+            self._evaluator.add_plain_inplace(ciphertext, self.encode(values, depth, scale))
         return ciphertext
 
     def add(self, a: Ciphertext | None, b: Ciphertext | None) -> Ciphertext | None:

@@ -27,7 +27,8 @@ class Shortened:
     @classmethod
     def of(cls, ckks: Ckks, ciphertext: Ciphertext, count: int) -> "Shortened":
         """Re-randomise a ciphertext that has one prime left, and keep its first `count` coefficients."""
-        (first,), (second,) = ckks.coefficients(ckks.rerandomise(ciphertext))
+        zero = ckks.encrypt_directly(0.0, ckks.depth(ciphertext), ciphertext.scale)
+        (first,), (second,) = ckks.coefficients(ckks.add(ciphertext, zero))
         return cls(first[:count].copy(), second.copy(), ckks.primes[0])
 
     @classmethod

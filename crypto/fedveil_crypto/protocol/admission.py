@@ -23,6 +23,7 @@ from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.conjugate_sums import ConjugateSums
 from fedveil_crypto.ckks.packing import Layout, Span
+from fedveil_crypto.ckks.parameters import ONE_PRODUCT
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, Plaintext, Values
 from fedveil_crypto.protocol.masking import MASK, add_mask, mask_total, random_mask
 from fedveil_crypto.randomness import SecureRandom
@@ -54,7 +55,9 @@ _random = SecureRandom()
 
 def encrypt_update(ckks: Ckks, layout: Layout, update: Floats) -> list[bytes]:
     """Pack an `update` of shape (parameters,), and return one serialised ciphertext for each chunk."""
-    return [wire.to_bytes(ckks.encrypt(chunk)) for chunk in layout.pack(update)]
+    # Only the larger scale has precision to spare for the quicker way's noise.
+    encrypt = ckks.encrypt_directly if ckks.parameters == ONE_PRODUCT else ckks.encrypt
+    return [wire.to_bytes(encrypt(chunk, 0, ckks.parameters.scale)) for chunk in layout.pack(update)]
 
 
 def random_directions(random: SecureRandom, *shape: int, skip: int = 0) -> Floats:

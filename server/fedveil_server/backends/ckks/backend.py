@@ -43,7 +43,7 @@ _FAILURES = {
     "padding": "its padding is not zero",
 }
 _MOST_WORKERS = 8
-_PROBED_CHUNKS, _PROBED_CLIENTS = 128, 10
+_PROBED_CHUNKS, _PROBED_CLIENTS = 64, 10
 """The most in one job of admission."""
 _LEAST_ROOM = 10
 _NORM_ALLOWANCE = 2e-5

@@ -19,7 +19,7 @@ from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient
 from fedveil_server.backends.ckks.pool import EvaluatorPool
 from fedveil_server.guards.bounds import check_products
 
-_ENCODED_CHUNKS = 512
+_ENCODED_CHUNKS = 384
 """The most chunks of vectors that a job holds encoded, at 128 KiB each."""
 _MOST_CLIENTS = 64
 _LARGEST_OFFSET = 2.0**10
@@ -53,8 +53,11 @@ def read_forms(
         mixing[start : start + BUCKETS, start : start + BUCKETS] = SecureRandom().rotation(BUCKETS) / gain
     offsets = mixing[:, sums:] @ forms.offsets[sums:]
 
+    def vectors(part: slice) -> Floats:
+        return (mixing @ forms.vectors[:, part]).astype(forms.vectors.dtype)
+
     numbers = []
-    for request in _requests(pool, uploads, lambda part: mixing @ forms.vectors[:, part], offsets):
+    for request in _requests(pool, uploads, vectors, offsets):
         request.sketches = forms.sketches
         numbers.append(keyholder.numbers("ReadFirstOrder", request, len(gains)))
     slack = np.concatenate([np.zeros(sums), _sketch_offsets(forms) / gains[sums:]])
