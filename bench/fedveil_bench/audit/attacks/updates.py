@@ -80,7 +80,8 @@ def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> tuple[F
         The new estimates, the directions of first-order planes, and each client's products with those.
     """
     inputs, aggregate = view.rule_inputs[mixture.round], mixture.value
-    directions, known = np.zeros((0, len(aggregate))), np.zeros((len(estimates), 0))
+    directions: Floats = np.zeros((0, len(aggregate)))
+    known: Floats = np.zeros((len(estimates), 0))
     if (planes := inputs.planes) is not None:
         updates = ShadowClients(view, _SHADOWS).updates(mixture)
         replay = replay_planes(view.setup, mixture, np.vstack([updates, estimates]))
