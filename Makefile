@@ -8,7 +8,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto proto/fedveil_proto/fedveil
 .PHONY: run test test-releases lint stubs
 
 run: $(VENV)/.installed
-	$(BIN)/fedveil run demo
+	$(BIN)/fedveil run cnn
 
 # The tests start many interpreters, each of which would compile the source anew if bytecode is not cached.
 test: $(VENV)/.installed-dev

@@ -21,6 +21,7 @@ from fedveil_server.checkpoint import Checkpoint, commit, restore
 from fedveil_server.cohort import OpenableCohort, RoundContext
 from fedveil_server.coordinator.sampling import ClientSampler
 from fedveil_server.coordinator.service import Coordinator
+from fedveil_server.guards.bounds import ImpossibleResult
 from fedveil_server.progress import logging_progress
 from fedveil_server.records import Record
 from fedveil_server.rules import Rule
@@ -203,7 +204,10 @@ class Server:
         cohort.charge_to(self.meter)
         # Before anything is opened, so that nothing that can lose the round comes after.
         if self.record_planes and not self.rule.uses_planes:
-            cohort.behaviour()
+            try:
+                cohort.behaviour()
+            except ImpossibleResult as error:
+                record["warnings"].append(f"the planes were not recorded, as {error}")
         outcome = aggregate_cohort(self.rule, cohort, self.sampler.quorum)
         state.rule = self.rule.state
         records.note_outcome(record, cohort, outcome)

@@ -3,6 +3,7 @@
 import numpy as np
 
 import fedveil
+from fedveil_core.planes.readouts import Readout
 from fedveil_server.rules.shields import Shields
 
 
@@ -26,6 +27,21 @@ class WithPlanes(fedveil.Rule):
 
 class ForgotPlanes(WithPlanes):
     uses_planes = False
+
+
+class WithReadouts(fedveil.Rule):
+    """Three sketches, with offsets: one that dwarfs its gradient, and one that has no gradient at all."""
+
+    uses_planes = True
+
+    def decide(self, cohort):
+        weights = np.random.default_rng(0).normal(size=cohort.context.outputs.logits.shape)
+        offsets = np.ones(len(weights))
+        seen = cohort.behaviour([Readout("predictor", size * weights, offsets) for size in (1, 1e-7, 0)])
+        scores = {
+            f"{kind} {at}": getattr(seen, kind)[:, at] for kind in ("sums", "squares") for at in range(3)
+        }
+        return fedveil.Decision(1 / (1 + seen.error_points.sum(axis=1)), scores=scores)
 
 
 class MyShields(Shields):

@@ -10,6 +10,10 @@ _KINDS = {
     "admission": ("an update's squared norm and random projections", "a verdict and the norm"),
     "plane-rows": ("a model's outputs on each validation row", "its plane points and the rule's sums"),
     "plane-sums": ("a few sums over the validation rows", "a model's plane points and the rule's sums"),
+    "plane-products": (
+        "an update's inner products with a few gradients, but no gradient",
+        "a model's plane points and the rule's sums, to first order",
+    ),
     "plane-distances": ("distances between clients' counterfactuals", "the same distances"),
     "inner-products": ("an update's inner products with the rule's vectors", "the same products"),
     "distances": ("distances between updates", "the same distances"),
@@ -51,12 +55,7 @@ def _parties(run: Run) -> list[list[str]]:
     keyholder = ["Of each update: its norm and random projections.", "Blinded aggregates."]
     if any(each.start.error_point for each in run.rounds):
         server.append("A few plane numbers for each model.")
-        keyholder.append(
-            "A few sums over the validation rows for each model."
-            if run.needs.disclosure == "sums" and not any(each.kind == "plane-rows" for each in run.releases)
-            else "The validation labels, each model's outputs on each validation row, and from its "
-            "counterfactuals the rows' approximate positions in two dimensions."
-        )
+        keyholder.append(_planes_at_keyholder(run))
     if any(each.counterfactual_distances for each in run.rounds):
         server.append("Distances between clients' counterfactuals.")
     # Without the disclosure log, which a deployed key holder keeps to itself, nothing may be ruled out.
@@ -71,6 +70,17 @@ def _parties(run: Run) -> list[list[str]]:
     if maybe or "statistic" in kinds:
         keyholder.append(f"Each coordinate's values, shuffled and up to a secret affine map{maybe}.")
     return [clients, ["Server", " ".join(server)], ["Key\N{NO-BREAK SPACE}holder", " ".join(keyholder)]]
+
+
+def _planes_at_keyholder(run: Run) -> str:
+    if run.needs.first_order:
+        return "Each update's inner products with a few vectors that it does not see."
+    if run.needs.disclosure == "sums" and not any(each.kind == "plane-rows" for each in run.releases):
+        return "A few sums over the validation rows for each model."
+    return (
+        "The validation labels, each model's outputs on each validation row, and from its counterfactuals "
+        "the rows' approximate positions in two dimensions."
+    )
 
 
 def _log_totals(releases: list[Release]) -> Table:

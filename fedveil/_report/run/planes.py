@@ -60,14 +60,22 @@ def _explanation(run: Run, planes: int, matrices: int) -> Iterator[Text]:
         why = "Rules other than Shields record them only with planes.record = true."
         yield Text(f"This run recorded no planes. {why}", "aside")
         return
+    how = "is approximated to first order" if run.needs.first_order else "runs"
     yield Text(
-        "Every client's model runs on the server's validation rows, and becomes one point on each plane. "
+        f"Every client's model {how} on the server's validation rows, and becomes one point on each plane. "
         "Lines lead through the earlier rounds. A hollow marker had no weight in this round, and the "
         "star is the global model that the round started from."
     )
     if planes == 1:
         yield Text("The model has no generator, so there is no counterfactual plane.", "aside")
-    if run.needs.disclosure == "sums":
+    if run.needs.first_order:
+        yield Text(
+            "No client's model was run: its outputs were extrapolated from the global model's gradients. "
+            "The longer an update, the further its points may lie from the true ones. There is no distance "
+            "matrix.",
+            "aside",
+        )
+    elif run.needs.disclosure == "sums":
         estimated = "the clients' error points are an estimate from mean margins"
         yield Text(f'With planes.disclosure = "sums", {estimated}. There is no distance matrix.', "aside")
     if matrices < (logged := sum(each.counterfactual_distances is not None for each in run.rounds)):

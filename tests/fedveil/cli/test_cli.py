@@ -65,6 +65,16 @@ def test_the_demo_runs_encrypted_over_grpc_and_matches_its_twin_in_one_process(t
     assert max(np.abs(ours[name] - theirs[name]).max() for name in theirs) < 1e-3
 
 
+def test_the_cnn_sidelines_the_attacker_and_its_report_calls_the_planes_an_approximation(tmp_path):
+    shorter = {"rounds": 7, "evaluation": {"baselines": False, "local_accuracy": False, "every": 3}}
+    result = fedveil.run("cnn", out=tmp_path, overrides=QUICK | shorter)
+    assert result.summary["test_accuracy"] > 0.9 and result.summary["attacker_last_weight"] < 0.03
+    records = read_records(tmp_path / "rounds.jsonl")
+    assert [each["round"] for each in records if each["test_accuracy"] is not None] == [3, 6, 7]
+    assert {"error_point", "counterfactual_point"} <= records[-1]["clients"]["client-1"].keys()
+    assert "approximated to first order" in (tmp_path / "report.html").read_text()
+
+
 def test_the_demo_sidelines_the_attacker(tmp_path):
     summaries = [
         fedveil.run("demo", out=tmp_path / str(seed), overrides={**QUICK, "seed": seed}).summary
@@ -88,7 +98,13 @@ def test_the_demo_sidelines_the_attacker(tmp_path):
         ),
         (["--set", "aggregation.rule=bulyan", "--set", "participation=0.5"], "gives 4 a round"),
         (["--set", "aggregation.rule=krum"], "encryption.min_cohort = 1"),
-        (["--set", "model.name=mlp"], 'Use model.name = "quadratic"'),
+        (
+            ["--set", "model.name=mlp", "--set", "planes.evaluation=exact"],
+            'Use planes.evaluation = "first-order"',
+        ),
+        (["cnn", "--set", "planes.disclosure=rows"], 'Use planes.disclosure = "sums"'),
+        (["--set", "model.name=mlp", "--set", "aggregation.rule=fbs-paper"], 'Use aggregation.rule = "fbs"'),
+        (["--set", "model.name=relu-cnn"], "needs images"),
         (["--set", "attack.kind=alie"], 'transport = "inprocess"'),
         (["--set", "aggregation.rule=fbs-paper", "--set", "planes.disclosure=sums"], '"rows"'),
         (["--set", "aggregation.rule=nowhere:Rule"], "cannot import nowhere"),

@@ -9,10 +9,10 @@ import pytest
 
 import fedveil
 from fedveil._deploy.kit import using_kit
-from fedveil._run.needs import NEEDS
+from fedveil._run.needs import NEEDS, stored_needs
 from fedveil_core.config import build_config
 from fedveil_core.config.schema import RULES
-from fedveil_crypto.ckks.parameters import ONE_PRODUCT, ROWS, SUMS, plan_keys
+from fedveil_crypto.ckks.parameters import ONE_PRODUCT, ROWS, SUMS, KeyPlan, plan_keys
 from fedveil_server.rules import needs_of
 from support.harness import SMALL, Trial
 from support.parties import edit_config, make_kits
@@ -50,6 +50,29 @@ def test_built_in_rules_need_what_the_first_release_allowed_them(need):
 def test_a_users_rule_gets_the_cheapest_keys_that_serve_it(settings, parameters):
     config = build_config(settings)
     assert plan_keys(needs_of(config), config.model).parameters == parameters
+
+
+@pytest.mark.parametrize(
+    ("settings", "first_order", "galois_keys"),
+    [
+        ({}, False, 14),
+        ({"model.name": "mlp"}, True, 5),
+        ({"model.name": "mlp", "encryption.scheme": "none"}, False, 1),
+        ({"planes.evaluation": "first-order"}, True, 5),
+        ({"planes.evaluation": "first-order", "aggregation.rule": "median"}, True, 1),
+        (rule("WithPlanes") | {"model.name": "mlp"}, True, 5),
+    ],
+)
+def test_planes_are_exact_wherever_the_first_release_could_make_them(settings, first_order, galois_keys):
+    config = build_config(settings)
+    plan = plan_keys(needs := needs_of(config), config.model)
+    assert needs.first_order == first_order
+    assert len(plan.parameters.galois_elements(plan.rotations)) == galois_keys
+
+
+def test_a_released_kit_of_another_model_gets_no_planes_and_no_new_keys(tmp_path):
+    config = build_config(rule("Undeclared"), {"model.name": "mlp"})
+    assert plan_keys(stored_needs(tmp_path, config), config.model) == KeyPlan(ONE_PRODUCT)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("Undeclared", "distances"), ("Projecting", "inner-products")])

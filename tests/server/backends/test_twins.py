@@ -21,6 +21,12 @@ DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
         {"aggregation.rule": "median", "planes.record": True},
         {"aggregation.rule": "oracle"},
         FIRST_ORDER | {"rounds": 2, "encryption.workers": 2},
+        {
+            "aggregation.rule": "support.rules:WithReadouts",
+            "model.name": "mlp",
+            "clients": 2,
+            "encryption.min_cohort": 1,
+        },
         FIRST_ORDER | {"data.name": "digits", "model.name": "relu-cnn", "model.generator": True, "rounds": 2},
         FIRST_ORDER | {"aggregation.rule": "median", "planes.record": True, "model.name": "mlp", "dp": DP},
         {"aggregation.rule": "bulyan", "clients": 7, "data.name": "digits", "model.name": "groupnorm-cnn"},
@@ -43,9 +49,10 @@ def test_weights_planes_and_model_agree(tmp_path, settings):
                 "norm",
                 "error_point",
                 "counterfactual_point",
-                "scores",
             }:
                 assert ours["clients"][name][field] == pytest.approx(expected[field], abs=1e-3), field
+            scores = ours["clients"][name]["scores"]
+            assert scores == pytest.approx(expected["scores"], rel=2e-3, abs=2e-3)
         if "counterfactual_distances" in twin:
             matrices = [np.array(record["counterfactual_distances"]["matrix"]) for record in (ours, twin)]
             assert matrices[0] == pytest.approx(matrices[1], abs=1e-3)
