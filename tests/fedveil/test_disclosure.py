@@ -23,6 +23,7 @@ SECURITY = (ROOT / "docs/security/what-each-party-learns.md").read_text()
 RUNS = {
     "rows": {"aggregation.rule": "fbs", "planes.disclosure": "rows", "clients": 3},
     "sums": {"aggregation.rule": "fbs", "planes.disclosure": "sums", "clients": 3},
+    "first-order": {"aggregation.rule": "fbs", "planes.evaluation": "first-order", "clients": 3},
     "products": {"aggregation.rule": "support.rules:Projecting", "clients": 3},
     "bulyan": {"aggregation.rule": "bulyan", "clients": 7, "model.hidden": 64},
 }
@@ -54,6 +55,7 @@ def documented_disclosures():
     [
         ("rows", {"admission", "plane-rows", "plane-distances", "aggregate"}),
         ("sums", {"admission", "plane-sums", "aggregate"}),
+        ("first-order", {"admission", "plane-products", "aggregate"}),
         ("products", {"admission", "inner-products", "aggregate"}),
         ("bulyan", {"admission", "distances", "statistic"}),
     ],
@@ -72,6 +74,8 @@ def test_the_disclosure_log_is_what_the_security_page_says(tmp_path, run, kinds)
         "p": 3,
         "V": len(trial.scenario.validation),
         "k": len(sums[0].block_totals),
+        "q": len(sums[0].block_totals) - 1,
+        "a": 0,
     }
     symbols |= {"S": layout.chunks * layout.per_chunk, "m": trial.config.clients - 2}
     assert symbols["k"] <= int(re.search(r"k ≤ (\d+)", SECURITY)[1])
@@ -119,6 +123,22 @@ def test_under_sums_the_key_holder_gets_no_label_no_row_and_at_most_32_numbers_a
             < sum(entry["numbers"]["keyholder"] for entry in trial.disclosures if entry["client"] == name)
             <= 32
         )
+
+
+def test_the_key_holder_sees_a_sketch_only_through_a_fresh_rotation(tmp_path):
+    def seen(trial, recorder):
+        request = next(
+            pb.Products.FromString(each[2]) for each in recorder.messages if each[1] == "ReadFirstOrder"
+        )
+        decryptor = shared_decryptor(trial.federation.key_plan)
+        return np.split(decryptor.decrypt_shortened(*request.ciphertexts, request.count), [-8])
+
+    sums, sketch = seen(*trial_of("first-order", tmp_path))
+    del _trials["first-order"]
+    same_sums, turned = seen(*trial_of("first-order", tmp_path))
+    assert same_sums == pytest.approx(sums, abs=1e-6)
+    assert np.linalg.norm(turned) == pytest.approx(np.linalg.norm(sketch), abs=1e-6)
+    assert np.linalg.norm(turned - sketch) > 0.05 * np.linalg.norm(sketch)
 
 
 @pytest.mark.parametrize("run", RUNS)

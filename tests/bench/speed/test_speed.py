@@ -2,7 +2,15 @@ import numpy as np
 import pytest
 
 from fedveil._run.runner import experiment
-from fedveil_bench.speed import cost_model, encrypted_aggregation, encrypted_eval, run_benchmark, scale
+from fedveil_bench.speed import (
+    cost_model,
+    encrypted_aggregation,
+    encrypted_eval,
+    large_model,
+    overhead,
+    run_benchmark,
+    scale,
+)
 from fedveil_bench.speed.measuring import checked_error
 from fedveil_core.errors import FedveilError, InputError
 from support.harness import shared_decryptor
@@ -84,3 +92,20 @@ def test_the_cost_model_recovers_known_unit_costs():
     assert costs["distances"] == pytest.approx({"load": 3, "product": 0.5, "pair": 9})
     large = cost_model.Round("bulyan", 1000, 10**7)
     assert cost_model.predict(large, costs) == pytest.approx(sum(seconds(large).values()))
+
+
+def test_the_overhead_is_that_of_checked_rounds_beside_the_first_releases_three_probes(shared_keys):
+    small = {"clients": 2, "rounds": 1, "encryption.min_cohort": 1, "model": {"name": "mlp", "hidden": 120}}
+    result = overhead.against_encrypted_average(experiment, turns=1, **small)
+    ours, theirs, average = (result[side] for side in ("fbs", "first_release_fedavg", "fedavg"))
+    assert result["fbs_over_first_release_fedavg"] == ours["seconds"] / theirs["seconds"]
+    assert ours["error"] < 1e-2 and "planes" in ours["phase_seconds"].keys() - theirs["phase_seconds"].keys()
+    # A probe takes a quarter of a megabyte.
+    assert average["megabytes"] - theirs["megabytes"] == pytest.approx(2 * 0.25, abs=0.03)
+
+
+def test_the_large_model_benchmark_checks_its_round_against_the_twin(shared_keys):
+    small = {"clients": 3, "transport": "inprocess", "encryption.workers": 0, "model.name": "relu-cnn"}
+    result = large_model.measure(experiment, **small)
+    assert result["parameters"] == 24_170 and result["step_norm"] > 0.01
+    assert max(result["error"].values()) < 1e-2

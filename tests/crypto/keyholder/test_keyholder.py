@@ -11,6 +11,7 @@ from fedveil_core.storage.files import read_records
 from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import plan_keys
+from fedveil_crypto.ckks.shortened import Shortened
 from fedveil_crypto.keyholder.assembly import build_keyholder
 from fedveil_crypto.keyholder.disclosure_log import VALUE_GRID
 from fedveil_crypto.keyholder.policy import ATTEMPTS_PER_ROUND
@@ -24,6 +25,8 @@ from fedveil_server.rules import needs_of
 from support.harness import SMALL, probes_of, shared_ckks, shared_decryptor
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
+
+FIRST_ORDER = {"aggregation.rule": "fbs", "planes.evaluation": "first-order"}
 
 
 class Caller:
@@ -44,7 +47,7 @@ class Caller:
 
     def begin(self, number, **fields):
         request = pb.Beginning(
-            protocol=PROTOCOL, round=number, chunks=1, parameters=self.plan.describe(), **fields
+            protocol=PROTOCOL, round=number, chunks=1, parameters=self.plan.describe_keys(), **fields
         )
         self.epoch = self.link.call("BeginRound", request, pb.Epoch).epoch
 
@@ -203,6 +206,29 @@ def test_nothing_is_opened_for_too_few_admitted_clients(method):
         caller.numbers(method, pb.Blinded, ciphertexts=[caller.masked])
 
 
+def test_of_a_sketch_the_server_gets_the_norm_alone_and_only_once(tmp_path):
+    caller = Caller(tmp_path / "log", **FIRST_ORDER)
+    zero = Shortened.of(caller.ckks, caller.ckks.encrypt(0.0, 2), 9)
+    request = {
+        "client": "client-1",
+        "ciphertexts": [bytes(zero.plus(np.array([7.0, 3, 0, 0, 0, 0, 0, 0, -4])))],
+        "count": 9,
+    }
+    assert caller.numbers("ReadFirstOrder", pb.Products, **request, sketches=1) == pytest.approx(
+        [7, 5], abs=2e-5
+    )
+    assert read_records(tmp_path / "log")[-1]["numbers"] == {"keyholder": 9, "server": 2}
+    for method, changes, complaint in [
+        ("ReadFirstOrder", {}, "quota for planes"),
+        ("ReadFirstOrder", {"client": "client-3"}, "not admitted"),
+        ("ReadFirstOrder", {"client": "client-2", "sketches": 2}, "more sketches than sums"),
+        ("ReadFirstOrder", {"client": "client-2", "count": 28}, "quota for plane-sums"),
+        ("ReadProducts", {}, "does not use inner products"),
+    ]:
+        with pytest.raises(Refused, match=complaint):
+            caller.numbers(method, pb.Products, **(request | changes))
+
+
 def test_a_client_that_failed_gets_no_second_verdict_and_no_norm_is_released():
     caller = Caller()
     assert caller.admit("client-3", [0.0, 0.0]) == pb.Verdict(failed="knowledge")
@@ -215,12 +241,14 @@ def test_a_client_that_failed_gets_no_second_verdict_and_no_norm_is_released():
     [
         {"aggregation.rule": "support.rules:Undeclared"},
         {"aggregation.rule": "fbs", "planes.disclosure": "rows"},
+        FIRST_ORDER,
     ],
 )
 def test_any_request_gets_an_answer_or_a_clean_refusal(keys):
     caller = Caller(**keys)
     keyholder, admitted = caller.keyholder, {"client-1", "client-2"}
-    content = st.sampled_from([b"", b"junk", caller.masked, caller.probes.square, bytes(16)])
+    shortened = [byte * 8 * (8192 + 1) for byte in (b"\0", b"\1", b"\xff")]
+    content = st.sampled_from([b"", b"junk", caller.masked, caller.probes.square, bytes(16), *shortened])
     values = {
         FieldDescriptor.TYPE_BYTES: content,
         FieldDescriptor.TYPE_STRING: st.sampled_from(["", "client-1", "client-3", "median"]),

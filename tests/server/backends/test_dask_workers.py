@@ -21,12 +21,27 @@ SETTINGS = {
 }
 
 
+@pytest.mark.parametrize(
+    "planes",
+    [
+        {},
+        {
+            "planes.disclosure": "sums",
+            "model.name": "mlp",
+            "model.hidden": 4000,
+            "planes.evaluation": "first-order",
+        },
+    ],
+    ids=["exact", "first-order in spans"],
+)
 def test_an_encrypted_round_on_dask_workers_matches_its_plaintext_twin(
-    tmp_path, shared_keys, cluster_process
+    tmp_path, shared_keys, cluster_process, planes, monkeypatch
 ):
+    monkeypatch.setattr("fedveil_server.backends.ckks.backend._PROBED_CHUNKS", 2)
+    monkeypatch.setattr("fedveil_server.backends.ckks.products._ENCODED_CHUNKS", 22)
     remote = {"encryption.scheduler": cluster_process.address, "encryption.workers": 2}
-    encrypted = Trial(tmp_path, {**SETTINGS, **remote}).run()
-    plain = Trial(tmp_path, {**SETTINGS, "encryption.scheme": "none"}).run()
+    encrypted = Trial(tmp_path, SETTINGS | planes | remote).run()
+    plain = Trial(tmp_path, SETTINGS | planes | {"encryption.scheme": "none"}).run()
     assert np.abs(encrypted.model - plain.model).max() < 1e-4
     assert encrypted.records[0]["kept"] is None
     assert encrypted.records[0]["peak_memory"]["workers"] > 0
