@@ -131,7 +131,8 @@ def test_the_key_holder_sees_a_sketch_only_through_a_fresh_rotation(tmp_path):
             pb.Products.FromString(each[2]) for each in recorder.messages if each[1] == "ReadFirstOrder"
         )
         decryptor = shared_decryptor(trial.federation.key_plan)
-        return np.split(decryptor.decrypt_shortened(*request.ciphertexts, request.count), [-8])
+        numbers = [decryptor.decrypt_shortened(each, len(each) // 8 - 8192) for each in request.ciphertexts]
+        return np.split(np.concatenate(numbers), [-8 * request.sketches])
 
     sums, sketch = seen(*trial_of("first-order", tmp_path))
     del _trials["first-order"]

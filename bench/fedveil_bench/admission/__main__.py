@@ -14,7 +14,7 @@ from fedveil_bench.admission.soundness import ACCURACY, AdmissionTrials
 from fedveil_core.storage.files import append_record, read_records, require_format
 
 FORMAT = 1
-_LAYOUT_BY_SEED = ("flat", "paired", "flat", "paired", "packed")
+_LAYOUT_BY_SEED = ("flat", "paired", "flat", "long", "packed")
 
 app = typer.Typer(add_completion=False)
 

@@ -21,7 +21,8 @@ DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
         {"aggregation.rule": "median", "planes.record": True},
         {"aggregation.rule": "oracle"},
         FIRST_ORDER | {"rounds": 2, "encryption.workers": 2},
-        {
+        FIRST_ORDER
+        | {
             "aggregation.rule": "support.rules:WithReadouts",
             "model.name": "mlp",
             "clients": 2,
