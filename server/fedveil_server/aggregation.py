@@ -8,7 +8,7 @@ import numpy as np
 from fedveil_core.arrays import Floats
 from fedveil_core.errors import FedveilError
 from fedveil_core.statistics import Statistic
-from fedveil_server.cohort import OpenableCohort
+from fedveil_server.cohort import Diverged, OpenableCohort
 from fedveil_server.guards.bounds import ImpossibleResult, check_aggregate, statistic_bound, sum_bound
 from fedveil_server.guards.min_cohort import effective_size, levelled, reaches, shrink_factors
 from fedveil_server.rules import Decision, Rule
@@ -51,6 +51,8 @@ def aggregate_cohort(rule: Rule, cohort: OpenableCohort, quorum: int = 1) -> Out
             f"{name} needs {rule.min_clients} updates and had fewer, so {fallback} stood in for it"
         )
         return replace(_carry_out(rule, decision, cohort), fallback=fallback)
+    except Diverged as error:
+        return _kept(undecided, f"{error}; start a new run with a lower training.learning_rate")
     except ImpossibleResult as error:
         return _kept(undecided, f"{error}; an upload was forged, or a worker or the key holder is faulty")
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.config.needs import MOST_INNER_PRODUCTS, Needs
+from fedveil_core.config.needs import MOST_INNER_PRODUCTS, MOST_PLANE_SUMS, Needs
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
 from fedveil_core.planes.first_order import LinearForms
@@ -27,6 +27,10 @@ SAMPLE_CAP = 4
 """No client counts for more than this many times the median sample count, which nobody can verify."""
 _NEGLIGIBLE = 0.1
 """Times the median norm."""
+
+
+class Diverged(FedveilError):
+    """The global model overflows, so no client's model can be compared with it."""
 
 
 @dataclass(frozen=True)
@@ -194,6 +198,8 @@ class Cohort(ABC):
         if self.observed is not None:
             raise FedveilError("a rule may call cohort.behaviour() only once a round.")
         with self._meter.phase("planes"):
+            if not self.context.outputs.are_finite():
+                raise Diverged("the global model's outputs on the validation rows are NaN or infinite")
             if self.context.first_order:
                 self.observed = self._first_order_behaviour(readouts, squared, along)
             else:
@@ -206,6 +212,11 @@ class Cohort(ABC):
         context = self.context
         axes, random = context.validation.axes, np.random.default_rng(context.sketch_seed)
         coordinates = axes.sum_readouts(context.outputs)
+        if len(coordinates) + len(readouts) + squared + (along is not None) > MOST_PLANE_SUMS:
+            raise FedveilError(
+                f"the rule gives cohort.behaviour() {len(readouts)} readouts, and first-order evaluation "
+                f"takes at most {(MOST_PLANE_SUMS - len(coordinates)) // 2} for this model."
+            )
         # Rows of weights no longer than 1 keep the backward passes, which are in float32, in range.
         gains, scaled = _normalised([*coordinates, *readouts])
         sketched = range(len(coordinates), len(coordinates) + squared)

@@ -18,7 +18,7 @@ from fedveil_server.aggregation import aggregate_cohort
 from fedveil_server.backends.base import Backend
 from fedveil_server.backends.ckks.keyholder_client import RoundLost
 from fedveil_server.checkpoint import Checkpoint, commit, restore
-from fedveil_server.cohort import OpenableCohort, RoundContext
+from fedveil_server.cohort import Diverged, OpenableCohort, RoundContext
 from fedveil_server.coordinator.sampling import ClientSampler
 from fedveil_server.coordinator.service import Coordinator
 from fedveil_server.guards.bounds import ImpossibleResult
@@ -206,7 +206,7 @@ class Server:
         if self.record_planes and not self.rule.uses_planes:
             try:
                 cohort.behaviour()
-            except ImpossibleResult as error:
+            except (Diverged, ImpossibleResult) as error:
                 record["warnings"].append(f"the planes were not recorded, as {error}")
         outcome = aggregate_cohort(self.rule, cohort, self.sampler.quorum)
         state.rule = self.rule.state

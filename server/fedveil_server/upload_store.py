@@ -17,6 +17,11 @@ from fedveil_core.errors import FedveilError
 _DESCRIPTORS = "/proc/self/fd"
 
 
+def can_share_files() -> bool:
+    """Whether another process on this machine can open a file of this one that has no name."""
+    return os.path.isdir(_DESCRIPTORS)
+
+
 class Cleared(Exception):
     """The store was emptied while this upload was on its way."""
 
@@ -62,7 +67,7 @@ class UploadStore:
 
     def __init__(self, folder: Path, limit: int, chunks: int, *, local_workers: bool) -> None:
         self._folder, self.limit, self.chunks = folder, limit, chunks
-        self._shared = local_workers and os.path.isdir(_DESCRIPTORS)
+        self._shared = local_workers and can_share_files()
         self._descriptors = os.path.realpath(_DESCRIPTORS) if self._shared else "/dev/fd"
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -150,3 +152,26 @@ def test_under_dp_an_upload_holds_the_noised_update_a_row_count_and_epsilon_alon
     upload = pb.Upload.FromString(sent["Submit"])
     assert {field.name for field, _ in upload.ListFields()} == {"ticket", "samples", "plaintext", "epsilon"}
     assert 0 < upload.epsilon == trial.records[0]["clients"]["client-1"]["epsilon"] <= 3
+
+
+def test_an_encrypted_round_in_which_everyone_declines_keeps_the_model(tmp_path):
+    trial = Trial(tmp_path, {})
+    for client in trial.clients.values():
+        client.trainer = SimpleNamespace(update=lambda model, _: model * np.nan)
+    assert trial.run().records[0]["kept"].startswith("no update was admitted")
+
+
+@pytest.mark.parametrize("evaluation", ["exact", "first-order"])
+@pytest.mark.parametrize("rule", ["fedavg", "fbs"])
+def test_a_global_model_that_overflows_is_named_and_has_no_planes(tmp_path, rule, evaluation):
+    planes = {"record": True, "evaluation": evaluation}
+    trial = Trial(tmp_path, {"encryption.scheme": "none", "aggregation.rule": rule, "planes": planes})
+    trial.parties.server.initial_model *= 1e20
+    for client in trial.clients.values():
+        client.trainer = SimpleNamespace(update=lambda model, _: np.ones_like(model))
+    with np.errstate(all="ignore"):
+        (record,) = trial.run().records
+    assert "validation rows are NaN or infinite" in (
+        record["kept"] if rule == "fbs" else record["warnings"][0]
+    )
+    assert "global" not in record

@@ -7,6 +7,8 @@ from pydantic import Field
 from fedveil_core.config.section import Section
 
 MOST_INNER_PRODUCTS = 256
+MOST_PLANE_SUMS = 27
+"""For one client in a round: its plane coordinates, and the sums and sums of squares of a rule's readouts."""
 
 
 class Needs(Section):

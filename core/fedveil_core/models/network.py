@@ -79,10 +79,14 @@ class Network(nn.Module):
             The position of w, the part of the model's vector that the term is for, and the term.
         """
         self.eval()
+        if len(x) == 1:
+            # Many models squeeze away a batch axis of length 1, so the row gets a copy that has no weight.
+            x, targets = x.repeat(2, axis=0), None if targets is None else targets.repeat(2)
+            weights = [np.concatenate([each, np.zeros_like(each)]) for each in weights]
         parameters = self.predictor_parameters if targets is None else self.generator_parameters
         first = 0 if targets is None else self.predictor_size
         ends = list(itertools.accumulate((each.numel() for each in parameters), initial=first))
-        for batch in _batches(x):
+        for batch in _batches(x) if len(x) else ():
             rows = self.tensor(x[batch])
             with torch.enable_grad(), _backward_in_eval_mode(self):
                 outputs = (
@@ -112,7 +116,8 @@ class Network(nn.Module):
 
 def _batches(x: Floats) -> Iterator[slice]:
     size = _BATCH if math.prod(x.shape[1:]) <= _WIDE_ROW else _WIDE_BATCH
-    return (slice(start, start + size) for start in range(0, len(x), size))
+    # A last row alone joins the batch before it.
+    return itertools.starmap(slice, itertools.pairwise([0, *range(size, len(x) - 1, size), len(x)]))
 
 
 def _backward_in_eval_mode(network: Network) -> AbstractContextManager[object]:

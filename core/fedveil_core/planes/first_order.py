@@ -82,7 +82,7 @@ def linearise(
                 vectors[own[place], where] += term
                 vectors[buckets[own[place]], where] += sign * term
 
-    # A global model that has diverged gives no direction to judge an update by.
+    # A gradient that overflows gives no direction to judge an update by.
     for values in (*vectors, offsets):
         np.nan_to_num(values, copy=False, posinf=0, neginf=0)
     return LinearForms(vectors, offsets, sums)

@@ -20,6 +20,9 @@ class Outputs:
     logits: Floats
     shifts: Floats | None
 
+    def are_finite(self) -> bool:
+        return all(np.isfinite(each).all() for each in (self.logits, self.shifts) if each is not None)
+
 
 @dataclass(frozen=True)
 class Readout:

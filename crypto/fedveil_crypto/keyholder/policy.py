@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedveil_core.config import Needs
+from fedveil_core.config.needs import MOST_PLANE_SUMS
 from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_proto.transport.errors import Code, Refused
 
 ATTEMPTS_PER_ROUND = 5
-NUMBERS_PER_CLIENT = 32
-"""Under `sums`, the most that admission and the planes give the server about one client in a round."""
 ADMISSION_NUMBERS = 5
+NUMBERS_PER_CLIENT = ADMISSION_NUMBERS + MOST_PLANE_SUMS
+"""Under `sums`, the most that admission and the planes give the server about one client in a round."""
 
 
 @dataclass
@@ -75,7 +76,7 @@ class Policy:
     def _allow_evaluation(self, client: str, numbers: int) -> None:
         require(client in self.admitted, "that client was not admitted in this round")
         self._spend("planes", 1, 1, client)
-        self._spend("plane-sums", numbers, NUMBERS_PER_CLIENT - ADMISSION_NUMBERS, client)
+        self._spend("plane-sums", numbers, MOST_PLANE_SUMS, client)
 
     def allow_plane_distances(self) -> None:
         self._spend("plane-distances", 1, 1)

@@ -11,7 +11,7 @@ from fedveil_core.config import build_config
 from fedveil_core.planes.reduction import squared_distances
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.keyholder.decryptor import Decryptor
-from fedveil_server.backends.ckks.batches import REMOTE_CIPHERTEXTS, client_groups
+from fedveil_server.backends.ckks.batches import SENT_CIPHERTEXTS, client_groups
 
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
@@ -30,10 +30,10 @@ def test_spans_cover_an_upload_in_order(size, most):
 
 def test_a_job_for_a_cluster_is_bounded_and_no_local_worker_is_idle():
     spans = Layout.flat(4096, 10**7).spans(64)
-    groups = client_groups(SimpleNamespace(is_remote=True, workers=8), 1000, spans, 64)
+    groups = client_groups(SimpleNamespace(sends_bytes=True, workers=8), 1000, spans, 64)
     assert [client for group in groups for client in group] == list(range(1000))
-    assert max(map(len, groups)) * spans[0].layout.chunks <= REMOTE_CIPHERTEXTS
-    local = SimpleNamespace(is_remote=False, workers=2)
+    assert max(map(len, groups)) * spans[0].layout.chunks <= SENT_CIPHERTEXTS
+    local = SimpleNamespace(sends_bytes=False, workers=2)
     assert [len(client_groups(local, 10, some, 64)) for some in (spans, spans[:1])] == [1, 2]
 
 

@@ -9,15 +9,15 @@ from fedveil_server.backends.ckks.pool import EvaluatorPool
 
 T = TypeVar("T")
 
-REMOTE_CIPHERTEXTS = 256
-"""The most in one job for a Dask worker, which is sent their bytes. A local worker reads them from disk."""
+SENT_CIPHERTEXTS = 256
+"""The most in one job for a worker that is sent their bytes, because it cannot read them from disk."""
 
 
 def client_groups(pool: EvaluatorPool, clients: int, spans: Sequence[Span], most: int) -> list[range]:
     """The clients of a group share what a job encodes, so groups are as large as leaves no worker idle."""
-    if pool.is_remote:
-        most = min(most, max(1, REMOTE_CIPHERTEXTS // spans[0].layout.chunks))
-    groups = max(math.ceil(clients / most), math.ceil(pool.workers / len(spans)))
+    if pool.sends_bytes:
+        most = min(most, max(1, SENT_CIPHERTEXTS // spans[0].layout.chunks))
+    groups = max(1, math.ceil(clients / most), math.ceil(pool.workers / len(spans)))
     size = max(1, math.ceil(clients / groups))
     return [range(clients)[start : start + size] for start in range(0, clients, size)]
 

@@ -18,7 +18,7 @@ from fedveil_crypto.protocol.admission import Ciphertexts
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
 from fedveil_server.backends.ckks import products
-from fedveil_server.backends.ckks.batches import REMOTE_CIPHERTEXTS, sum_over_spans
+from fedveil_server.backends.ckks.batches import SENT_CIPHERTEXTS, sum_over_spans
 from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient
 from fedveil_server.backends.ckks.pool import EvaluatorPool
 from fedveil_server.cohort import OpenableCohort, RoundContext
@@ -119,7 +119,7 @@ class EncryptedCohort(OpenableCohort):
             return pool.ckks.add_serialised(a, b, pool.ckks.opening_depth)
 
         pool, batches, loaded = self._pool, list(self._pair_batches()), min(len(self), 2 * DISTANCE_GROUP)
-        spans = self._layout.spans(REMOTE_CIPHERTEXTS // loaded if pool.is_remote else _DISTANCE_CHUNKS)
+        spans = self._layout.spans(SENT_CIPHERTEXTS // loaded if pool.sends_bytes else _DISTANCE_CHUNKS)
         masked = sum_over_spans(pool, "distances", Evaluator.distances, arguments, batches, spans, add)
         pairs, distances = list(itertools.chain(*batches)), np.zeros((len(self), len(self)))
         for start in range(0, len(pairs), len(self)):

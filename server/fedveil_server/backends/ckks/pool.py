@@ -14,6 +14,7 @@ from fedveil_core.costs import CostMeter, peak_memory
 from fedveil_core.parallel import open_executor
 from fedveil_crypto.circuits.evaluator import Evaluator, EvaluatorSetup
 from fedveil_crypto.ckks.scheme import Ckks, PublicKeys
+from fedveil_server.upload_store import can_share_files
 
 T = TypeVar("T")
 
@@ -37,7 +38,9 @@ class EvaluatorPool:
     ) -> None:
         self.setup, self._meter, self._ahead = setup, meter, 2 * workers
         self._peaks: dict[str, int] = {}
-        self.workers, self.is_remote = workers, scheduler is not None
+        self.workers = workers
+        self.sends_bytes = scheduler is not None or (workers > 0 and not can_share_files())
+        """Whether a job carries its ciphertexts, rather than their places in the upload store."""
         self._billed: dict[str, float] = {}
         self._executor: Executor | None = None
         if workers or scheduler is not None:
