@@ -154,7 +154,7 @@ def test_the_distance_between_the_very_same_ciphertexts_is_zero(paired):
     upload, other = ([wire.to_bytes(CKKS.encrypt(v + paired * 1j * v))] for v in (VALUES, VALUES + 0.5))
     masked = squared_distances(
         CKKS,
-        Layout.flat(CKKS.slots, CKKS.slots * (1 + paired)),
+        *Layout.flat(CKKS.slots, CKKS.slots * (1 + paired)).spans(1),
         {0: upload, 1: upload, 2: other},
         [(0, 1), (0, 2)],
         np.full(3, 100.0),
