@@ -13,6 +13,7 @@ import numpy as np
 
 from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks import wire
+from fedveil_crypto.ckks.parameters import ONE_PRODUCT
 from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, Context, Residues, Values
 from fedveil_crypto.randomness import SecureRandom
 
@@ -62,7 +63,12 @@ def add_mask(ckks: Ckks, ciphertext: Ciphertext, real: Floats, imaginary: Floats
     if imaginary is None:
         imaginary = random_mask(ckks.slots, max(MASK, float(np.abs(real).max())))
     mask = real.ravel() + 1j * imaginary.ravel()
-    return wire.to_bytes(_cover_low_bits(ckks, ckks.rerandomise(ciphertext, mask), mask))
+    # The quicker way's noise is then far below the error of decoding so wide a mask.
+    is_quick = ckks.parameters == ONE_PRODUCT and np.abs(real).max() >= MASK / 2
+    fresh = (ckks.encrypt_directly if is_quick else ckks.encrypt)(
+        mask, ckks.depth(ciphertext), ciphertext.scale
+    )
+    return wire.to_bytes(_cover_low_bits(ckks, ckks.add(ciphertext, fresh), mask))
 
 
 def mask_uniformly(ckks: Ckks, ciphertext: Ciphertext) -> tuple[bytes, UniformMask]:
