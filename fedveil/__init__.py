@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fedveil._aggregate import aggregate
     from fedveil._deploy.client import join
     from fedveil._run.runner import Result, resume, run
+    from fedveil._run.simulate import simulate
     from fedveil_client.attacks.context import AttackContext
     from fedveil_core.errors import FedveilError, InputError
     from fedveil_server.cohort import Cohort
@@ -28,6 +29,7 @@ __all__ = [
     "join",
     "resume",
     "run",
+    "simulate",
 ]
 
 _HOMES = {
@@ -42,6 +44,7 @@ _HOMES = {
     "join": "fedveil._deploy.client",
     "resume": "fedveil._run.runner",
     "run": "fedveil._run.runner",
+    "simulate": "fedveil._run.simulate",
 }
 
 

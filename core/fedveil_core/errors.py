@@ -1,7 +1,12 @@
 """The errors that fedveil shows to a person, without a traceback."""
 
+import sysconfig
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_PACKAGES = {"fedveil", *(f"fedveil_{part}" for part in ("bench", "server", "client", "crypto", "core"))}
 
 
 class FedveilError(Exception):
@@ -19,6 +24,31 @@ def as_input_error(problem: str, kind: type[Exception] = Exception, *, ending: s
         yield
     except kind as error:
         raise InputError(f"{problem}: {error}{ending}") from error
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """Report an exception in a user's own code as an `InputError`, with the cause and the user's own line.
+
+    Args:
+        what: The subject of the sentence "... failed", such as "the train hook".
+    """
+    try:
+        yield
+    except (FedveilError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{what} failed: {type(error).__name__}: {error}{_users_line(error)}") from error
+
+
+def _users_line(error: BaseException) -> str:
+    """The innermost line of the traceback that is neither fedveil's nor an installed library's."""
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _PACKAGES and not code.co_filename.startswith((*_LIBRARIES, "<frozen")):
+            line = traceback.FrameSummary(code.co_filename, number, code.co_name).line
+            return f"\n  {code.co_filename}, line {number}, in {code.co_name}" + f"\n    {line}" * bool(line)
+    return ""
 
 
 @contextmanager

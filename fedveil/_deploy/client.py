@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedveil._deploy.kit import KEY_HISTORY, OWN_ROWS, Kit, using_kit
-from fedveil._deploy.own_loop import Loop, OwnLoopBuilder
 from fedveil._parties.assembly import ClientBuilder, Federation, threads_for
 from fedveil._parties.private_files import load_rows
 from fedveil._parties.serving import connect
 from fedveil._run.run_folder import stored_schema
 from fedveil_client.key_history import KeyHistory
+from fedveil_client.training.hook import Hook
 from fedveil_core.config import Config
 from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.rows import Rows
@@ -25,12 +25,13 @@ _log = logging.getLogger(__name__)
 
 
 def join(
-    kit: str | os.PathLike[str], *, data: str | os.PathLike[str] | None = None, train: Loop | None = None
+    kit: str | os.PathLike[str], *, data: str | os.PathLike[str] | None = None, train: Hook | None = None
 ) -> None:
     """Take part in a deployed federation as the client whose kit this is, and return when the run is over.
 
     `data` is this site's table. Each round, `train(model, x, y)` is called in place of the built-in training:
-    it gets the global model, the site's encoded rows and their class indices, and changes the model in place.
+    it gets the global model, the site's encoded rows and their class indices, and changes the model in place
+    or returns the trained state dict.
     """
     if train is not None and not callable(train):
         raise InputError("train must be a function that takes (model, x, y).")
@@ -38,14 +39,10 @@ def join(
         run_client(opened, train)
 
 
-def run_client(kit: Kit, loop: Loop | None = None) -> None:
+def run_client(kit: Kit, loop: Hook | None = None) -> None:
     config, name, encoder = kit.config, kit.peer.name, stored_schema(kit.folder)
-    federation = Federation(config, kit.needs, encoder.task, encoder.fingerprint)
-    builder = (
-        OwnLoopBuilder(federation, name, kit.folder, loop)
-        if loop
-        else ClientBuilder(federation, name, kit.folder)
-    )
+    federation = Federation(config, kit.needs, encoder.task, encoder.fingerprint, train=loop, simulated=False)
+    builder = ClientBuilder(federation, name, kit.folder)
     rows = _own_rows(kit, encoder)
     trainer = builder.trainer(rows)
     _log.info("%s has %s rows; %s", name, f"{len(rows):,}", _policy(config))

@@ -1,5 +1,6 @@
 """Writes a kit for each party, with only what that party may have."""
 
+import logging
 import secrets
 import shutil
 from dataclasses import replace
@@ -13,6 +14,7 @@ from fedveil._run.run_folder import store_schema
 from fedveil_core.config import Config, build_config
 from fedveil_core.config.data import DataConfig
 from fedveil_core.config.schema import host_and_port
+from fedveil_core.data.class_weights import with_class_weights
 from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.fitting import fit_table
 from fedveil_core.data.rows import Rows
@@ -42,6 +44,10 @@ def provision(config: Config, out: Path) -> None:
     # The device is the clients' to have, and not this machine's.
     check_config(config.model_copy(update={"device": "cpu"}))
     encoder, holdings = _share_data(config)
+    validation = holdings[SERVER.name][kit.VALIDATION]
+    config, warnings = with_class_weights(config, validation.y, encoder.task.classes)
+    for warning in warnings:
+        logging.getLogger("fedveil.data").warning("warning: %s", warning)
     check_model(Federation(config, needs, encoder.task))
     with claim_folder(out):
         if any(out.iterdir()):

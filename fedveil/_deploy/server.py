@@ -29,7 +29,7 @@ from fedveil_proto.transport.channels import GrpcLink
 from fedveil_proto.transport.errors import Refused, Unreachable, Untrusted
 from fedveil_proto.transport.retry import patiently
 from fedveil_proto.transport.service import KEYHOLDER
-from fedveil_server.checkpoint import ROUNDS, read_checkpoint, restore
+from fedveil_server.checkpoint import ROUNDS, add_missing_buffers, read_checkpoint, restore
 from fedveil_server.records import Record
 
 _MAY_CHANGE = ("network.", "encryption.workers", "encryption.scheduler", "device")
@@ -50,6 +50,7 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
         if summary is None:
             run_folder.store_schema(folder, encoder)
             initial = network.vector()
+            add_missing_buffers(folder, initial, network.buffer_place)
             _play_rounds(kit, federation, network, address, run_name)
             network.load_vector(restore(folder, initial).model)
             summary = _summarise(federation, read_records(folder / ROUNDS), network, initial)

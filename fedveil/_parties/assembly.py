@@ -7,18 +7,24 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
+from torch import nn
 
 from fedveil_client.dp.trainer import PrivateTrainer
 from fedveil_client.key_history import KeyHistory
 from fedveil_client.session import Client, Observe
+from fedveil_client.training.hook import Hook, HookTrainer
 from fedveil_client.training.local import LocalTrainer, Trainer
 from fedveil_core.config import Config, Needs
 from fedveil_core.costs import CostMeter
+from fedveil_core.data.lazy import LazyInputs
 from fedveil_core.data.rows import Rows, Task
+from fedveil_core.errors import InputError
 from fedveil_core.models import Network, build_network
-from fedveil_core.models.devices import training_device
+from fedveil_core.models.building import refuse_batch_statistics
+from fedveil_core.models.devices import CPU, seeded_torch, training_device
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import writing
 from fedveil_crypto.ckks.packing import Layout, plan_layout
@@ -40,16 +46,27 @@ from fedveil_server.upload_store import UploadStore
 from fedveil_server.validation import Validation
 
 LEDGER = "privacy.json"
+_VALIDATION_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class Federation:
-    """What the server and every client must agree on. `schema` is a digest of columns and scaling."""
+    """What the server and every client must agree on.
+
+    Attributes:
+        schema: A digest of columns and scaling.
+        model: The module that `simulate` was given, in place of one that the config names.
+        train: A user's training loop.
+        simulated: Whether that loop's random numbers follow from the seed.
+    """
 
     config: Config
     needs: Needs
     task: Task
     schema: str = ""
+    model: nn.Module | None = None
+    train: Hook | None = None
+    simulated: bool = True
 
     @property
     def key_plan(self) -> KeyPlan:
@@ -58,7 +75,18 @@ class Federation:
     def network(self) -> Network:
         """A new copy of the initial model."""
         config = self.config
-        return build_network(config.model, self.task, seed=config.seed, generator=self.needs.generator)
+        generator = self.needs.generator
+        return build_network(config.model, self.task, seed=config.seed, generator=generator, given=self.model)
+
+    def local_trainer(self, network: Network, rows: Rows, name: str) -> Trainer:
+        """A client's training, without differential privacy."""
+        config = self.config
+        trainer = LocalTrainer(
+            network, rows, config.training, seed=config.seed, name=name, rounds=config.rounds
+        )
+        if self.train is None:
+            return trainer
+        return HookTrainer(network, rows, self.train, trainer, name, config.seed if self.simulated else None)
 
     def layout(self, size: int) -> Layout:
         hidden = self.config.model.hidden
@@ -75,6 +103,19 @@ class Federation:
         )
 
 
+def check_private_training(federation: Federation, network: Network) -> None:
+    """Refuse, by name, what the accounting of DP-SGD does not cover."""
+    if federation.config.dp.mechanism != "dp-sgd":
+        return
+    if federation.train is not None:
+        raise InputError(
+            'dp.mechanism = "dp-sgd" clips the gradient of each row, which fedveil cannot do inside your '
+            "own training loop, the train hook.\n"
+            'Use dp.mechanism = "update", or leave the training to fedveil.'
+        )
+    refuse_batch_statistics(network)
+
+
 class ClientBuilder:
     """Builds one client and its trainers around one model. `state` is the folder for its privacy ledger."""
 
@@ -82,20 +123,21 @@ class ClientBuilder:
         self.federation, self.name, self.state = federation, name, state
         config = federation.config
         self.network = federation.network().to(training_device(config.device))
+        check_private_training(federation, self.network)
         self._private: list[PrivateTrainer] = []
 
     def trainer(self, rows: Rows) -> Trainer:
         """The honest trainer, with the config's differential privacy."""
         config = self.federation.config
-        plan = plan_privacy(config)
+        plan, local = plan_privacy(config), self.federation.local_trainer(self.network, rows, self.name)
         if plan is None:
-            return LocalTrainer(self.network, rows, config.training, seed=config.seed, name=self.name)
+            return local
         with writing(self.state):
             self.state.mkdir(parents=True, exist_ok=True)
         # Only a simulated attacker has a second trainer: one for its true rows and one for its poisoned ones.
         ledger = self.state / ("privacy-poisoned.jsonl" if self._private else LEDGER)
         private = partial(PrivateTrainer, plan=plan, seed=config.seed, name=self.name, ledger=ledger)
-        self._private.append(private(self.network, rows, config.training, config.dp))
+        self._private.append(private(self.network, rows, config.training, config.dp, local=local))
         return self._private[-1]
 
     def spent(self) -> float | None:
@@ -145,6 +187,10 @@ def build_server(
     if needs.planes and needs.first_order:
         # The backward passes are as heavy as a client's training.
         network.to(training_device(config.device))
+    if isinstance(rows.x, LazyInputs) and rows.x.nbytes <= _VALIDATION_BYTES:
+        # They are used many times in a round, and a Dataset that augments would give other rows each time.
+        with seeded_torch(CPU, config.seed):
+            rows = Rows(np.asarray(rows.x), rows.y)
     initial, validation, rule = network.vector(), Validation(network, rows), make_rule(config)
     max_norm, per_round = config.aggregation.max_norm, config.clients_per_round
     layout = federation.layout(network.size)

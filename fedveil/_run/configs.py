@@ -15,6 +15,10 @@ ConfigSource: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def resolve_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    return build_config(config_layer(source), with_absolute_paths(overrides or {}, Path()))
+
+
+def config_layer(source: ConfigSource) -> dict[str, Any]:
     """A relative path in a file is taken from that file's folder, and any other from the working folder."""
     base = Path()
     if isinstance(source, str | os.PathLike):
@@ -24,4 +28,4 @@ def resolve_config(source: ConfigSource, overrides: Mapping[str, Any] | None = N
         raise InputError(
             f"the config must be a dict, a path or a preset's name, not {type(source).__name__}."
         )
-    return build_config(with_absolute_paths(source or {}, base), with_absolute_paths(overrides or {}, Path()))
+    return with_absolute_paths(source or {}, base)

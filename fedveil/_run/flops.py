@@ -16,19 +16,19 @@ _ROWS = 2
 
 def count_flops(network: Network) -> dict[str, int]:
     """torch counts matrix products, convolutions and attention, at 2 for each multiply-add."""
-    x = torch.zeros(_ROWS, *network.task.input_shape, device=network.device)
+    x = network.inputs(network.task.trial_rows(_ROWS))
     labels = torch.zeros(_ROWS, dtype=torch.int64, device=network.device)
     network.eval()
 
     def train_predictor() -> None:
-        loss = cross_entropy(network.predictor(x), labels)
+        loss = cross_entropy(network.predict(x), labels)
         torch.autograd.grad(loss, network.predictor_parameters, allow_unused=True)
 
     def train_generator() -> None:
-        loss = cross_entropy(network.predictor(x + network.shift(x, labels)), labels)
+        loss = cross_entropy(network.predict(x + network.shift(x, labels)), labels)
         torch.autograd.grad(loss, network.generator_parameters)
 
-    training, inference = _count(train_predictor), _count(lambda: network.predictor(x))
+    training, inference = _count(train_predictor), _count(lambda: network.predict(x))
     has_generator = network.generator is not None
     return {
         "training": training + (_count(train_generator) if has_generator else 0),

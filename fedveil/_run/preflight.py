@@ -1,6 +1,6 @@
 """Refuses a combination that cannot work, before anything starts, and names one that can."""
 
-from fedveil._parties.assembly import Federation
+from fedveil._parties.assembly import Federation, check_private_training
 from fedveil_client.attacks.kinds import NEEDS_HONEST_UPDATES
 from fedveil_core.config import Config
 from fedveil_core.config.plugins import is_reference, load_plugin
@@ -40,7 +40,9 @@ def check_config(config: Config) -> None:
 
 def check_model(federation: Federation) -> None:
     """The checks that need the shape of the data."""
-    size = federation.network().size
+    network = federation.network()
+    check_private_training(federation, network)
+    size = network.size
     sent = (
         upload_limit(federation.key_plan, federation.layout(size))
         if federation.config.encrypted

@@ -16,13 +16,14 @@ import safetensors
 
 from fedveil._run.needs import store_needs
 from fedveil_core.config import Config, build_config, dump_config, read_toml
+from fedveil_core.config.data import GIVEN
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.storage.files import read_json, require_format, write_atomically
 from fedveil_core.storage.folders import CONFIG, DISCLOSURES, SUMMARY, claim_folder
 
 # The key holder's process uses this module, and must not load torch.
 if TYPE_CHECKING:
-    from fedveil_core.data.encoder import Encoder
+    from fedveil_core.data.verbatim import Schema
     from fedveil_core.models import Network
 
 SCHEMA = "schema.safetensors"
@@ -92,7 +93,9 @@ def _parties_lock(folder: Path) -> Iterator[int]:
         yield file.fileno()
 
 
-def how_to_resume(folder: Path) -> str:
+def how_to_resume(folder: Path, config: Config | None = None) -> str:
+    if config is not None and config.data.name == GIVEN:
+        return f"Finished rounds are saved. Continue by calling fedveil.simulate with out={str(folder)!r}."
     return f"Finished rounds are saved. Continue with: fedveil resume {shlex.quote(str(folder))}"
 
 
@@ -131,7 +134,7 @@ def client_folder(folder: Path, name: str) -> Path:
     return folder / "clients" / name
 
 
-def store_schema(folder: Path, encoder: "Encoder") -> str:
+def store_schema(folder: Path, encoder: "Schema") -> str:
     """Store the schema, or check it against the stored one; return its digest."""
     if not (folder / SCHEMA).exists():
         write_atomically(folder / SCHEMA, encoder.to_bytes())
@@ -140,11 +143,11 @@ def store_schema(folder: Path, encoder: "Encoder") -> str:
     return encoder.fingerprint
 
 
-def stored_schema(folder: Path) -> "Encoder":
-    from fedveil_core.data.encoder import Encoder
+def stored_schema(folder: Path) -> "Schema":
+    from fedveil_core.data.verbatim import read_schema
 
     try:
-        return Encoder.from_bytes((folder / SCHEMA).read_bytes())
+        return read_schema((folder / SCHEMA).read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {folder / SCHEMA}: {error.strerror}.") from error
     except InputError as error:

@@ -6,9 +6,12 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from fedveil._parties.assembly import LEDGER, Federation, threads_for
 from fedveil._report import write_report
@@ -18,25 +21,44 @@ from fedveil._run.display import showing_progress
 from fedveil._run.needs import NEEDS, store_needs, stored_needs
 from fedveil._run.preflight import check_config, check_model
 from fedveil._run.summary import Summary, note_hidden_divergence, simulator_summary, summarise
+from fedveil._run.trained import load_network
 from fedveil._simulation.inprocess import InProcess, Observer
 from fedveil._simulation.launcher import launch
 from fedveil_client.dp.ledger import Ledger
+from fedveil_client.training.hook import Hook
 from fedveil_core.config import Config
+from fedveil_core.config.data import GIVEN
+from fedveil_core.data.class_weights import with_class_weights
 from fedveil_core.data.scenario import Scenario, load_scenario
-from fedveil_core.errors import FedveilError
+from fedveil_core.errors import FedveilError, InputError
+from fedveil_core.models import Network
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import read_records, writing
-from fedveil_server.checkpoint import ROUNDS, restore
+from fedveil_server.checkpoint import ROUNDS, add_missing_buffers, restore
 from fedveil_server.records import Record
 from fedveil_server.rules import needs_of
 
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run: its folder, and the contents of its summary.json."""
+    """A finished run: its folder, the contents of its summary.json, and its `model`."""
 
     folder: Path
     summary: dict[str, Any]
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The trained predictor, in evaluation mode and on the CPU."""
+        return load_network(self.folder).predictor.eval()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A run that has passed every check. `federation` still lacks the schema's digest."""
+
+    federation: Federation
+    scenario: Scenario
+    warnings: list[str]
 
 
 def run(
@@ -55,10 +77,10 @@ def run(
     `summary["untrained"]` says why.
     """
     resolved = resolve_config(config, overrides)
-    scenario = _prepare(resolved)
+    prepared = prepare(resolved)
     folder = run_folder.fresh_folder() if out is None else Path(out)
     with run_folder.new_run(folder, resolved) as lock:
-        return _complete(resolved, scenario, folder, lock, progress)
+        return complete(prepared, folder, lock, progress)
 
 
 def resume(folder: str | os.PathLike[str], *, progress: bool = False) -> Result:
@@ -71,51 +93,69 @@ def resume(folder: str | os.PathLike[str], *, progress: bool = False) -> Result:
             if not (folder / "report.html").exists():
                 write_report(folder)
             return Result(folder, summary)
+        if config.data.name == GIVEN:
+            raise InputError(
+                f"the run in {folder} needs the model and the data that fedveil.simulate was given.\n"
+                f"{run_folder.how_to_resume(folder, config)}"
+            )
         if (folder / NEEDS).exists():
             # The user may have mended the rule's declaration.
             store_needs(folder, config)
-        return _complete(config, _prepare(config), folder, lock, progress)
+        return complete(prepare(config), folder, lock, progress)
 
 
 def experiment(
     config: Config, folder: Path, scenario: Scenario | None = None, observer: Observer | None = None
 ) -> Summary:
     """The `Experiment` that sweeps and audits are handed."""
-    scenario = _prepare(config, scenario)
+    prepared = prepare(config, scenario)
     with run_folder.new_run(folder, config) as lock:
-        return _simulate(config, scenario, folder, lock, lambda _: None, observer)
+        return _simulate(prepared, folder, lock, lambda _: None, observer)[0]
 
 
-def _prepare(config: Config, scenario: Scenario | None = None) -> Scenario:
+def prepare(
+    config: Config,
+    scenario: Scenario | None = None,
+    model: nn.Module | None = None,
+    train: Hook | None = None,
+) -> Prepared:
     check_config(config)
     scenario = scenario or load_scenario(config)
-    check_model(Federation(config, needs_of(config), scenario.task))
-    return scenario
+    config, warned = with_class_weights(config, scenario.validation.y, scenario.task.classes)
+    federation = Federation(config, needs_of(config), scenario.task, model=model, train=train)
+    check_model(federation)
+    return Prepared(federation, scenario, warned)
 
 
-def _complete(config: Config, scenario: Scenario, folder: Path, lock: int, progress: bool) -> Result:
-    with _advising_to_resume(folder, aloud=progress), run_folder.naming_full_disks():
+def complete(prepared: Prepared, folder: Path, lock: int, progress: bool) -> Result:
+    """Play the rounds that the claimed `folder` lacks, and finish the run there."""
+    config = prepared.federation.config
+    with _advising_to_resume(folder, config, aloud=progress), run_folder.naming_full_disks():
         with showing_progress(config, folder, enabled=progress) as on_round:
-            summary = _simulate(config, scenario, folder, lock, on_round)
+            summary, network = _simulate(prepared, folder, lock, on_round)
         write_report(folder)
     if summary["untrained"] and not progress:
         warnings.warn(f"the model is untrained, as {summary['untrained']}", RuntimeWarning, stacklevel=3)
-    return Result(folder, summary)
+    result = Result(folder, summary)
+    # It fills the cached property, so that the model outlives the folder.
+    vars(result)["model"] = network.predictor.eval()
+    return result
 
 
 def _simulate(
-    config: Config,
-    scenario: Scenario,
+    prepared: Prepared,
     folder: Path,
     lock: int,
     on_round: Callable[[Record], None],
     observer: Observer | None = None,
-) -> Summary:
+) -> tuple[Summary, Network]:
+    config, scenario = prepared.federation.config, prepared.scenario
     schema = run_folder.store_schema(folder, scenario.encoder)
-    federation = Federation(config, stored_needs(folder, config), scenario.task, schema)
+    federation = replace(prepared.federation, needs=stored_needs(folder, config), schema=schema)
     network = federation.network()
     initial = network.vector()
     with threads_for(config):
+        add_missing_buffers(folder, initial, network.buffer_place)
         if restore(folder, initial).round < config.rounds:
             with writing(Path("the temporary folder")):
                 temporary = tempfile.TemporaryDirectory(prefix="fedveil-", ignore_cleanup_errors=True)
@@ -127,12 +167,13 @@ def _simulate(
         network.load_vector(restore(folder, initial).model)
         records = read_records(folder / ROUNDS)
         summary = summarise(federation, records, network, initial)
-        summary |= simulator_summary(config, records, network, scenario)
+        summary |= simulator_summary(federation, records, network, scenario)
+    summary["warnings"] += prepared.warnings
     note_hidden_divergence(summary, records)
     if (spent := _ledger_epsilon(config, folder)) is not None:
         summary["epsilon"] = max(summary["epsilon"], spent)
     run_folder.finish_run(folder, network, summary)
-    return summary
+    return summary, network
 
 
 def _ledger_epsilon(config: Config, folder: Path) -> float | None:
@@ -146,8 +187,8 @@ def _ledger_epsilon(config: Config, folder: Path) -> float | None:
 
 
 @contextmanager
-def _advising_to_resume(folder: Path, *, aloud: bool) -> Iterator[None]:
-    advice = run_folder.how_to_resume(folder)
+def _advising_to_resume(folder: Path, config: Config, *, aloud: bool) -> Iterator[None]:
+    advice = run_folder.how_to_resume(folder, config)
     try:
         yield
     except FedveilError as error:

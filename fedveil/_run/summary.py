@@ -8,9 +8,10 @@ import numpy as np
 
 from fedveil._parties.assembly import Federation
 from fedveil._run.flops import count_flops
-from fedveil._simulation import metrics
+from fedveil._simulation.baselines import baselines
+from fedveil._simulation.counterfactuals import counterfactual_examples, counterfactual_quality
+from fedveil_client.attacks.kinds import backdoor_success
 from fedveil_core.arrays import Floats
-from fedveil_core.config import Config
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
 from fedveil_core.models import Network
@@ -64,8 +65,11 @@ def summarise(federation: Federation, records: list[Record], network: Network, i
     }
 
 
-def simulator_summary(config: Config, records: list[Record], network: Network, scenario: Scenario) -> Summary:
+def simulator_summary(
+    federation: Federation, records: list[Record], network: Network, scenario: Scenario
+) -> Summary:
     """What only a simulation can add. None of it is covered by the run's privacy."""
+    config = federation.config
     shares = [sum(e["weight"] for e in record["clients"].values() if e["attacker"]) for record in records]
     local = [
         e["local_accuracy"]
@@ -79,15 +83,17 @@ def simulator_summary(config: Config, records: list[Record], network: Network, s
             name: network.accuracy(rows) for name, rows in scenario.client_tests.items() if len(rows)
         },
         "local_accuracy": float(np.mean(local)) if local else None,
-        "counterfactuals": metrics.counterfactual_quality(network, scenario.test, scenario.train),
-        "counterfactual_examples": metrics.counterfactual_examples(config, network, scenario),
+        "counterfactuals": counterfactual_quality(network, scenario.held_out, scenario.train),
+        "counterfactual_examples": counterfactual_examples(config, network, scenario),
         "scores": _scores(records, scenario.uncovered),
         "flops": count_flops(network),
-        "baselines": metrics.baselines(config, scenario) if config.evaluation.baselines else None,
+        "baselines": baselines(federation, scenario) if config.evaluation.baselines else None,
         "notes": scenario.notes,
     }
+    if scenario.test is None:
+        summary["validation_accuracy"] = records[-1]["validation_accuracy"]
     if config.attack.kind == "backdoor":
-        summary["backdoor_success"] = metrics.backdoor_success(network, scenario.test)
+        summary["backdoor_success"] = backdoor_success(network, scenario.held_out)
     if (name := scenario.uncovered) is not None:
         honest_rows = sum(
             len(rows) for each, rows in scenario.clients.items() if each not in config.attacker_names

@@ -63,7 +63,7 @@ class InProcess:
             link = LocalLink(self.keyholder.service, SERVER, tap)
             if observer is not None:
                 observer.keyholder(self.keyholder)
-        annotator = Annotator(federation, scenario.test, scratch)
+        annotator = Annotator(federation, scenario.validation, scenario.test, scratch)
 
         def annotate(record: Record, model: Floats) -> None:
             self._honest_updates.clear()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fedveil._parties.assembly import Federation
 from fedveil._simulation.scratch import Scratch
+from fedveil_core.config.plugins import defined_in_main
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
 from fedveil_core.parallel.local import start_python
@@ -33,7 +34,10 @@ def launch(
 ) -> None:
     """The parties inherit `lock`, so no later run touches the folder before the last of them has gone."""
     handover, authority = Scratch(scratch), Authority()
-    handover.describe(federation.task, federation.schema)
+    config = federation.config
+    handover.publish(
+        (federation, defined_in_main(config.model.name, config.aggregation.rule, config.attack.kind))
+    )
     handover.hand_over(KEYHOLDER.name, authority.issue(KEYHOLDER))
     handover.hand_over(
         SERVER.name, authority.issue(SERVER), validation=scenario.validation, test=scenario.test

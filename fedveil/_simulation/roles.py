@@ -6,10 +6,10 @@ from pathlib import Path
 from fedveil._parties.assembly import Federation, build_server
 from fedveil._parties.private_files import load_credentials
 from fedveil._parties.serving import connect, serve_rounds
-from fedveil._run.needs import stored_needs
 from fedveil._simulation.scratch import Scratch
 from fedveil._simulation.simulator import Annotator, simulated_client
 from fedveil_core.config import Config
+from fedveil_core.config.plugins import adopt_plugins
 from fedveil_core.errors import FedveilError
 from fedveil_proto.transport.service import KEYHOLDER, SERVER
 from fedveil_server.checkpoint import read_checkpoint
@@ -17,13 +17,14 @@ from fedveil_server.progress import progress_to
 
 
 def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
-    federation, name = _federation(config, folder, scratch), SERVER.name
+    federation, name = _federation(scratch), SERVER.name
     credentials = load_credentials(scratch.path / name)
     keyholder = (
         connect(config, scratch.address(KEYHOLDER.name), KEYHOLDER, credentials) if config.encrypted else None
     )
-    annotate = Annotator(federation, scratch.rows(name, "test"), scratch.path)
-    server = build_server(federation, scratch.rows(name, "validation"), folder, keyholder, annotate)
+    validation = scratch.holding(name, "validation")
+    annotate = Annotator(federation, validation, scratch.holding(name, "test"), scratch.path)
+    server = build_server(federation, validation, folder, keyholder, annotate)
     with progress_to(scratch.report_progress):
         serve_rounds(server, credentials, scratch.address(name), partial(scratch.announce, name))
 
@@ -31,9 +32,9 @@ def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
 def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None:
     credentials = load_credentials(scratch.path / name)
     client = simulated_client(
-        _federation(config, folder, scratch),
+        _federation(scratch),
         name,
-        scratch.rows(name, "rows"),
+        scratch.holding(name, "rows"),
         link=connect(config, scratch.address(SERVER.name), SERVER, credentials),
         authority=credentials.authority,
         folder=folder,
@@ -48,5 +49,7 @@ def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None
             raise
 
 
-def _federation(config: Config, folder: Path, scratch: Scratch) -> Federation:
-    return Federation(config, stored_needs(folder, config), *scratch.task_and_schema())
+def _federation(scratch: Scratch) -> Federation:
+    federation, plugins = scratch.published()
+    adopt_plugins(plugins)
+    return federation

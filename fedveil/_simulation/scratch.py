@@ -3,39 +3,54 @@
 It lies outside the run folder, and is removed when the run ends.
 """
 
-import json
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from fedveil._parties.private_files import load_rows, save_credentials, save_rows
-from fedveil_core.data.rows import Rows, Task
-from fedveil_core.errors import FedveilError, InputError
-from fedveil_core.storage.files import append_record, read_json, read_records, write_atomically, writing
+import cloudpickle
+
+from fedveil._parties.private_files import save_credentials
+from fedveil_core.errors import FedveilError, InputError, as_input_error
+from fedveil_core.storage.files import append_record, read_records, write_atomically, writing
 from fedveil_proto.transport.channels import Credentials
+
+# No client's name begins with a dot, so none of these can be taken for a client's folder.
+_SHARED, _PROGRESS, _ERRORS = ".federation", ".progress.jsonl", ".errors.jsonl"
+_STAY_IN_PROCESS = '\nSet transport = "inprocess".'
 
 
 @dataclass(frozen=True)
 class Scratch:
     path: Path
 
-    def hand_over(self, party: str, credentials: Credentials, **rows: Rows) -> None:
+    def hand_over(self, party: str, credentials: Credentials, **holdings: object) -> None:
         with writing(self.path / party):
             (self.path / party).mkdir(mode=0o700)
         save_credentials(self.path / party, credentials)
-        for name, part in rows.items():
-            save_rows(self.path / party / f"{name}.safetensors", part)
+        for name, value in holdings.items():
+            self._store(self.path / party / name, value, f"the {name} of {party}")
 
-    def rows(self, party: str, name: str) -> Rows:
-        return load_rows(self.path / party / f"{name}.safetensors")
+    def holding(self, party: str, name: str) -> Any:
+        return self._load(self.path / party / name)
 
-    def describe(self, task: Task, schema: str) -> None:
-        write_atomically(self.path / "task.json", json.dumps({**vars(task), "schema": schema}))
+    def publish(self, federation: object) -> None:
+        """Leave what the server and all clients share."""
+        self._store(self.path / _SHARED, federation, "the model, the train hook or a plug-in")
 
-    def task_and_schema(self) -> tuple[Task, str]:
-        stored = read_json(self.path / "task.json")
-        return Task(tuple(stored["input_shape"]), stored["classes"]), stored["schema"]
+    def published(self) -> Any:
+        return self._load(self.path / _SHARED)
+
+    def _store(self, path: Path, value: object, what: str) -> None:
+        """cloudpickle also takes classes and functions that were defined in a script or a notebook."""
+        with as_input_error(f"{what} cannot be sent to another process", ending=_STAY_IN_PROCESS):
+            content = cloudpickle.dumps(value)
+        write_atomically(path, content, secret=True)
+
+    def _load(self, path: Path) -> Any:
+        with as_input_error("cannot load what the run handed over", ending=_STAY_IN_PROCESS):
+            return cloudpickle.loads(path.read_bytes())
 
     def announce(self, party: str, port: int) -> None:
         write_atomically(self.path / party / "port", str(port))
@@ -47,7 +62,7 @@ class Scratch:
 
     @property
     def progress(self) -> Path:
-        return self.path / "progress.jsonl"
+        return self.path / _PROGRESS
 
     def report_progress(self, line: str) -> None:
         # If the disk is full, the round itself says so.
@@ -57,12 +72,12 @@ class Scratch:
     def report_error(self, party: str, error: FedveilError) -> None:
         complaint = {"text": f"{party}: {error}", "input": isinstance(error, InputError)}
         try:
-            append_record(self.path / "errors.jsonl", complaint)
+            append_record(self.path / _ERRORS, complaint)
         except FedveilError:
             # A full disk may be the very complaint.
             print(complaint["text"], file=sys.stderr, flush=True)
 
     def first_error(self) -> FedveilError | None:
-        for complaint in read_records(self.path / "errors.jsonl"):
+        for complaint in read_records(self.path / _ERRORS):
             return (InputError if complaint["input"] else FedveilError)(complaint["text"])
         return None

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fedveil._parties.assembly import ClientBuilder, Federation
 from fedveil._run.run_folder import client_folder
-from fedveil._simulation.metrics import validity
+from fedveil._simulation.counterfactuals import validity
 from fedveil_client.attacks.attacker import Attacker
 from fedveil_client.attacks.context import AttackContext, Toolkit
 from fedveil_client.dp.trainer import PrivateTrainer
@@ -27,7 +27,7 @@ from fedveil_core.storage.files import writing
 from fedveil_proto.transport.service import Link
 from fedveil_server.records import Record, note_costs
 
-_NOTES = "client-notes.jsonl"
+_NOTES = ".client-notes.jsonl"
 
 
 def simulated_client(
@@ -58,7 +58,8 @@ def simulated_client(
         context = AttackContext(
             name, builder.network, rows, billed_trainer, honest_updates, known, builder.state.parent
         )
-        attacker = Attacker(config.attack, Toolkit(context, config.training, config.seed), config)
+        tools = Toolkit(context, config.training, config.seed, config.rounds)
+        attacker = Attacker(config.attack, tools, config)
         trainer = _Within(unbilled, attacker)
     else:
         trainer = builder.trainer(rows)
@@ -67,7 +68,7 @@ def simulated_client(
         with unbilled():
             facts: Record = {}
             if config.evaluation.local_accuracy:
-                builder.network.load_vector(model + update)
+                builder.network.load_vector(builder.network.moved(model, update))
                 facts["local_accuracy"] = builder.network.accuracy(rows)
             if isinstance(trainer, PrivateTrainer) and trainer.overflowed:
                 facts["overflowed"] = True
@@ -121,17 +122,18 @@ class _Notes:
 class Annotator:
     """Adds the simulator's knowledge to each round's record, after the rule has decided."""
 
-    def __init__(self, federation: Federation, test: Rows, scratch: Path) -> None:
+    def __init__(self, federation: Federation, validation: Rows, test: Rows | None, scratch: Path) -> None:
         self._config, self._attackers = federation.config, set(federation.config.attacker_names)
         self._network = federation.network()
-        self._test, self._notes, self._read = test, scratch / _NOTES, 0
+        self._held_out, self._rows = ("validation", validation) if test is None else ("test", test)
+        self._notes, self._read = scratch / _NOTES, 0
         self._first_round = 0
 
     def __call__(self, record: Record, model: Floats) -> None:
         if self._config.tests_after(record["round"]):
             self._network.load_vector(model)
-            record["test_accuracy"] = self._network.accuracy(self._test)
-            record["validity"] = validity(self._network, self._test)
+            record[f"{self._held_out}_accuracy"] = self._network.accuracy(self._rows)
+            record["validity"] = validity(self._network, self._rows)
         for name, entry in record["clients"].items():
             entry["attacker"] = name in self._attackers
         # A server that was started again reads the notes of rounds that are already in the log.

@@ -54,8 +54,8 @@ class Supervisor:
             importlib.import_module("fedveil._simulation.roles")
             # Once here, so that the forked parties inherit the accountant and its result.
             plan_privacy(config)
-            if config.dp.mechanism == "dp-sgd":
-                # Opacus imports this on first use, which would cost every client seconds of its own.
+            if config.dp.mechanism == "dp-sgd" or not config.training.is_plain_sgd:
+                # Per-row gradients and optimisers import this, which would cost each client seconds.
                 importlib.import_module("torch._dynamo")
             self._wait(lambda: not config.encrypted or self._listening(KEYHOLDER.name))
             self._start(SERVER.name)

@@ -75,6 +75,15 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
         raise InputError(f"{path} is damaged: {error}.") from error
 
 
+def add_missing_buffers(folder: Path, initial: Floats, place: slice) -> None:
+    """Release 0.1.0 did not exchange buffers. Give its checkpoint those at `place` in the `initial` model."""
+    state, buffers = read_checkpoint(folder) if initial[place].size else None, initial[place]
+    if state is not None and state.model.size == initial.size - buffers.size:
+        state.model = np.insert(state.model, place.start, buffers)
+        state.velocity = np.insert(state.velocity, place.start, np.zeros(buffers.size))
+        amend(folder, state)
+
+
 def restore(folder: Path, initial: Floats) -> Checkpoint:
     """Return the last committed state, or the initial one, and clear away what a crash left half done."""
     for partial in folder.glob(".*.part"):

@@ -11,6 +11,7 @@ from fedveil_core.planes.axes import PlaneAxes
 from fedveil_core.planes.first_order import LinearForms, Term, linearise
 from fedveil_core.planes.readouts import Outputs, Part, Readout
 from fedveil_core.planes.reduction import reduce_rows
+from fedveil_server.guards.buffers import BufferGuard
 
 
 class Validation:
@@ -22,6 +23,8 @@ class Validation:
         self.has_generator = network.generator is not None
         self.predictor_size = network.predictor_size
         self.axes = PlaneAxes(rows, self.classes, generator=self.has_generator)
+        self.buffer_place, self.moved = network.buffer_place, network.moved
+        self.buffer_guard = BufferGuard(network, rows)
 
     def inputs(self) -> dict[Part, Floats]:
         """The rows as each network takes them."""
@@ -38,10 +41,14 @@ class Validation:
             return Outputs(logits, None)
         return Outputs(logits, self._network.shifts(self._rows.x, self.axes.targets).reshape(len(logits), -1))
 
-    def logits(self, model: Floats, x: Floats) -> Floats:
-        """Run a plaintext model's predictor on other flattened rows, such as counterfactuals."""
+    def logits(self, model: Floats) -> Floats:
+        """Run only a plaintext model's predictor on the validation rows."""
         self._network.load_vector(model)
-        return self._network.logits(x.reshape(len(x), *self._network.task.input_shape))
+        return self._network.logits(self._rows.x)
+
+    def after(self, model: Floats, step: Floats) -> tuple[Floats, list[str]]:
+        """The global model after `step`, with buffers that can be trusted, and any warnings about them."""
+        return self.buffer_guard.checked(model, self.moved(model, step))
 
     def linearise(
         self,

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config.dp import DpConfig
-from fedveil_core.config.schema import TrainingConfig
+from fedveil_core.config.training import TrainingConfig
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
 from fedveil_core.privacy import PrivacyPlan

@@ -39,12 +39,14 @@ class AdaptiveAttack:
         blends = [_unit(share * harm + (1 - share) * cover) for harm in harms for share in shares]
         candidates = [np.concatenate([np.sqrt(max(room, 0)) * blend, generator]) for blend in blends]
         passing = [candidates[i] for i in np.flatnonzero(self._evidence(model, peers, candidates) >= 0)]
-        return max(passing, key=lambda update: self._loss(model + update), default=peers.mean(axis=0))
+        moved = self._network.moved
+        return max(passing, key=lambda update: self._loss(moved(model, update)), default=peers.mean(axis=0))
 
     def _evidence(self, model: Floats, peers: Floats, candidates: list[Floats]) -> Floats:
         """The attacker's copy of the error-plane tests of docs/reference/shields.md, for each candidate."""
         before = self._logits(model, self._validation)
-        after = np.array([self._logits(model + update, self._validation) for update in (*peers, *candidates)])
+        moved = (self._network.moved(model, update) for update in (*peers, *candidates))
+        after = np.array([self._logits(each, self._validation) for each in moved])
         truth = np.eye(self._network.task.classes)[self._validation.y]
         errors = truth - softmax(before, axis=1)
         sharpening = (errors * before).sum(axis=1)

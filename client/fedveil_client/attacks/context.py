@@ -9,7 +9,7 @@ import numpy as np
 
 from fedveil_client.training.local import LocalTrainer, Trainer
 from fedveil_core.arrays import Floats
-from fedveil_core.config.schema import TrainingConfig
+from fedveil_core.config.training import TrainingConfig
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
 
@@ -40,10 +40,10 @@ class Toolkit:
     `observe` is shown the global model of every round, attacked or not; an attack may replace it.
     """
 
-    def __init__(self, context: AttackContext, training: TrainingConfig, seed: int) -> None:
+    def __init__(self, context: AttackContext, training: TrainingConfig, seed: int, rounds: int = 1) -> None:
         self.context, self.seed = context, seed
         self.trainer_without_dp = partial(
-            LocalTrainer, context.network, settings=training, seed=seed, name=context.name
+            LocalTrainer, context.network, settings=training, seed=seed, name=context.name, rounds=rounds
         )
         self.observe: Callable[[Floats, int], None] = lambda model, round_number: None
 

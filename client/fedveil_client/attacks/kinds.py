@@ -8,8 +8,10 @@ import numpy as np
 from fedveil_client.attacks.adaptive import AdaptiveAttack
 from fedveil_client.attacks.context import Toolkit, Update
 from fedveil_client.training.local import inverse_cross_entropy
-from fedveil_core.arrays import Floats
+from fedveil_core.arrays import Floats, Ints
+from fedveil_core.data.lazy import changed
 from fedveil_core.data.rows import INPUT_LIMIT, Rows
+from fedveil_core.models import Network
 from fedveil_core.seeds import seeded
 from fedveil_core.storage.files import write_atomically
 
@@ -29,6 +31,12 @@ def plant_trigger(x: Floats) -> Floats:
     return marked
 
 
+def backdoor_success(network: Network, test: Rows) -> float:
+    """The share of rows of other classes that the trigger sends to the attacker's class."""
+    others = changed(test.x[test.y != BACKDOOR_CLASS], lambda rows, _: plant_trigger(rows))
+    return network.accuracy(Rows(others, np.full(len(others), BACKDOOR_CLASS)))
+
+
 def _times(strength: float, update: Update) -> Update:
     return lambda model, round_number: strength * update(model, round_number)
 
@@ -46,12 +54,15 @@ def _inverted_loss(tools: Toolkit, strength: float) -> Update:
 
 def _noise(tools: Toolkit, strength: float) -> Update:
     """Add Gaussian noise to the global model, scaled to each tensor's standard deviation."""
-    sizes = tools.context.network.tensor_sizes
+    network = tools.context.network
+    sizes, buffers = network.tensor_sizes, network.buffer_place
 
     def update(model: Floats, round_number: int) -> Floats:
         spread = [tensor.std() for tensor in np.split(model, np.cumsum(sizes)[:-1])]
         random = seeded(tools.seed, "noise attack", tools.context.name, round_number)
-        return strength * np.repeat(spread, sizes) * random.standard_normal(len(model))
+        noise = strength * np.repeat(spread, sizes) * random.standard_normal(len(model))
+        noise[buffers] /= network.running.units(model[buffers])
+        return noise
 
     return update
 
@@ -74,7 +85,8 @@ def _inverted_gradient(tools: Toolkit, strength: float) -> Update:
     def update(model: Floats, round_number: int) -> Floats:
         if not (earlier := seen_before(round_number)):
             return -strength * tools.honest(model, round_number)
-        return -strength * (model - np.load(folder / f"{earlier[-1]}.npy", allow_pickle=False))
+        before = np.load(folder / f"{earlier[-1]}.npy", allow_pickle=False)
+        return strength * tools.context.network.update(model, before)
 
     tools.observe = remember
     return update
@@ -102,9 +114,15 @@ def _ipm(tools: Toolkit, strength: float) -> Update:
 
 def _backdoor(tools: Toolkit, strength: float) -> Update:
     """Train with the trigger, and the label `BACKDOOR_CLASS`, on every second row."""
-    x, y = tools.context.rows.x.copy(), tools.context.rows.y.copy()
-    x[::2], y[::2] = plant_trigger(x[::2]), BACKDOOR_CLASS
-    return _times(strength, tools.trainer(Rows(x, y)).update)
+    y = tools.context.rows.y.copy()
+    y[::2] = BACKDOOR_CLASS
+    return _times(strength, tools.trainer(Rows(changed(tools.context.rows.x, _mark_even_rows), y)).update)
+
+
+def _mark_even_rows(x: Floats, positions: Ints) -> Floats:
+    marked, even = x.copy(), positions % 2 == 0
+    marked[even] = plant_trigger(x[even])
+    return marked
 
 
 def _generator(tools: Toolkit, strength: float) -> Update:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 
 from fedveil_core.arrays import Floats, Ints
+from fedveil_core.data.lazy import Inputs
 
 _PREDICTOR_SHARE = 0.75
 """Of the squared norm. Clipping the two apart keeps a large generator gradient from slowing the predictor."""
 
-ClippedGradients = Callable[[Floats, Floats, Ints, Ints], Floats]
+ClippedGradients = Callable[[Floats, Inputs, Ints, Ints], Floats]
 """Takes a model, rows, labels and target classes. Sums the rows' gradients, each of norm at most `dp.clip`
 over both networks together. A row whose gradient is not finite adds nothing."""
 

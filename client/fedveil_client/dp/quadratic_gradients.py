@@ -9,6 +9,7 @@ from scipy.special import softmax
 from fedveil_client.dp.clipping import network_norms
 from fedveil_client.training.quadratic import QuadraticNet, as_columns
 from fedveil_core.arrays import Floats, Ints
+from fedveil_core.data.lazy import Inputs
 from fedveil_core.models import Network
 
 _MOST_NUMBERS = 2**16
@@ -28,7 +29,7 @@ class QuadraticGradients:
         self._chunk = max(64, _MOST_NUMBERS // max(hidden, self._sizes[0] // hidden))
 
     @np.errstate(all="ignore")
-    def __call__(self, model: Floats, rows: Floats, labels: Ints, targets: Ints) -> Floats:
+    def __call__(self, model: Floats, rows: Inputs, labels: Ints, targets: Ints) -> Floats:
         total, weights, split = np.zeros(len(model)), model.astype(np.float32), self._split
         predictor = _ClippingNet(weights[:split], self._sizes[:4])
         generator = _ClippingNet(weights[split:], self._sizes[4:]) if self._has_generator else None

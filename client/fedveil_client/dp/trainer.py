@@ -7,16 +7,19 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from fedveil_client.dp.clipping import ClippedGradients
 from fedveil_client.dp.ledger import Ledger
 from fedveil_client.dp.quadratic_gradients import QuadraticGradients
-from fedveil_client.training.local import LocalTrainer
+from fedveil_client.training.local import LocalTrainer, Trainer
+from fedveil_client.training.optimizers import make_optimizer
 from fedveil_client.training.quadratic import is_quadratic
 from fedveil_core.arrays import Floats
 from fedveil_core.config.dp import DpConfig
-from fedveil_core.config.schema import TrainingConfig
+from fedveil_core.config.training import TrainingConfig
 from fedveil_core.data.rows import Rows
+from fedveil_core.errors import InputError
 from fedveil_core.models import Network
 from fedveil_core.models.devices import seeded_torch
 from fedveil_core.privacy import PrivacyPlan
@@ -29,7 +32,8 @@ _log = logging.getLogger(__name__)
 class PrivateTrainer:
     """A `Trainer` that follows `plan`, and raises `BudgetExhausted` rather than go beyond it.
 
-    `ledger` is the file of its releases. `seed` gives the noise only under `dp.reproducible`.
+    `ledger` is the file of its releases. `seed` gives the noise only under `dp.reproducible`. Under the
+    mechanism `update`, `local` does the training: the guarantee rests on the clip norm, whatever that does.
     """
 
     network: Network
@@ -41,8 +45,14 @@ class PrivateTrainer:
     seed: int
     name: str
     ledger: Path
+    local: Trainer | None = None
 
     def __post_init__(self) -> None:
+        if self.settings.class_weights == "balanced":
+            raise InputError(
+                'training.class_weights = "balanced" would count the labels of private rows here.\n'
+                "Give a list of weights, as `fedveil provision` does from the validation rows."
+            )
         self._ledger = Ledger(self.ledger, self.plan, name=self.name)
         self._gradients = self._clipped_gradients() if self.plan.mechanism == "dp-sgd" else None
         self.overflowed = False
@@ -58,9 +68,11 @@ class PrivateTrainer:
         key = repr((self.seed, "dp", self.name, round_number)).encode()
         random = SecureRandom(key if self.dp.reproducible else None)
         if self._gradients is not None:
-            return self._dp_sgd(self._gradients, model, sigma, random)
+            return self._dp_sgd(self._gradients, model, round_number, sigma, random)
         # Its batches may be public: the bound holds for any two updates within the clip norm.
-        trainer = LocalTrainer(self.network, self.rows, self.settings, seed=self.seed, name=self.name)
+        trainer = self.local or LocalTrainer(
+            self.network, self.rows, self.settings, seed=self.seed, name=self.name, rounds=self.plan.rounds
+        )
         update = trainer.update(model, round_number)
         update, self.overflowed = noisy_update(update, clip=self.dp.clip, sigma=sigma, random=random)
         return update
@@ -73,20 +85,43 @@ class PrivateTrainer:
 
         return OpacusGradients(self.network, clip=self.dp.clip, closeness=self.settings.closeness)
 
-    def _dp_sgd(self, clipped: ClippedGradients, model: Floats, sigma: float, random: SecureRandom) -> Floats:
-        """Poisson batches, each row's gradient clipped, and noise on every sum."""
-        rows, classes = self.rows, self.network.task.classes
+    def _dp_sgd(
+        self, clipped: ClippedGradients, model: Floats, round_number: int, sigma: float, random: SecureRandom
+    ) -> Floats:
+        """The optimiser sees only noisy sums, so whatever it does with them costs no privacy."""
+        rate = self.settings.learning_rate_in(round_number, self.plan.rounds)
         # The expected batch size follows from the public row count. The drawn one is a secret.
-        rate = self.settings.learning_rate / (self.plan.sample_rate * max(len(rows), 1))
-        update = np.zeros(len(model))
+        expected = self.plan.sample_rate * max(len(self.rows), 1)
+        if self.settings.is_plain_sgd:
+            update = np.zeros(len(model))
+            for _ in range(self.plan.steps):
+                update -= rate / expected * self._noisy_sum(clipped, model + update, sigma, random)
+            return update
+        vector = torch.tensor(model, dtype=torch.float64)
+        optimizer = make_optimizer([vector], self.settings, rate)
         for _ in range(self.plan.steps):
-            batch = rows.take(np.flatnonzero(random.uniform(len(rows)) < self.plan.sample_rate))
-            offsets = 1 + (random.uniform(len(batch)) * (classes - 1)).astype(np.int64)
-            # Forked clients share torch's generator, and the server must not guess dropout masks.
-            with self._secret_dropout(random):
-                total = clipped(model + update, batch.x, batch.y, (batch.y + offsets) % classes)
-            update -= rate * (total + sigma * self.dp.clip * random.normal(len(model)))
-        return update
+            vector.grad = torch.from_numpy(self._noisy_sum(clipped, vector.numpy(), sigma, random) / expected)
+            optimizer.step()
+        return vector.numpy() - model
+
+    def _noisy_sum(
+        self, clipped: ClippedGradients, model: Floats, sigma: float, random: SecureRandom
+    ) -> Floats:
+        """A Poisson batch, each row's gradient clipped, and noise on their sum."""
+        rows, classes, weights = self.rows, self.network.task.classes, self.settings.class_weights
+        batch = rows.take(np.flatnonzero(random.uniform(len(rows)) < self.plan.sample_rate))
+        targets = (batch.y + 1 + (random.uniform(len(batch)) * (classes - 1)).astype(np.int64)) % classes
+        # Forked clients share torch's generator, and the server must not guess dropout masks.
+        with self._secret_dropout(random):
+            if not isinstance(weights, tuple):
+                total, largest = clipped(model, batch.x, batch.y, targets), 1.0
+            else:
+                # A weight before clipping would be clipped away. After it, the noise must cover the largest.
+                total, largest = np.zeros(len(model)), max(weights)
+                for label in np.unique(batch.y):
+                    own = batch.y == label
+                    total += weights[label] * clipped(model, batch.x[own], batch.y[own], targets[own])
+        return total + sigma * self.dp.clip * largest * random.normal(len(model))
 
     def _secret_dropout(self, random: SecureRandom) -> AbstractContextManager[None]:
         if is_quadratic(self.network):

@@ -1,7 +1,9 @@
 """Local training of the predictor and the counterfactual generator."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -9,10 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fedveil_client.training.optimizers import make_optimizer
 from fedveil_client.training.quadratic import Batch, Slope, is_quadratic, train_quadratic
-from fedveil_core.arrays import Floats
-from fedveil_core.config.schema import TrainingConfig
+from fedveil_core.arrays import Floats, Ints
+from fedveil_core.config.training import TrainingConfig
+from fedveil_core.data.class_weights import balanced_weights
 from fedveil_core.data.rows import Rows
+from fedveil_core.errors import users_code
 from fedveil_core.models import Network
 from fedveil_core.models.devices import seeded_torch
 from fedveil_core.seeds import seeded
@@ -42,7 +47,8 @@ class Trainer(Protocol):
 
 @dataclass
 class LocalTrainer:
-    """Clipped SGD whose batches depend only on the seed, the client and the round, so that runs resume."""
+    """Training as `settings` say, on batches that depend only on the seed, the client and the round, so
+    that runs resume. `rounds` is the length of the learning rate's schedule."""
 
     network: Network
     rows: Rows
@@ -50,50 +56,106 @@ class LocalTrainer:
     _: KW_ONLY
     seed: int
     name: str
+    rounds: int = 1
     predictor_loss: Loss = cross_entropy
     validity_loss: Loss = cross_entropy
 
     def update(self, model: Floats, round_number: int) -> Floats:
+        settings, losses = self.settings, (self.predictor_loss, self.validity_loss)
+        rate = settings.learning_rate_in(round_number, self.rounds)
         batches = self._batches(seeded(self.seed, "batches", self.name, round_number))
-        if is_quadratic(self.network) and self.predictor_loss in _SLOPES and self.validity_loss in _SLOPES:
+        plain = settings.is_plain_sgd and self._class_weights is None and set(losses) <= _SLOPES.keys()
+        # A Dataset may draw from torch's generator too, to augment its rows.
+        if plain and is_quadratic(self.network) and isinstance(self.rows.x, np.ndarray):
+            settings = settings.model_copy(update={"learning_rate": rate})
             slopes = _SLOPES[self.predictor_loss], _SLOPES[self.validity_loss]
-            return train_quadratic(self.network, model, batches, self.settings, slopes)
+            return train_quadratic(self.network, model, batches, settings, slopes)
         dropout = seeded(self.seed, "dropout", self.name, round_number)
-        with seeded_torch(self.network.device, int(dropout.integers(2**32))):
-            return self._train_by_autograd(model, batches)
+        with seeded_torch(self.network.device, int(dropout.integers(2**32))), torch.enable_grad():
+            return self._train_by_autograd(model, batches, rate)
+
+    @cached_property
+    def _class_weights(self) -> Tensor | None:
+        weights = self.settings.class_weights
+        if weights == "balanced":
+            return self.network.tensor(balanced_weights(self.rows.y, self.network.task.classes))
+        return self.network.tensor(np.array(weights)) if isinstance(weights, tuple) else None
 
     def _batches(self, random: np.random.Generator) -> Iterator[Batch]:
-        size = min(self.settings.batch_size, len(self.rows))
-        classes = self.network.task.classes
-        for offsets in random.integers(1, classes, (self.settings.steps, size)):
-            batch = self.rows.take(random.choice(len(self.rows), size, replace=False))
-            yield batch.x, batch.y, (batch.y + offsets) % classes
+        count, classes, epochs = len(self.rows), self.network.task.classes, self.settings.epochs
+        size = min(self.settings.batch_size, count)
+        drawn: Iterator[tuple[Ints, Ints]]
+        if epochs is None:
+            steps = random.integers(1, classes, (self.settings.steps, size))
+            drawn = ((random.choice(count, size, replace=False), offsets) for offsets in steps)
+        else:
+            drawn = (
+                (at, random.integers(1, classes, len(at))) for at in _epochs(count, epochs, size, random)
+            )
+        for chosen, offsets in drawn:
+            batch = self.rows.take(chosen)
+            yield np.asarray(batch.x), batch.y, (batch.y + offsets) % classes
 
-    def _train_by_autograd(self, model: Floats, batches: Iterator[Batch]) -> Floats:
+    def _train_by_autograd(self, model: Floats, batches: Iterator[Batch], rate: float) -> Floats:
         network = self.network
         network.load_vector(model)
         start = network.vector()
         network.train()
-        for batch in batches:
-            x, y, targets = network.tensor(batch[0]), network.tensor(batch[1]), network.tensor(batch[2])
-            self._descend(self.predictor_loss(network.predictor(x), y), network.predictor_parameters)
-            if network.generator is not None:
-                # Only the generator moves: letting this loss into the predictor costs accuracy.
-                self._descend(self._generator_loss(x, targets), network.generator_parameters)
-        return network.vector() - start
+        descend = _descent(network.predictor_parameters, self.settings, rate)
+        if network.generator is not None:
+            descend_generator = _descent(network.generator_parameters, self.settings, rate)
+        with network.running.others_constant():
+            for x, labels, targets in batches:
+                descend(self._loss(network.predict(network.inputs(x)), network.tensor(labels)))
+                if network.generator is not None:
+                    # Only the generator moves: letting this loss into the predictor costs accuracy, and
+                    # counterfactuals are no rows to keep statistics of.
+                    with network.running.unchanged():
+                        descend_generator(self._generator_loss(network.inputs(x), network.tensor(targets)))
+        return network.update(start, network.vector())
+
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self._class_weights is None or self.predictor_loss is not cross_entropy:
+            return self.predictor_loss(logits, labels)
+        # Not torch's weighted mean, in which the weights cancel out if a client has only one class.
+        return (cross_entropy(logits, labels, reduction="none") * self._class_weights[labels]).mean()
 
     def _generator_loss(self, x: Tensor, targets: Tensor) -> Tensor:
         shift = self.network.shift(x, targets)
-        validity = self.validity_loss(self.network.predictor(x + shift), targets)
+        validity = self.validity_loss(self.network.predict(x + shift), targets)
         return validity.add(shift.abs().mean(), alpha=self.settings.closeness)
 
-    def _descend(self, loss: Tensor, parameters: list[nn.Parameter]) -> None:
+
+def _epochs(rows: int, epochs: float, size: int, random: np.random.Generator) -> Iterator[Ints]:
+    """Batches of shuffled passes over the rows. A fraction of an epoch is a pass that stops early."""
+    for done in range(math.ceil(epochs)):
+        order = random.permutation(rows)[: max(round(min(epochs - done, 1) * rows), min(rows, 2))]
+        # A last row alone joins the batch before it, as BatchNorm cannot train on one row.
+        yield from np.split(order, range(size, len(order) - (size > 1), size))
+
+
+def _descent(
+    parameters: list[nn.Parameter], settings: TrainingConfig, rate: float
+) -> Callable[[Tensor], None]:
+    """Return a function that takes one step down a loss, along its clipped gradient."""
+    # torch's optimisers take a second to import, which plain SGD can spare.
+    optimizer = None if settings.is_plain_sgd else make_optimizer(parameters, settings, rate)
+
+    def descend(loss: Tensor) -> None:
+        with users_code("the model's backward pass"):
+            found = torch.autograd.grad(loss, parameters, allow_unused=True)
         # An embedding may have a sparse gradient.
-        gradients = [
-            each.to_dense() for each in torch.autograd.grad(loss, parameters, materialize_grads=True)
-        ]
-        norm = float(torch.cat([gradient.flatten() for gradient in gradients]).norm())
-        rate = self.settings.learning_rate / max(1.0, norm / self.settings.clip)
+        used = [(p, each.to_dense()) for p, each in zip(parameters, found, strict=True) if each is not None]
+        norm = float(torch.cat([gradient.flatten() for _, gradient in used]).float().norm())
+        excess = max(1.0, norm / settings.clip)
         with torch.no_grad():
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                parameter.sub_(gradient, alpha=rate)
+            for parameter, gradient in used:
+                if optimizer is None:
+                    parameter.sub_(gradient, alpha=rate / excess)
+                else:
+                    parameter.grad = gradient / excess
+        if optimizer is not None:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return descend

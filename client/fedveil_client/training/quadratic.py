@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.config.schema import TrainingConfig
+from fedveil_core.config.training import TrainingConfig
+from fedveil_core.data.lazy import Inputs
 from fedveil_core.models import Network
 from fedveil_core.models.dense import Quadratic
 
@@ -59,9 +60,9 @@ def train_quadratic(
         return vector.astype(np.float64) - start
 
 
-def as_columns(rows: Floats) -> Floats:
+def as_columns(rows: Inputs) -> Floats:
     """One column for each row, which makes every reduction run along the contiguous axis."""
-    return rows.reshape(len(rows), -1).T.astype(np.float32, order="C")
+    return np.asarray(rows).reshape(len(rows), -1).T.astype(np.float32, order="C")
 
 
 class QuadraticNet:

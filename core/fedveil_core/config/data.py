@@ -1,13 +1,18 @@
 """The `[data]` table."""
 
 import io
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
+from fedveil_core.config.names import checked_names
 from fedveil_core.config.section import Section, one_of
 
-DATA_SETS = ("breast-cancer", "diabetes", "digits", "mnist", "cifar10", "synthetic", "table")
+DATA_SETS = ("breast-cancer", "diabetes", "digits", "mnist", "cifar10", "synthetic")
+FILE_FORMS = ("table", "arrays", "images")
+GIVEN = "given"
+"""The `data.name` and `model.name` of a run of `fedveil.simulate`, which is handed both as objects."""
 
 
 def _names(value: Any) -> tuple[str, ...]:
@@ -28,12 +33,30 @@ def _known_encoding(name: str | None) -> str | None:
     return name
 
 
+def _sites(value: Any) -> tuple[tuple[str, str], ...] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping) or not all(isinstance(path, str) and path for path in value.values()):
+        raise ValueError('data.sites must be a table of names and files, such as {north = "north.csv"}.')
+    try:
+        return tuple(zip(checked_names(list(value)), value.values(), strict=True))
+    except ValueError as error:
+        raise ValueError(f"data.sites: {error}") from None
+
+
+# Pairs, since a config must be hashable. It is read and written as a table.
+Sites = Annotated[
+    tuple[tuple[str, str], ...] | None,
+    BeforeValidator(_sites),
+    PlainSerializer(dict, when_used="unless-none"),
+]
 ColumnNames = Annotated[tuple[str, ...], BeforeValidator(_names)]
 
 
 class DataConfig(Section):
-    name: Annotated[str, one_of(*DATA_SETS)] = "breast-cancer"
+    name: Annotated[str, one_of(*DATA_SETS, *FILE_FORMS, plugin=True, unlisted=GIVEN)] = "breast-cancer"
     path: str | None = None
+    sites: Sites = None
     partition: Annotated[str, one_of("cluster", "dirichlet", "iid")] = "cluster"
     alpha: float = Field(default=0.5, ge=0.01, le=1e6)
     validation_rows: int | None = Field(default=None, ge=2)
@@ -41,7 +64,7 @@ class DataConfig(Section):
     fold: int | None = Field(default=None, ge=0)
     folds: int = Field(default=5, ge=2, le=100)
     uncovered_client: bool = False
-    features: Annotated[str, one_of("auto", "raw", "pca", "pretrained")] = "auto"
+    features: Annotated[str, one_of("auto", "raw", "pca", "pretrained", "given")] = "auto"
     components: int = Field(default=64, ge=1)
     pretrained: str = Field(default="microsoft/resnet-50", min_length=1)
     pixels: int = Field(default=96, ge=8, le=1024)
@@ -51,6 +74,7 @@ class DataConfig(Section):
     decimal: Annotated[str, one_of("auto", "point", "comma")] = "auto"
     encoding: Annotated[str | None, AfterValidator(_known_encoding)] = None
     sheet: str | None = None
+    case_sensitive: bool | None = None
 
     @model_validator(mode="after")
     def _names_one_of_the_folds(self) -> Self:

@@ -21,18 +21,35 @@ from fedveil_core.storage.text import WINDOWS_1252, decode_text
 
 FORMAT = 1
 
-_NOISE_KEYS = {"dp.sigma", "dp.epsilon"}
+_SITES = "data.sites"
+_ALTERNATIVES = (
+    {"dp.sigma", "dp.epsilon"},
+    {"training.steps", "training.epochs"},
+)
+"""A layer that names one key of a set takes back an earlier layer's choice."""
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return nested tables as one table of dotted keys."""
+    """Return nested tables as one table of dotted keys. `data.sites` stays a table, as its keys are names."""
     flat: dict[str, Any] = {}
     for key, value in tables.items():
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, f"{prefix}{key}."))
+        dotted = f"{prefix}{key}"
+        if dotted == _SITES and isinstance(value, Mapping):
+            entries = {_SITES: {str(name): _plain(path) for name, path in value.items()}}
+        elif dotted.startswith(f"{_SITES}."):
+            entries = {_SITES: {dotted.removeprefix(f"{_SITES}."): _plain(value)}}
         else:
-            flat[f"{prefix}{key}"] = value
+            entries = flatten(value, f"{dotted}.") if isinstance(value, Mapping) else {dotted: value}
+        _merge(flat, entries)
     return flat
+
+
+def _merge(flat: dict[str, Any], entries: Mapping[str, Any]) -> None:
+    """Later values replace earlier ones, and later sites join earlier ones."""
+    sites = [each[_SITES] for each in (flat, entries) if isinstance(each.get(_SITES), dict)]
+    flat.update(entries)
+    if len(sites) == 2:
+        flat[_SITES] = sites[0] | sites[1]
 
 
 @functools.cache
@@ -50,10 +67,15 @@ def build_config(*layers: Mapping[str, Any]) -> Config:
     """Validate layers of nested or dotted keys; a later layer overrides an earlier one."""
     flat: dict[str, Any] = {}
     for layer in map(flatten, layers):
-        # These are alternatives, so a layer that names one takes back an earlier layer's choice.
-        if layer.get("dp.mechanism") == "none" or layer.keys() & _NOISE_KEYS:
-            flat = {key: value for key, value in flat.items() if key not in _NOISE_KEYS}
-        flat.update(layer)
+        replaced = {key for keys in _ALTERNATIVES if layer.keys() & keys for key in keys}
+        if layer.get("dp.mechanism") == "none":
+            replaced |= _ALTERNATIVES[0]
+        if layer.get("names") or layer.get(_SITES):
+            replaced.add("clients")
+        flat = {key: value for key, value in flat.items() if key not in replaced}
+        _merge(flat, layer)
+    if isinstance(named := flat.get(_SITES) or flat.get("names"), dict | list | tuple) and named:
+        flat.setdefault("clients", len(named))
     require_format(flat.pop("format", FORMAT), FORMAT, "the config")
 
     nested: dict[str, Any] = {}
@@ -114,6 +136,11 @@ def with_absolute_paths(tables: Mapping[str, Any], base: Path) -> dict[str, Any]
     flat = flatten(tables)
     if isinstance(path := _plain(flat.get("data.path")), str) and path:
         flat["data.path"] = os.path.abspath(base / os.path.expanduser(path))
+    if isinstance(sites := flat.get(_SITES), dict):
+        flat[_SITES] = {
+            name: os.path.abspath(base / os.path.expanduser(path)) if isinstance(path, str) and path else path
+            for name, path in sites.items()
+        }
     # Anything but a folder is a name on the hub.
     model = _plain(flat.get("data.pretrained"))
     if isinstance(model, str) and model and os.path.isdir(folder := base / os.path.expanduser(model)):
@@ -127,8 +154,8 @@ def dump_config(config: Config) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
     return str(value) if isinstance(value, PurePath) else value
 
 
@@ -142,6 +169,8 @@ def _number_or_text(text: str) -> float | bool | str:
 
 
 def _holds_text(key: str) -> bool:
+    if key.startswith(f"{_SITES}."):
+        return True
     table, _, name = key.rpartition(".")
     section = getattr(Config(), table, None) if table else Config()
     field = type(section).model_fields.get(name) if isinstance(section, Section) else None

@@ -6,10 +6,14 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fedveil_core.config.data import DataConfig
+from fedveil_core.config.data import GIVEN, DataConfig
 from fedveil_core.config.dp import DpConfig
+from fedveil_core.config.names import checked_names
 from fedveil_core.config.needs import Needs
 from fedveil_core.config.section import Section, one_of
+from fedveil_core.config.training import TrainingConfig
+
+MODELS = ("quadratic", "mlp", "relu-cnn", "groupnorm-cnn")
 
 _CLASSIC_RULES = ("fedavg", "median", "trimmed-mean", "krum", "multi-krum", "rfa")
 RULES = ("fbs", "fbs-paper", "bulyan", "bulyan-trimmed", *_CLASSIC_RULES, "oracle")
@@ -19,18 +23,9 @@ ATTACKS = ("none", *_FBS_PAPER_ATTACKS, "scale", "alie", "ipm", "backdoor", "gen
 
 
 class ModelConfig(Section):
-    name: Annotated[str, one_of("quadratic", "mlp", "relu-cnn", "groupnorm-cnn", plugin=True)] = "quadratic"
+    name: Annotated[str, one_of(*MODELS, plugin=True, unlisted=GIVEN)] = "quadratic"
     hidden: int = Field(default=32, ge=1, le=16384)
     generator: bool | None = None
-
-
-class TrainingConfig(Section):
-    learning_rate: float = Field(default=0.2, gt=0, le=1000)
-    steps: int = Field(default=8, ge=1, le=100_000)
-    batch_size: int = Field(default=32, ge=1)
-    clip: float = Field(default=1.0, gt=0)
-    closeness: float = Field(default=0.5, ge=0)
-    server_momentum: float = Field(default=0.0, ge=0, lt=1)
 
 
 def _private_scheduler(address: str | None) -> str | None:
@@ -102,6 +97,7 @@ class Config(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
     rounds: int = Field(default=10, ge=1, le=100_000)
     clients: int = Field(default=8, ge=1, le=10_000)
+    names: Annotated[tuple[str, ...], Field(strict=False), AfterValidator(checked_names)] | None = None
     participation: float = Field(default=1.0, gt=0, le=1)
     transport: Annotated[str, one_of("grpc", "inprocess")] = "grpc"
     device: str = Field(default="cpu", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
@@ -125,6 +121,16 @@ class Config(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _names_each_client(self) -> Self:
+        sites = tuple(name for name, _ in self.data.sites or ())
+        if self.names and sites and self.names != sites:
+            raise ValueError("data.sites names the clients. Remove names.")
+        if (named := len(self.names or sites)) not in (0, self.clients):
+            key = "data.sites" if sites else "names"
+            raise ValueError(f"clients = {self.clients}, but {key} has {named}. Remove clients.")
+        return self
+
     @property
     def attackers(self) -> int:
         """How many of the clients attack; they are the last ones."""
@@ -132,6 +138,8 @@ class Config(Section):
 
     @property
     def client_names(self) -> list[str]:
+        if self.names or self.data.sites:
+            return list(self.names or dict(self.data.sites or ()))
         width = len(str(self.clients))
         return [f"client-{number:0{width}}" for number in range(1, self.clients + 1)]
 

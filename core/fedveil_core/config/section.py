@@ -20,11 +20,14 @@ def nearest(word: str, known: Sequence[str]) -> str:
     return f' Did you mean "{matches[0]}"?' if matches else ""
 
 
-def one_of(*names: str, plugin: bool = False) -> AfterValidator:
-    """Accept one of `names`, or with `plugin` also a `package.module:name` reference."""
+def one_of(*names: str, plugin: bool = False, unlisted: str | None = None) -> AfterValidator:
+    """Accept one of `names`, or with `plugin` also a `package.module:name` reference.
+
+    `unlisted` is a further name, which only fedveil itself writes.
+    """
 
     def check(value: str) -> str:
-        if value in names or (plugin and is_reference(value)):
+        if value in (*names, unlisted) or (plugin and is_reference(value)):
             return value
         choices = ", ".join(names) + (", or package.module:name for your own" if plugin else "")
         raise ValueError(f"must be one of {choices}.{nearest(value, names)}")

@@ -35,7 +35,9 @@ class Clusters:
         # With threads, k-means sums in an order that varies, and starts OpenMP, which a fork breaks.
         with threadpool_limits(1):
             for label in np.unique(rows.y):
-                sample = rows.x[np.flatnonzero(rows.y == label)[: max(_KMEANS_SAMPLE, 4 * clients)]]
+                sample = np.asarray(rows.x)[
+                    np.flatnonzero(rows.y == label)[: max(_KMEANS_SAMPLE, 4 * clients)]
+                ]
                 count = min(clients, len({row.tobytes() for row in sample.round(3) + 0.0}))
                 kmeans = KMeans(count, n_init=1, max_iter=30, random_state=int(rng.integers(2**32)))
                 self.centres[int(label)] = rng.permutation(kmeans.fit(sample).cluster_centers_)
@@ -69,7 +71,8 @@ class Sectors:
         return np.minimum(apart, self.clients - apart)
 
     def _position(self, rows: Rows) -> Floats:
-        return np.arctan2(rows.x[:, 1], rows.x[:, 0]) / (2 * np.pi) % 1 * self.clients
+        x = np.asarray(rows.x)
+        return np.arctan2(x[:, 1], x[:, 0]) / (2 * np.pi) % 1 * self.clients
 
 
 @dataclass(frozen=True)

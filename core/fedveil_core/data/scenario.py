@@ -1,7 +1,8 @@
 """Who holds which rows in a simulated federation."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,16 @@ from fedveil_core.data.dataset import Dataset
 from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.features import principal_components
 from fedveil_core.data.fitting import fit_encoder
+from fedveil_core.data.lazy import joined
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.data.sources import load_dataset
 from fedveil_core.data.splits import split_rows
+from fedveil_core.data.verbatim import Schema, Verbatim
 from fedveil_core.errors import InputError
 from fedveil_core.seeds import seeded
 
 _CLUSTERING_COMPONENTS = 32
+_EXAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -34,16 +38,40 @@ class Scenario:
     task: Task
     clients: dict[str, Rows]
     validation: Rows
-    test: Rows
+    test: Rows | None
     train: Rows
-    """All the honest clients' rows, in random order."""
+    """All the honest clients' rows."""
     client_tests: dict[str, Rows]
     """For each honest client, the test rows that come from its distribution."""
     uncovered: str | None
     """The client whose region the validation rows miss."""
     notes: list[str]
     """Warnings and provenance, for the summary."""
-    encoder: Encoder
+    encoder: Schema
+
+    @property
+    def held_out(self) -> Rows:
+        """The rows that a model is measured on: the test rows, or without any the validation rows."""
+        return self.validation if self.test is None else self.test
+
+    @classmethod
+    def of_sites(
+        cls,
+        encoder: Schema,
+        clients: dict[str, Rows],
+        validation: Rows,
+        test: Rows | None,
+        *,
+        attackers: int,
+        notes: Sequence[str] = (),
+    ) -> "Scenario":
+        """Clients who bring their own rows, of whom the last `attackers` attack."""
+        honest = list(clients.values())[: len(clients) - attackers]
+        train = Rows(joined([rows.x for rows in honest]), np.concatenate([rows.y for rows in honest]))
+        task = encoder.task
+        if isinstance(encoder, Verbatim):
+            task = replace(task, examples=np.array(validation.x[:_EXAMPLES]))
+        return cls(task, clients, validation, test, train, {}, None, list(notes), encoder)
 
 
 def load_scenario(config: Config) -> Scenario:

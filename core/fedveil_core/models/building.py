@@ -2,32 +2,65 @@
 
 import math
 
-import torch
 from torch import nn
 
+from fedveil_core.config.data import GIVEN
 from fedveil_core.config.plugins import load_plugin
 from fedveil_core.config.schema import ModelConfig
 from fedveil_core.data.rows import Task
-from fedveil_core.errors import InputError, as_input_error
+from fedveil_core.errors import InputError, users_code
 from fedveil_core.models.cnn import groupnorm_cnn
+from fedveil_core.models.copies import copy_module
 from fedveil_core.models.dense import Quadratic
-from fedveil_core.models.devices import seeded_torch
+from fedveil_core.models.devices import CPU, seeded_torch
+from fedveil_core.models.habits import find_habits
 from fedveil_core.models.network import Network
 from fedveil_core.models.relu_cnn import ReluCnn
 
 
-def build_network(model: ModelConfig, task: Task, *, seed: int, generator: bool) -> Network:
-    """Every party that has the same `seed` builds the same initial model."""
+def build_network(
+    model: ModelConfig, task: Task, *, seed: int, generator: bool, given: nn.Module | None = None
+) -> Network:
+    """Every party that has the same `seed` builds the same initial model. `given` is copied instead."""
     features = math.prod(task.input_shape)
-    with seeded_torch(torch.device("cpu"), seed):
-        predictor = _predictor(model, task)
-        _check_predictor(predictor, task, model.name)
+    if generator and not task.is_continuous:
+        raise InputError(
+            f"a counterfactual generator moves each row by a little, and these inputs are {task.dtype}.\n"
+            'Set model.generator = false, and for fbs-paper also aggregation.planes = "error".'
+        )
+    with seeded_torch(CPU, seed):
+        predictor = _predictor(model, task) if given is None else copy_module(given).cpu()
+        what = f'model.name = "{model.name}"' if given is None else "the model"
+        habits = find_habits(predictor, task, what)
         shifts = Quadratic(features + task.classes, model.hidden, features) if generator else None
-    return Network(task, predictor, shifts)
+    return Network(task, predictor, shifts, habits)
+
+
+def refuse_batch_statistics(network: Network) -> None:
+    """DP-SGD bounds what one row does to a gradient, and a statistic of the batch escapes that bound."""
+    advice = 'or use dp.mechanism = "update", which covers buffers too'
+    # Opacus's validator passes frozen and affine=False BatchNorm, which still learn from private rows.
+    for path, layer in network.predictor.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(layer, "track_running_stats", False):
+            raise InputError(
+                f'layer "{path}" is a {type(layer).__name__}, whose statistics mix private rows, so dp-sgd '
+                f"cannot bound a row's influence.\nReplace it with torch.nn.GroupNorm, {advice}."
+            )
+    for name in network.running.names:
+        raise InputError(
+            f'training changes the buffer "{name}", and dp-sgd protects gradients only.\n'
+            f"Make it a constant or a parameter, normalise with torch.nn.GroupNorm, {advice}."
+        )
 
 
 def _predictor(model: ModelConfig, task: Task) -> nn.Module:
     name, features = model.name, math.prod(task.input_shape)
+    if name == GIVEN:
+        raise InputError(
+            f'model.name = "{GIVEN}" stands for the module that fedveil.simulate was given, and no file '
+            "holds its code.\nSet model.name to package.module:name, a function that takes (input_shape, "
+            "classes) and builds that module."
+        )
     if name == "quadratic":
         return Quadratic(features, model.hidden, task.classes)
     if name == "mlp":
@@ -43,24 +76,8 @@ def _predictor(model: ModelConfig, task: Task) -> nn.Module:
             return ReluCnn(task.input_shape, task.classes)
         return groupnorm_cnn(task.input_shape[0], task.classes)
     factory = load_plugin(name, "model.name")
-    with as_input_error(f'model.name = "{name}": factory(input_shape, classes) failed'):
+    with users_code(f'model.name = "{name}": factory(input_shape, classes)'):
         module = factory(task.input_shape, task.classes)
-    if not isinstance(module, nn.Module) or not any(p.requires_grad for p in module.parameters()):
+    if not isinstance(module, nn.Module):
         raise InputError(f'model.name = "{name}" must return a torch.nn.Module with trainable parameters.')
     return module
-
-
-@torch.no_grad()
-def _check_predictor(predictor: nn.Module, task: Task, name: str) -> None:
-    # Opacus's validator passes frozen and affine=False BatchNorm, which still learn from private rows.
-    for path, layer in predictor.named_modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(layer, "track_running_stats", False):
-            raise InputError(
-                f'model.name = "{name}": layer "{path}" is a {type(layer).__name__}, whose statistics mix '
-                "private rows and are neither aggregated nor protected. Replace it with torch.nn.GroupNorm."
-            )
-    batch = (2, *task.input_shape)
-    with as_input_error(f'model.name = "{name}" fails on a batch of shape {batch}'):
-        shape = tuple(predictor.eval()(torch.zeros(batch)).shape)
-    if shape != (2, task.classes):
-        raise InputError(f'model.name = "{name}" must give logits of shape {(2, task.classes)}, not {shape}.')

@@ -7,6 +7,8 @@ import torch
 
 from fedveil_core.errors import InputError
 
+CPU = torch.device("cpu")
+
 
 def training_device(name: str) -> torch.device:
     """Resolve the `device` key."""

@@ -1,5 +1,7 @@
 """The axes of the two planes, and the readouts from which a model's point on each follows."""
 
+from functools import cached_property
+
 import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
@@ -12,7 +14,7 @@ class PlaneAxes:
     """The axes of both planes. They depend on the validation rows alone, so they never change in a run."""
 
     def __init__(self, rows: Rows, classes: int, *, generator: bool) -> None:
-        self.x = rows.x.reshape(len(rows), -1).astype(np.float64)
+        self._inputs = rows.x
         self.labels = rows.y
         self.targets = counterfactual_targets(rows.y, classes)
         self._truth = np.eye(classes)[rows.y]
@@ -26,6 +28,11 @@ class PlaneAxes:
                 centres[label] = self.positions[rows.y == label].mean(axis=0)
             toward = np.where(centres[self.targets] >= centres[rows.y], 1.0, -1.0)
         self.reduction = RowReduction(rows.y, classes, toward)
+
+    @cached_property
+    def x(self) -> Floats:
+        """The flattened rows. Only a generator's plane and exact evaluation under encryption need them."""
+        return np.asarray(self._inputs, np.float64).reshape(len(self.labels), -1)
 
     def row_readouts(self) -> list[Readout]:
         """Each logit, then each coordinate of the counterfactuals: what `reduce_rows` takes."""

@@ -9,6 +9,7 @@ import numpy as np
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
 from fedveil_core.config.dp import MAX_SIGMA, MIN_SIGMA, DpConfig
+from fedveil_core.config.training import MOST_STEPS
 from fedveil_core.errors import InputError
 from fedveil_core.privacy.calibration import calibrate
 
@@ -70,7 +71,12 @@ def plan_privacy(config: Config) -> PrivacyPlan | None:
         return None
     # The server knows whom it picked, so sitting out saves those rounds and amplifies nothing.
     releases = -(-config.rounds * config.clients_per_round // config.clients)
-    steps = config.training.steps if config.dp.mechanism == "dp-sgd" else 1
+    steps = config.training.poisson_steps(config.dp.sample_rate) if config.dp.mechanism == "dp-sgd" else 1
+    if steps > MOST_STEPS:
+        raise InputError(
+            f"training.epochs = {config.training.epochs:g} at dp.sample_rate = {config.dp.sample_rate:g} is "
+            f"{steps:,} steps in a round, over the limit of {MOST_STEPS:,}. Raise dp.sample_rate."
+        )
     plan = _plan(config.dp, config.rounds, releases, steps)
     return replace(plan, warnings=_warnings(plan, config.dp))
 

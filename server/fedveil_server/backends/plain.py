@@ -133,7 +133,8 @@ class PlainCohort(OpenableCohort):
     def _values(self, readouts: Sequence[Readout]) -> Iterator[Floats]:
         for done, update in enumerate(self._updates):
             self._meter.advance(done, len(self))
-            outputs = self.context.validation.outputs(self.context.model + update)
+            validation = self.context.validation
+            outputs = validation.outputs(validation.moved(self.context.model, update))
             # A deep model can overflow on an update of modest norm; that must not spread to the others.
             with np.errstate(invalid="ignore"):
                 values = np.array([readout.read(outputs) for readout in readouts])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.planes.reduction import softmax
+from fedveil_core.planes.reduction import brier_scores
 from fedveil_server.cohort import RoundContext
 
 _SIZES = (1.0, 0.5, 0.25)
@@ -19,29 +19,22 @@ def step_size(context: RoundContext, aggregate: Floats, history: list[float]) ->
     runs shorten a step only if that is clearly better, until they reach a plateau. They keep the global
     model's recent scores in `history`.
     """
-    validation = context.validation
-    truth = np.eye(validation.classes)[validation.axes.labels]
-    errors = {
-        size: _squared_errors(validation.logits(context.model + size * aggregate, validation.axes.x), truth)
+    validation, labels = context.validation, context.validation.axes.labels
+    rows = {
+        size: brier_scores(validation.logits(validation.after(context.model, size * aggregate)[0]), labels)
         for size in _SIZES
     }
-    best = min(_SIZES, key=lambda size: float(errors[size].sum()))
+    best = min(_SIZES, key=lambda size: float(rows[size].sum()))
     if not context.first_order:
         return best
-    history[:] = [*history[-_PLATEAU_ROUNDS:], float(_squared_errors(context.outputs.logits, truth).mean())]
+    history[:] = [*history[-_PLATEAU_ROUNDS:], float(brier_scores(context.outputs.logits, labels).mean())]
     if len(history) > _PLATEAU_ROUNDS and history[-1] > (1 - _PLATEAU_GAIN) * history[0]:
         return best
-    rows = {size: each.sum(axis=1) for size, each in errors.items()}
     return max(
         size
         for size in _SIZES
         if not any(_clearly_better(rows[shorter], rows[size]) for shorter in _SIZES if shorter < size)
     )
-
-
-def _squared_errors(logits: Floats, truth: Floats) -> Floats:
-    """A model that overflows scores worse on every row than any other can."""
-    return (softmax(logits) - truth) ** 2 if np.isfinite(logits).all() else np.full(truth.shape, 2.0)
 
 
 def _clearly_better(scores: Floats, others: Floats) -> bool:

@@ -11,6 +11,7 @@ from fedveil_bench.networks import initial_network
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Task
 from fedveil_core.errors import InputError
+from fedveil_core.models.building import refuse_batch_statistics
 from fedveil_core.models.cnn import pool_by_matrices
 from fedveil_core.models.devices import seeded_torch, training_device
 
@@ -47,9 +48,12 @@ def test_the_seed_alone_decides_the_initial_model():
         nn.InstanceNorm1d(4, track_running_stats=True),
     ],
 )
-def test_any_batch_norm_is_refused_with_the_fix(monkeypatch, layer):
+def test_any_batch_norm_is_refused_for_dp_sgd_with_the_fix(monkeypatch, layer):
+    network = custom(
+        monkeypatch, nn.Linear(4, 8), nn.Unflatten(1, (4, 2)), layer, nn.Flatten(), nn.Linear(8, 3)
+    )
     with pytest.raises(InputError, match="GroupNorm"):
-        custom(monkeypatch, layer, nn.Linear(4, 3))
+        refuse_batch_statistics(network)
 
 
 def test_a_model_of_the_wrong_shape_is_refused(monkeypatch):

@@ -9,6 +9,7 @@ from fedveil_core.data.rows import Rows, Task
 from fedveil_core.errors import FedveilError
 from fedveil_core.models import Network
 from fedveil_core.models.dense import Quadratic
+from fedveil_core.models.habits import find_habits
 from fedveil_core.planes.readouts import Readout
 from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.cohort import RoundContext
@@ -50,7 +51,9 @@ class Case:
     def __init__(self, make, length, rows=60, generator=False):
         torch.manual_seed(0)
         random = np.random.default_rng(0)
-        self.network = Network(TASK, make(), Quadratic(7, 5, 4) if generator else None)
+        predictor = make()
+        habits = find_habits(predictor, TASK, "the model")
+        self.network = Network(TASK, predictor, Quadratic(7, 5, 4) if generator else None, habits)
         self.validation = Validation(self.network, Rows(random.normal(size=(rows, 4)), np.arange(rows) % 3))
         self.model, self.updates = self.network.vector(), length * random.normal(size=(3, self.network.size))
         outputs = self.validation.outputs(self.model)
@@ -120,8 +123,13 @@ def test_a_built_in_rule_is_spared_squares_and_gets_its_own_product():
 
 def test_a_model_that_squeezes_its_batch_never_gets_one_row_alone(monkeypatch):
     monkeypatch.setattr("fedveil_core.models.network._BATCH", 3)
-    case = Case(linear_head, 1.0, rows=7)
-    case.network.predictor.register_forward_hook(lambda *given: given[2].squeeze().flip(1))
+
+    def squeezing():
+        model = linear_head()
+        model.register_forward_hook(lambda *given: given[2].squeeze().flip(1))
+        return model
+
+    case = Case(squeezing, 1.0, rows=7)
     assert case.seen(0).error_points == pytest.approx(case.seen().error_points, abs=1e-5)
 
 

@@ -30,11 +30,17 @@ class Toy:
         self.has_generator = generator
         self.axes = PlaneAxes(Rows(X, labels), 2, generator=generator)
 
-    def logits(self, model, x):
-        return np.column_stack([np.zeros(len(x)), model[0] * x[:, 0] + model[1]])
+    def moved(self, model, update):
+        return model + update
+
+    def after(self, model, step):
+        return model + step, []
+
+    def logits(self, model):
+        return np.column_stack([np.zeros(len(X)), model[0] * X[:, 0] + model[1]])
 
     def outputs(self, model):
-        return Outputs(self.logits(model, X), -model[3] * X if self.has_generator else None)
+        return Outputs(self.logits(model), -model[3] * X if self.has_generator else None)
 
 
 def update(slope=1.0, bias=0.0, unused=0.0, generator=1.0):

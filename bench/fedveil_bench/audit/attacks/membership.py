@@ -6,6 +6,7 @@ of all the candidates: a member's coefficient is positive in every round, and a 
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import scipy.linalg
@@ -17,6 +18,7 @@ from torch.nn.functional import cross_entropy
 from fedveil_bench.audit.views import Mixture, Setup, View
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.rows import Rows
+from fedveil_core.errors import InputError
 from fedveil_core.models import Network
 from fedveil_core.seeds import seeded
 
@@ -71,19 +73,20 @@ def row_gradients(network: Network, model: Floats, rows: Rows, columns: Ints) ->
     parameters = {name: p.detach() for name, p in network.predictor.named_parameters() if p.requires_grad}
 
     def loss(parameters: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-        return cross_entropy(functional_call(network.predictor, parameters, (x[None],)), y[None])
+        logits = network.predict(x[None], partial(functional_call, network.predictor, parameters))
+        return cross_entropy(logits, y[None])
 
     def gradient(x: Tensor, y: Tensor) -> Tensor:
         return torch.cat([part.flatten() for part in grad(loss)(parameters, x, y).values()])
 
     kept, norms = [], []
     size = max(1, _NUMBERS_AT_ONCE // network.predictor_size)
-    for x, y in zip(network.tensor(rows.x).split(size), network.tensor(rows.y).split(size), strict=True):
+    for x, y in zip(network.inputs(rows.x).split(size), network.tensor(rows.y).split(size), strict=True):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 block = vmap(gradient)(x, y)
-        except RuntimeError:
+        except (RuntimeError, InputError):
             # Not every layer of a user's model can be vectorised.
             block = torch.stack([gradient(*row) for row in zip(x, y, strict=True)])
         block = block.nan_to_num(0, 0, 0)

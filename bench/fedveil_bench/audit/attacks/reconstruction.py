@@ -32,7 +32,7 @@ class Reconstructor:
     def __init__(self, view: View) -> None:
         self._view, self._setup, self._network = view, view.setup, view.setup.network
         validation, plan = view.setup.validation, view.setup.plan
-        self._x, self._labels = validation.x.reshape(len(validation), -1).astype(np.float64), validation.y
+        self._x, self._labels = np.asarray(validation.x, float).reshape(len(validation), -1), validation.y
         self._noise = plan.sigma * view.setup.dp.clip * view.setup.training.learning_rate if plan else 0.0
         self._examples: tuple[int, Floats] | None = None
 

@@ -14,6 +14,7 @@ from fedveil_bench.audit.views import View
 from fedveil_bench.experiment import Experiment
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config, build_config
+from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.scenario import Scenario, load_scenario
 from fedveil_core.seeds import seeded
 
@@ -38,8 +39,10 @@ class SingleRecordStudy(Study):
         own = {name: digits.train.take(np.array([row])) for row, name in enumerate(names)}
         self._scenario = replace(digits, clients=own, client_tests={})
         self._spare = digits.train.take(np.arange(len(names), len(digits.train)))
-        self._records = {name: rows.x.ravel() for name, rows in own.items()}
-        self._known = digits.validation.x.reshape(len(digits.validation), -1)
+        self._records = {name: np.ravel(rows.x) for name, rows in own.items()}
+        assert isinstance(digits.encoder, Encoder)
+        self._feature_map = digits.encoder.feature_map
+        self._known = np.asarray(digits.validation.x).reshape(len(digits.validation), -1)
         self._centre = self._known.mean(axis=0, dtype=np.float64)
         self.batch = min(config.training.batch_size, len(self._spare))
 
@@ -70,7 +73,7 @@ class SingleRecordStudy(Study):
         """The scores of guesses that use no update at all."""
         records, labels = list(self._records.values()), self._scenario.validation.y
         means = [self._known[labels == own.y[0]].mean(axis=0) for own in self._scenario.clients.values()]
-        mean_digit, *digits = self._scenario.encoder.feature_map.invert(np.array([self._centre, *records]))
+        mean_digit, *digits = self._feature_map.invert(np.array([self._centre, *records]))
         return {
             "another_digit": mean_score(list(map(self._cosine, self._known, records))),
             "mean_of_true_class": mean_score(list(map(self._cosine, means, records))),
@@ -117,5 +120,5 @@ class SingleRecordStudy(Study):
 
     def _pixels(self, x: Floats) -> list[list[int]]:
         """Grey levels from 0 to 16."""
-        levels = np.clip(self._scenario.encoder.feature_map.invert(x[None]), 0, 16).round()
+        levels = np.clip(self._feature_map.invert(x[None]), 0, 16).round()
         return levels.astype(int).reshape(self._scenario.task.input_shape[-2:]).tolist()

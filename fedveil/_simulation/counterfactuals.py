@@ -1,20 +1,21 @@
-"""Measures a finished model on the simulator's test rows."""
+"""Measures a model's counterfactuals on the simulator's test rows."""
 
 from typing import Any
 
 import numpy as np
 
-from fedveil_client.attacks.kinds import BACKDOOR_CLASS, plant_trigger
-from fedveil_client.training.local import LocalTrainer
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config import Config
+from fedveil_core.config.data import DATA_SETS
+from fedveil_core.data.encoder import Encoder
+from fedveil_core.data.lazy import LazyInputs
 from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import Scenario
-from fedveil_core.models import Network, build_network
-from fedveil_core.models.devices import training_device
+from fedveil_core.models import Network
 from fedveil_core.planes.axes import counterfactual_targets
 
 _COUNTERFACTUAL_ROWS = 1000
+_NEIGHBOURS = 5000
 _EXAMPLES = 5
 _MOST_CHANGES = 6
 _CHANGED = 0.1
@@ -37,7 +38,10 @@ def counterfactual_quality(network: Network, test: Rows, train: Rows) -> dict[st
 
     rows, targets, shifts = _counterfactuals(network, test)
     moved = (rows + shifts).reshape(len(rows), -1).astype(np.float32)
-    known = train.x.reshape(len(train), -1)
+    if isinstance(train.x, LazyInputs):
+        # These need not fit in memory, so a sample stands for them.
+        train = _spread_sample(train, _NEIGHBOURS)
+    known = np.asarray(train.x, np.float32).reshape(len(train), -1)
     proximity = None
     if np.isfinite(moved).all():
         distances = [
@@ -55,17 +59,19 @@ def counterfactual_quality(network: Network, test: Rows, train: Rows) -> dict[st
 def counterfactual_examples(
     config: Config, network: Network, scenario: Scenario
 ) -> list[dict[str, Any]] | None:
-    """A few test rows' largest changes, in the original units. None for a user's table: it is private."""
+    """A few test rows' largest changes, in the original units. None for a user's data: it is private."""
     encoder = scenario.encoder
-    if network.generator is None or config.data.name == "table" or encoder.image_shape:
+    if network.generator is None or config.data.name not in DATA_SETS:
         return None
-    test = scenario.test.take(np.arange(min(len(scenario.test), _EXAMPLES)))
+    if not isinstance(encoder, Encoder) or encoder.image_shape:
+        return None
+    test = scenario.held_out.take(np.arange(min(len(scenario.held_out), _EXAMPLES)))
     rows, targets, shifts = _counterfactuals(network, test)
     if not np.isfinite(rows + shifts).all():
         return None
     reached = network.logits(rows + shifts).argmax(axis=1) == targets
     before, after = (np.array(encoder.original_units(x), dtype=float) for x in (rows, rows + shifts))
-    spread = np.array(encoder.original_units(scenario.validation.x), dtype=float).std(axis=0)
+    spread = np.array(encoder.original_units(np.asarray(scenario.validation.x)), dtype=float).std(axis=0)
     moved = np.abs(after - before) / np.where(spread > 0, spread, 1)
     return [
         {
@@ -86,39 +92,11 @@ def counterfactual_examples(
     ]
 
 
-def backdoor_success(network: Network, test: Rows) -> float:
-    """The share of rows of other classes that the trigger sends to the attacker's class."""
-    others = test.x[test.y != BACKDOOR_CLASS]
-    return network.accuracy(Rows(plant_trigger(others), np.full(len(others), BACKDOOR_CLASS)))
-
-
-def baselines(config: Config, scenario: Scenario) -> dict[str, Any]:
-    """Test accuracy without federating: the same predictor and number of steps, with no privacy or attack."""
-    network = build_network(config.model, scenario.task, seed=config.seed, generator=False)
-    network.to(training_device(config.device))
-    initial = network.vector()
-
-    def alone(name: str, rows: Rows) -> float:
-        trainer, model = LocalTrainer(network, rows, config.training, seed=config.seed, name=name), initial
-        for round_number in range(1, config.rounds + 1):
-            model = model + trainer.update(model, round_number)
-        network.load_vector(model)
-        return network.accuracy(scenario.test)
-
-    each = {
-        name: alone(name, rows)
-        for name, rows in scenario.clients.items()
-        if name not in config.attacker_names
-    }
-    return {
-        "centralised": alone("centralised", scenario.train),
-        "validation_alone": alone("validation", scenario.validation),
-        "client_alone_mean": float(np.mean(list(each.values()))),
-        "client_alone": each,
-    }
-
-
 def _counterfactuals(network: Network, test: Rows) -> tuple[Floats, Ints, Floats]:
-    rows = test.take(np.linspace(0, len(test) - 1, min(len(test), _COUNTERFACTUAL_ROWS)).astype(int))
-    targets = counterfactual_targets(rows.y, network.task.classes)
-    return rows.x, targets, network.shifts(rows.x, targets)
+    rows = _spread_sample(test, _COUNTERFACTUAL_ROWS)
+    x, targets = np.asarray(rows.x), counterfactual_targets(rows.y, network.task.classes)
+    return x, targets, network.shifts(x, targets)
+
+
+def _spread_sample(rows: Rows, most: int) -> Rows:
+    return rows.take(np.linspace(0, len(rows) - 1, min(len(rows), most)).astype(int))

@@ -1,0 +1,130 @@
+"""Local training by a user's own loop."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedveil_client.training.local import Trainer
+from fedveil_core.arrays import Floats
+from fedveil_core.data.rows import Rows
+from fedveil_core.errors import InputError, users_code
+from fedveil_core.models import Network
+from fedveil_core.models.buffers import same_values
+from fedveil_core.models.copies import copy_module
+from fedveil_core.models.devices import seeded_torch
+from fedveil_core.seeds import seeded
+
+Hook = Callable[[nn.Module, Tensor, Tensor], object]
+"""Trains a model on inputs and class indices, in place or by returning the trained state."""
+
+_WRAPPERS = ("module.", "_orig_mod.")
+"""What DataParallel and torch.compile put before each key of a state dict."""
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class HookTrainer:
+    """A `Trainer` that leaves the predictor to `hook`.
+
+    Attributes:
+        built_in: Trains the counterfactual generator, of which the hook knows nothing.
+        seed: Seeds torch for the hook, so that a simulation repeats. A real site's hook may draw secrets, and
+            has None.
+    """
+
+    network: Network
+    rows: Rows
+    hook: Hook
+    built_in: Trainer
+    name: str
+    seed: int | None
+
+    def __post_init__(self) -> None:
+        # The hook may replace, cast or freeze parts of its model, so it gets a copy. It is the same copy in
+        # every round, for a hook that keeps its optimiser.
+        self._model = copy_module(self.network.predictor)
+        self._warned: set[str] = set()
+
+    def update(self, model: Floats, round_number: int) -> Floats:
+        network, predictor = self.network, slice(self.network.predictor_size)
+        update = self.built_in.update(model, round_number) if network.generator else np.zeros(len(model))
+        network.load_vector(model)
+        start = network.vector()
+        self._adopt(self._train(round_number))
+        update[predictor] = network.update(start, network.vector())[predictor]
+        if not update[predictor].any():
+            self._warn("left the model as it was. Change it in place, or return the trained state dict")
+        return update
+
+    def _train(self, round_number: int) -> Mapping[str, object]:
+        network, known = self.network, self.network.predictor.state_dict()
+        x, y = network.inputs(self.rows.x), network.tensor(self.rows.y)
+        seed = None if self.seed is None else seeded(self.seed, "hook", self.name, round_number)
+        seeding = nullcontext() if seed is None else seeded_torch(network.device, int(seed.integers(2**32)))
+        with users_code("the train hook"), seeding, torch.enable_grad():
+            self._model.load_state_dict(known)
+            self._model.train().zero_grad()
+            returned = self.hook(self._model, x, y)
+            return {**self._model.state_dict(), **_state_in(returned, list(known))}
+
+    @torch.no_grad()
+    def _adopt(self, state: Mapping[str, object]) -> None:
+        network = self.network
+        exchanged = {id(each) for each in (*network.predictor_parameters, *network.running.tensors())}
+        for name, own in network.predictor.state_dict(keep_vars=True).items():
+            if not isinstance(own, Tensor):
+                continue
+            if name not in state:
+                raise InputError(f'the train hook removed "{name}" from the model.')
+            with users_code(f'reading "{name}" from what the train hook gave'):
+                new = torch.as_tensor(state[name]).to(own)
+            if new.shape != own.shape:
+                raise InputError(
+                    f'the train hook gave "{name}" the shape {tuple(new.shape)}, and the model has '
+                    f"{tuple(own.shape)}."
+                )
+            if id(own) in exchanged:
+                own.copy_(new)
+            elif not same_values(own, new):
+                self._warn(
+                    f'changed "{name}", and that is lost: only trainable parameters, and buffers that a '
+                    "forward pass changes, are exchanged"
+                )
+
+    def _warn(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            _log.warning("warning: the train hook of %s %s.", self.name, problem)
+
+
+def _state_in(returned: object, names: list[str]) -> Mapping[str, object]:
+    """The trained state in what a hook returned. Anything else, such as a loss or metrics, is ignored."""
+    if isinstance(returned, nn.Module):
+        returned = returned.state_dict()
+    if isinstance(returned, Mapping):
+        state = {
+            key if key in names else _unwrapped(key): value
+            for key, value in returned.items()
+            if isinstance(key, str)
+        }
+        if any(name in state and hasattr(state[name], "shape") for name in names):
+            return state
+        returned = [each for each in returned.values() if isinstance(each, Mapping | nn.Module)]
+    if isinstance(returned, tuple | list):
+        # Flower's form: one array for each entry of the state dict, in order.
+        if len(returned) == len(names) and all(isinstance(each, np.ndarray) for each in returned):
+            return dict(zip(names, returned, strict=True))
+        return next(filter(None, (_state_in(each, names) for each in returned)), {})
+    return {}
+
+
+def _unwrapped(key: str) -> str:
+    while key.startswith(_WRAPPERS):
+        key = key.partition(".")[2]
+    return key

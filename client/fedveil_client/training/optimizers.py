@@ -1,0 +1,20 @@
+"""The optimiser that `[training]` names. It starts afresh in each round, as the model does."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fedveil_core.config.training import TrainingConfig
+
+
+def make_optimizer(
+    parameters: Iterable[Tensor], settings: TrainingConfig, learning_rate: float
+) -> torch.optim.Optimizer:
+    """Whatever `settings` leave unset has torch's default. For Adam, the momentum is β₁."""
+    decay = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
+    if settings.optimizer in (None, "sgd"):
+        return torch.optim.SGD(parameters, learning_rate, settings.momentum or 0, **decay)  # type: ignore[arg-type]
+    kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    betas = (0.9 if settings.momentum is None else settings.momentum, 0.999)
+    return kind(parameters, learning_rate, betas, **decay)  # type: ignore[arg-type]

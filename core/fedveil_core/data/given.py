@@ -1,0 +1,147 @@
+"""Turns a user's torch `Dataset`, or pair of arrays, into rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from fedveil_core.arrays import Ints
+from fedveil_core.data.lazy import LazyInputs
+from fedveil_core.data.rows import Rows
+from fedveil_core.errors import InputError, users_code
+
+_SCANNED_BYTES = 4 << 20
+"""Of inputs, in one batch of the pass that finds a Dataset's labels."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """`dtype` is torch's name for the type of the inputs. `rows.y` are the labels as they were given."""
+
+    rows: Rows
+    dtype: str
+
+
+def given_rows(source: object, what: str) -> Given:
+    """Check every row of `source`, and keep only the labels of a Dataset in memory.
+
+    Args:
+        source: A map-style Dataset of (input, label) items, or a pair (x, y) of tensors or arrays.
+        what: The source's name in an error, such as 'clients["a"]'.
+    """
+    if isinstance(source, DataLoader):
+        raise InputError(f"{what} is a DataLoader. Give its .dataset, as fedveil makes the batches itself.")
+    if isinstance(source, IterableDataset):
+        raise InputError(f"{what} is an IterableDataset. Give a Dataset with __len__ and __getitem__.")
+    if type(source) is TensorDataset and len(source.tensors) == 2:
+        source = source.tensors
+    # A list of two (input, label) items is a Dataset, and any other two things are (x, y).
+    if isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], tuple):
+        return _from_arrays(source[0], source[1], what)
+    is_dataset = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    if not is_dataset or hasattr(source, "shape") or isinstance(source, str | bytes | dict):
+        raise InputError(f"{what} must be a torch Dataset or a pair (x, y), not {type(source).__name__}.")
+    return _from_dataset(source, what)
+
+
+def _from_arrays(inputs: object, labels: object, what: str) -> Given:
+    (x, dtype), y = _array(inputs, f"x of {what}"), _labels(labels, what)
+    if not x.ndim or len(x) != len(y):
+        raise InputError(f"{what} has {len(y):,} labels, and inputs of shape {x.shape}.")
+    if not len(y):
+        raise InputError(f"{what} has no rows.")
+    return Given(Rows(x, y), dtype)
+
+
+def _from_dataset(dataset: Any, what: str) -> Given:
+    with users_code(f"len({what})"):
+        count = len(dataset)
+    if not count:
+        raise InputError(f"{what} has no rows.")
+    positions = np.arange(count)
+    while type(dataset) is Subset:
+        dataset, positions = dataset.dataset, np.asarray(dataset.indices)[positions]
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
+        # Rows are then picked with one indexing operation, not one call each.
+        x, dtype = _array(dataset.tensors[0], f"x of {what}")
+        y = _labels(dataset.tensors[1][positions], what)
+        return Given(Rows(LazyInputs(x.__getitem__, positions, x.shape[1:], x.dtype), y), dtype)
+
+    first, dtype = _array(_items(dataset, what, positions[:1])[0][0], f"the input of item 0 of {what}")
+    size, labels = max(1, min(_SCANNED_BYTES // max(first.nbytes, 1), 256)), []
+    for start in range(0, count, size):
+        items = _items(dataset, what, positions[start : start + size])
+        _stacked(items, positions[start : start + size], first, what)
+        labels.append(_labels([_array(item[1], f"a label of {what}")[0] for item in items], what))
+    lazy = LazyInputs(partial(_read, dataset, first, what), positions, first.shape, first.dtype)
+    return Given(Rows(lazy, np.concatenate(labels)), dtype)
+
+
+def _read(dataset: Any, first: NDArray[Any], what: str, positions: Ints) -> NDArray[Any]:
+    return _stacked(_items(dataset, what, positions), positions, first, what)
+
+
+def _items(dataset: Any, what: str, positions: Ints) -> Sequence[Any]:
+    with users_code(f"reading {what}"):
+        batched = getattr(dataset, "__getitems__", None)
+        items = batched(positions.tolist()) if batched else [dataset[at] for at in positions.tolist()]
+    for item in items:
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            form = f"{len(item)} values" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
+            raise InputError(
+                f"each item of {what} must be a pair (input, label), and one is {form}.\n"
+                "If the model takes several inputs, stack them into one tensor and split it in forward()."
+            )
+    return items
+
+
+def _stacked(items: Sequence[Any], positions: Ints, first: NDArray[Any], what: str) -> NDArray[Any]:
+    rows = np.empty((len(items), *first.shape), first.dtype)
+    for at, item in enumerate(items):
+        row = _array(item[0], f"an input of {what}")[0]
+        if (row.shape, row.dtype) != (first.shape, first.dtype):
+            raise InputError(
+                f"item {positions[at]} of {what} is {row.dtype} of shape {row.shape}, and the first is "
+                f"{first.dtype} of shape {first.shape}. Pad or resize all inputs to one shape and type."
+            )
+        rows[at] = row
+    return rows
+
+
+def _array(value: Any, what: str) -> tuple[NDArray[Any], str]:
+    """The numbers of `value`, without a copy where that can be, and torch's name for their type."""
+    if isinstance(value, torch.Tensor):
+        dtype, tensor = str(value.dtype).removeprefix("torch."), value.to_dense()
+        return (tensor.float() if dtype == "bfloat16" else tensor).numpy(force=True), dtype
+    try:
+        # Python's own floats become float32, as in torch.tensor.
+        array = np.asarray(value)
+        array = array.astype(np.float32) if array.dtype.kind == "f" and isinstance(value, list) else array
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{what} is no array of one shape. Pad or resize its rows. ({error})") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"{what} must be a tensor or an array of numbers, and is a {type(value).__name__}"
+            + (f" of {array.dtype}." if array.ndim else ".")
+        )
+    return array, array.dtype.name
+
+
+def _labels(labels: Any, what: str) -> Ints:
+    values = _array(labels, f"y of {what}")[0]
+    if not values.ndim or values.size != len(values):
+        raise InputError(
+            f"the labels of {what} have shape {values.shape}. Give one class index for each row: for "
+            "one-hot labels, y.argmax(1)."
+        )
+    values = values.reshape(-1)
+    with np.errstate(invalid="ignore"):
+        whole = values.astype(np.int64)
+    if len(wrong := values[whole != values]):
+        raise InputError(f"{what} has the label {wrong[0]}. fedveil classifies, so labels are class indices.")
+    return whole

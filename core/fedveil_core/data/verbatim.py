@@ -1,0 +1,57 @@
+"""The schema of inputs that reach the model as they are given."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+import numpy as np
+import safetensors.numpy
+
+from fedveil_core.data.encoder import Encoder
+from fedveil_core.data.rows import Task
+from fedveil_core.errors import InputError
+from fedveil_core.storage.files import require_format
+
+FORMAT = 1
+_KEY = "verbatim"
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    """What stands in for an `Encoder` where nothing is scaled, clipped or cast."""
+
+    class_names: list[str]
+    input_shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def task(self) -> Task:
+        return Task(self.input_shape, len(self.class_names), self.dtype)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.to_bytes()).hexdigest()
+
+    def to_bytes(self) -> bytes:
+        """A safetensors file whose one tensor holds the fields as JSON text."""
+        description = json.dumps({"format": FORMAT, **asdict(self)})
+        return safetensors.numpy.save({_KEY: np.frombuffer(description.encode(), np.uint8)})
+
+
+Schema = Encoder | Verbatim
+
+
+def read_schema(content: bytes) -> Schema:
+    """Read what either kind's `to_bytes` wrote."""
+    try:
+        if _KEY not in (arrays := safetensors.numpy.load(content)):
+            return Encoder.from_bytes(content)
+        fields = json.loads(arrays[_KEY].tobytes())
+        require_format(fields.get("format"), FORMAT, "the schema")
+        names, shape = list(map(str, fields["class_names"])), tuple(map(int, fields["input_shape"]))
+        return Verbatim(names, shape, str(fields["dtype"]))
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"the schema is damaged, or fedveil did not write it: {error}.") from error

@@ -1,0 +1,129 @@
+"""`fedveil.simulate`: a federation on this machine, of a user's own model and data."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from fedveil._run import run_folder
+from fedveil._run.configs import ConfigSource, config_layer
+from fedveil._run.runner import Result, complete, prepare
+from fedveil_client.training.hook import Hook
+from fedveil_core.config import Config, build_config
+from fedveil_core.config.data import GIVEN
+from fedveil_core.data.given import Given, given_rows
+from fedveil_core.data.rows import Task
+from fedveil_core.data.scenario import Scenario
+from fedveil_core.data.verbatim import Verbatim
+from fedveil_core.errors import InputError
+from fedveil_core.models.copies import copy_module
+from fedveil_core.models.devices import CPU, seeded_torch
+from fedveil_core.models.habits import classes_of
+from fedveil_core.storage.folders import CONFIG, SUMMARY
+
+_DEFAULTS = {"transport": "inprocess", "evaluation.baselines": False, "evaluation.local_accuracy": False}
+"""Any model and Dataset work in one process. The extra measures would train and read several times more."""
+
+
+def simulate(
+    model: nn.Module,
+    clients: Sequence[Any] | Mapping[Any, Any],
+    validation: Any,
+    test: Any = None,
+    *,
+    config: ConfigSource = None,
+    train: Hook | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+) -> Result:
+    """Train a copy of `model` in a federation on this machine. See docs/how-to/pytorch.md.
+
+    Args:
+        model: Maps a batch of inputs to logits. It is left unchanged, and `Result.model` is the trained copy.
+        clients: A list, or a dict by name, of torch Datasets or (x, y) pairs. Labels are class indices.
+            Inputs reach the model as they are given.
+        validation: The server's rows, in the same form.
+        test: The rows that the model is measured on. Without any, the validation rows are used.
+        config: A dict of nested or dotted keys, the path of a TOML file, or a preset's name.
+        train: Called as `train(model, x, y)` for each client in each round, in place of built-in training.
+        out: A new or empty folder, by default under ./runs. An unfinished run of the same config continues.
+    """
+    if not isinstance(model, nn.Module):
+        hint = " Give an instance, not the class." if isinstance(model, type) else ""
+        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
+    if train is not None and not callable(train):
+        raise InputError("train must be a function that takes (model, x, y).")
+    if not isinstance(clients, Mapping | list | tuple) or not clients:
+        raise InputError("clients must be a list, or a dict by name, with a Dataset or (x, y) for each.")
+    resolved = _config(config, clients)
+    # Reading a Dataset and starting a lazy layer both draw random numbers.
+    with seeded_torch(CPU, resolved.seed):
+        model = copy_module(model).cpu()
+        scenario = _scenario(resolved, model, clients, validation, test)
+    prepared = prepare(resolved, scenario, model, train)
+    folder = run_folder.fresh_folder() if out is None else Path(out)
+    unfinished = (folder / CONFIG).is_file() and not (folder / SUMMARY).exists()
+    again = unfinished and run_folder.stored_config(folder) == resolved
+    with run_folder.existing_run(folder) if again else run_folder.new_run(folder, resolved) as lock:
+        return complete(prepared, folder, lock, progress)
+
+
+def _config(source: ConfigSource, clients: Sequence[Any] | Mapping[Any, Any]) -> Config:
+    keys = config_layer(source)
+    own: dict[str, Any] = {"data.name": GIVEN, "model.name": GIVEN, "clients": len(clients)}
+    if isinstance(clients, Mapping):
+        own["names"] = [str(name) for name in clients]
+    replaced = [key for key in keys if key.startswith("data.") or key in own]
+    # A file or a preset is shared with `fedveil run`, and must name data. A dict was written for this call.
+    if isinstance(source, Mapping):
+        for key in replaced:
+            if keys[key] != own.get(key):
+                raise InputError(
+                    f"the config sets {key} = {keys[key]!r}, and simulate takes the model, the data and "
+                    f"its {len(clients)} clients from its arguments. Remove {key}."
+                )
+    return build_config(_DEFAULTS, {key: keys[key] for key in keys if key not in replaced}, own)
+
+
+def _scenario(
+    config: Config, model: nn.Module, clients: Sequence[Any] | Mapping[Any, Any], validation: Any, test: Any
+) -> Scenario:
+    keyed = clients.items() if isinstance(clients, Mapping) else enumerate(clients)
+    sources = {"validation": validation, **{f"clients[{key!r}]": each for key, each in keyed}}
+    if test is not None:
+        sources["test"] = test
+    parts = {what: given_rows(source, what) for what, source in sources.items()}
+    server = parts["validation"]
+    if len(server.rows) < 2:
+        raise InputError("validation has one row, and needs at least two.")
+    task = Task(server.rows.x.shape[1:], 0, server.dtype, np.array(server.rows.x[:4]))
+    for what, part in parts.items():
+        _check_inputs(part, task, what)
+    task = replace(task, classes=classes_of(model, task))
+    for what, part in parts.items():
+        if len(wrong := part.rows.y[(part.rows.y < 0) | (part.rows.y >= task.classes)]):
+            raise InputError(
+                f"{what} has the label {wrong[0]}, and the model tells {task.classes} classes apart, so "
+                f"labels run from 0 to {task.classes - 1}."
+            )
+    schema = Verbatim([str(label) for label in range(task.classes)], task.input_shape, server.dtype)
+    own = [part.rows for what, part in parts.items() if what.startswith("clients")]
+    return Scenario.of_sites(
+        schema,
+        dict(zip(config.client_names, own, strict=True)),
+        server.rows,
+        parts["test"].rows if test is not None else None,
+        attackers=config.attackers,
+    )
+
+
+def _check_inputs(part: Given, task: Task, what: str) -> None:
+    if (part.dtype, part.rows.x.shape[1:]) != (task.dtype, task.input_shape):
+        raise InputError(
+            f"the inputs of {what} are {part.dtype} of shape {part.rows.x.shape[1:]}, and those of "
+            f"validation are {task.dtype} of shape {task.input_shape}. All must have one type and shape."
+        )
