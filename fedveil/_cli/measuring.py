@@ -41,10 +41,11 @@ def bench(
 ) -> None:
     """Time fedveil beside a peer in one run, and check both answers."""
     from fedveil._run.runner import experiment
+    from fedveil._run.simulate import simulate
     from fedveil_bench.speed import run_benchmark
     from fedveil_core.config import flatten
 
-    result = run_benchmark(name, experiment, data)
+    result = run_benchmark(name, experiment, data, simulate)
     if as_json:
         print(json.dumps(result))
     else:

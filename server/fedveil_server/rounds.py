@@ -119,6 +119,7 @@ class Server:
     def _play(self, state: Checkpoint, asked: list[str], present: set[str], strikes: Strikes) -> Record:
         record = records.new_record(state.round, self.sampler.names)
         context = self.context_for(state.model, state.round, state.velocity)
+        context.validation.buffer_guard.round = state.round
         with self.meter.phase("admission"):
             self.backend.check_model(context)
         with self.meter.phase("keys"):

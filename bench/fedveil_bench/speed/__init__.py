@@ -2,6 +2,7 @@
 
 import pkgutil
 import platform
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,20 @@ _BENCHMARKS = {
     "scale": "scale:measure",
     "overhead": "overhead:measure",
     "large-model": "large_model:measure",
+    "simulate": "own_loop:measure",
     "cost-model": "cost_model:measure",
 }
 _WHOLE_RUNS = ("scale", "overhead", "large-model")
 
 
-def run_benchmark(name: str, experiment: Experiment, data: Path | None = None) -> dict[str, Any]:
+def run_benchmark(
+    name: str, experiment: Experiment, data: Path | None = None, simulate: Callable[..., Any] | None = None
+) -> dict[str, Any]:
     """Where there is a peer, `ratio` in the result is its time over ours. `data` holds a copy of CIFAR-10."""
     if name not in (names := list(_BENCHMARKS)):
         listed = f"Benchmarks: {', '.join(names)}."
         raise InputError(f'there is no benchmark "{name}".{nearest(name, names)}\n{listed}')
-    arguments: list[Any] = [experiment] if name in _WHOLE_RUNS else []
+    arguments: list[Any] = [experiment] if name in _WHOLE_RUNS else [simulate] * (name == "simulate")
     if data is not None:
         if name != "overhead":
             raise InputError(f'the benchmark "{name}" makes its own data. Drop --data.')

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,12 +27,14 @@ _COUNTER_UNIT = 1024
 
 @dataclass(frozen=True)
 class NormLayer:
-    """A normalisation layer, and where its running mean and variance lie among the buffers."""
+    """A normalisation layer, and where its mean, variance and count of batches lie among the buffers."""
 
-    module: nn.Module
+    module: Any
     mean: slice
     variance: slice
+    batches: slice | None
     eps: float
+    momentum: float | None
 
 
 class RunningBuffers:
@@ -46,11 +49,17 @@ class RunningBuffers:
         self.counters = [name for name in names if not module.get_buffer(name).is_floating_point()]
         self._constants = (dict(module.named_buffers()).keys() & module.state_dict().keys()) - set(names)
         self.norm_layers = [
-            NormLayer(layer, self.places[mean], self.places[variance], float(getattr(layer, "eps", 1e-5)))
+            NormLayer(
+                layer,
+                self.places[_join(path, "running_mean")],
+                self.places[_join(path, "running_var")],
+                self.places.get(_join(path, "num_batches_tracked")),
+                layer.eps,
+                layer.momentum,
+            )
             for path, layer in module.named_modules()
-            if hasattr(layer, "track_running_stats")
-            and (mean := _join(path, "running_mean")) in self.places
-            and (variance := _join(path, "running_var")) in self.places
+            if isinstance(layer, nn.modules.batchnorm._NormBase)
+            and {_join(path, "running_mean"), _join(path, "running_var")} <= self.places.keys()
         ]
 
     def tensors(self) -> list[Tensor]:

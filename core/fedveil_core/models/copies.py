@@ -11,12 +11,15 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def copy_module(module: M) -> M:
-    """`copy.deepcopy`, also for layers that keep a computed tensor, as `weight_norm` does."""
+    """`copy.deepcopy`, also for a lazy layer's buffers, and a computed tensor such as `weight_norm` keeps."""
     computed: dict[int, Any] = {
         id(value): value.detach().clone()
         for layer in module.modules()
         for value in (*vars(layer).values(), *layer.buffers(recurse=False))
         if isinstance(value, Tensor) and not value.is_leaf
     }
+    for buffer in module.buffers():
+        if isinstance(buffer, nn.UninitializedBuffer):
+            computed[id(buffer)] = nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
     with users_code("copying the model"):
         return copy.deepcopy(module, computed)

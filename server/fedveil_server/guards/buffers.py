@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats
 from fedveil_core.data.rows import Rows
@@ -19,10 +20,14 @@ from fedveil_core.planes.reduction import brier_scores
 
 # How far a statistic strays: in standard deviations for a mean, and as a logarithm for a variance.
 _USUAL_IN_A_LAYER = math.log(2)
-_USUAL_IN_A_CHANNEL = math.log(16)
+_USUAL_IN_A_CHANNEL = math.log(8)
 _ABSURD = math.log(1000)
 _HARM = 0.05
 """A rise in the mean Brier score, which runs from 0 to 2, that is more than chance."""
+_SLOW_ROUNDS, _FEWEST_BATCHES = 3, 8
+"""After so many rounds, a robust rule expects this many batches in each, whatever the clients count."""
+_LONGEST_START = 4.0
+"""The norm that the way from the initial statistics to the true ones may have, as an update."""
 
 REMEASURED = (
     "the clients' running statistics were impossible, or strayed and did harm, so the server measured its "
@@ -32,18 +37,31 @@ KEPT = "the clients' buffers did harm on the validation rows, so the model kept 
 
 
 class BufferGuard:
-    """Judges the running buffers of `network`, which holds the initial model, on the validation `rows`."""
+    """Judges the running buffers of `network`, which holds the initial model, on the validation `rows`.
+
+    Attributes:
+        robust: Whether the rule is meant to withstand attackers. A plain average is left alone for longer.
+        round: The number of the round in progress.
+    """
 
     def __init__(self, network: Network, rows: Rows) -> None:
         self._network, self._rows, self._place = network, rows, network.buffer_place
+        self.robust, self.round = True, 1
         self._initial = network.vector()[self._place].copy()
-        self._layers, running = network.running.norm_layers, network.running
-        self._statistics = np.zeros(running.size, bool)
+        self._layers = network.running.norm_layers
+        self._statistics, self._batch_counts = np.zeros((2, network.running.size), bool)
         for layer in self._layers:
             self._statistics[layer.mean] = self._statistics[layer.variance] = True
-        self._batch_counts = np.zeros(running.size, bool)
-        for name in running.counters:
-            self._batch_counts[running.places[name]] = name.endswith("num_batches_tracked")
+            self._batch_counts[layer.batches or slice(0)] = True
+
+    def start(self, model: Floats, max_norm: float) -> Floats:
+        """The initial `model`, with measured statistics if its own are far off, as for unscaled inputs.
+
+        Mending those would otherwise be most of each first update, and hide an attack in its norm.
+        """
+        measured = self.measured(model)
+        length = np.linalg.norm(self._network.update(model, measured))
+        return measured if length > (_LONGEST_START if self.robust else max_norm / 4) else model
 
     def checked(self, previous: Floats, proposed: Floats) -> tuple[Floats, list[str]]:
         """Return the model `proposed` with buffers that can be trusted, and warnings if those are others."""
@@ -51,7 +69,9 @@ class BufferGuard:
             return proposed, []
         model, warnings = proposed.copy(), []
         buffers, before = model[self._place], previous[self._place]
-        buffers[self._batch_counts] = np.maximum(buffers[self._batch_counts], 0)
+        counts = self._batch_counts
+        counted_down = (buffers[counts] < before[counts] - 0.5).any()
+        buffers[counts] = np.maximum(buffers[counts], before[counts])
         # What these buffers mean is unknown, so all that can be asked is whether they work.
         if (others := ~(self._statistics | self._batch_counts)).any():
             fallback = self._with(model, others, before)
@@ -59,10 +79,10 @@ class BufferGuard:
                 model, warnings = fallback, [KEPT]
         if self._layers:
             measured = self.measured(model, before)
-            strays = [self._stray(layer, model, measured) for layer in self._layers]
-            worst = max(stray.max() for stray in strays)
-            unusual = worst > _USUAL_IN_A_CHANNEL or max(map(_rms, strays)) > _USUAL_IN_A_LAYER
-            if not worst < _ABSURD or (unusual and self._is_worse(model, measured)):
+            ever = np.concatenate([self._stray(layer, model, measured, (0, 1)) for layer in self._layers])
+            now = [self._stray(layer, model, measured, self._lags(layer, model)) for layer in self._layers]
+            unusual = any(each.max() > _USUAL_IN_A_CHANNEL or _rms(each) > _USUAL_IN_A_LAYER for each in now)
+            if counted_down or not ever.max() < _ABSURD or (unusual and self._is_worse(model, measured)):
                 model, warnings = measured, [*warnings, REMEASURED]
         return model, warnings
 
@@ -79,7 +99,6 @@ class BufferGuard:
         start = model if fallback is None else self._with(model, self._statistics, fallback)
         network.load_vector(start)
         network.eval()
-        momenta = [layer.module.momentum for layer in self._layers]
         # The rows may be sorted by class, and a batch must not be.
         order = np.random.default_rng(0).permutation(len(x))
         try:
@@ -87,24 +106,30 @@ class BufferGuard:
                 seen += len(order[batch])
                 for layer in self._layers:
                     layer.module.training = True
-                    layer.module.momentum = len(order[batch]) / seen  # type: ignore[assignment]
+                    layer.module.momentum = len(order[batch]) / seen
                 network.predict(network.inputs(x[order[batch]]))
         finally:
-            for layer, momentum in zip(self._layers, momenta, strict=True):
-                layer.module.momentum = momentum
+            for layer in self._layers:
+                layer.module.momentum = layer.momentum
         found = network.vector()[self._place]
         return self._with(start, self._statistics & np.isfinite(found), found)
 
-    def _stray(self, layer: NormLayer, model: Floats, measured: Floats) -> Floats:
-        """How far each of a layer's statistics lies off the way from its initial value to the measured one.
+    def _lags(self, layer: NormLayer, model: Floats) -> tuple[float, float]:
+        """The least and the most of their initial value that honest running averages still hold."""
+        counted = 0.0
+        if layer.batches is not None:
+            counted = float((model[self._place] - self._initial)[layer.batches].sum())
+        batches = max(counted, self.round, self.robust * _FEWEST_BATCHES * (self.round - _SLOW_ROUNDS))
+        keep = 0.0 if layer.momentum is None else 1 - layer.momentum
+        return keep ** (2 * batches) if counted else 0, keep ** (batches / 2)
 
-        Honest running statistics lie along that way, as they lag behind the true ones.
-        """
+    def _stray(self, layer: NormLayer, model: Floats, measured: Floats, lags: tuple[float, float]) -> Floats:
+        """How far each of a layer's statistics lies from ones that lag behind the measured by `lags`."""
         own, true = model[self._place], measured[self._place]
         if not (own[layer.variance] >= 0).all() or not np.isfinite(own[layer.mean]).all():
             return np.array([np.inf])
         padding = padded_variance(true[layer.variance], layer.eps) - true[layer.variance]
-        ends = (own, self._initial, true)
+        ends = (own, *(true + lag * (self._initial - true) for lag in lags))
         means = _outside(*(each[layer.mean] for each in ends)) / np.sqrt(true[layer.variance] + padding)
         variances = _outside(*(np.log(each[layer.variance] + padding) for each in ends))
         return np.concatenate([means, variances])
@@ -116,7 +141,7 @@ class BufferGuard:
         self._network.load_vector(model)
         return float(brier_scores(self._network.logits(self._rows.x), self._rows.y).mean())
 
-    def _with(self, model: Floats, which: np.ndarray, buffers: Floats) -> Floats:
+    def _with(self, model: Floats, which: NDArray[np.bool_], buffers: Floats) -> Floats:
         changed = model.copy()
         changed[self._place][which] = buffers[which]
         return changed

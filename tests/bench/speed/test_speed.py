@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import fedveil
 from fedveil._run.runner import experiment
 from fedveil_bench.speed import (
     cost_model,
@@ -8,6 +9,7 @@ from fedveil_bench.speed import (
     encrypted_eval,
     large_model,
     overhead,
+    own_loop,
     run_benchmark,
     scale,
 )
@@ -35,6 +37,12 @@ def test_a_wrong_answer_fails_the_benchmark(found):
 def test_an_unknown_benchmark_suggests_the_nearest():
     with pytest.raises(InputError, match='Did you mean "encrypted-eval"'):
         run_benchmark("encrypted_eval", experiment)
+
+
+def test_simulate_and_the_loop_by_hand_train_the_same_model():
+    result = own_loop.measure(fedveil.simulate, clients=2, rows=40, rounds=1, turns=1)
+    assert result["fedveil"]["error"] < 1e-5
+    assert result["ratio"] == result["by_hand"]["seconds"] / result["fedveil"]["seconds"]
 
 
 def test_the_sum_is_right_on_every_side():
