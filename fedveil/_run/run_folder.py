@@ -9,9 +9,11 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import safetensors
 
 from fedveil._run.needs import store_needs
@@ -23,10 +25,14 @@ from fedveil_core.storage.folders import CONFIG, DISCLOSURES, SUMMARY, claim_fol
 
 # The key holder's process uses this module, and must not load torch.
 if TYPE_CHECKING:
+    from fedveil_core.data.encoder import Encoder
     from fedveil_core.data.verbatim import Schema
     from fedveil_core.models import Network
 
 SCHEMA = "schema.safetensors"
+RANGES = "ranges.json"
+"""The range of each column in the validation rows, within which counterfactuals are kept."""
+RANGES_FORMAT = 1
 MODEL = "model.safetensors"
 MODEL_FORMAT = 1
 MANIFEST = "kit.json"
@@ -140,18 +146,42 @@ def store_schema(folder: Path, encoder: "Schema") -> str:
         write_atomically(folder / SCHEMA, encoder.to_bytes())
     elif stored_schema(folder).fingerprint != encoder.fingerprint:
         raise InputError(f"schema mismatch: the data has changed since the run in {folder} began.")
+    if (ranges := getattr(encoder, "ranges", None)) and not _is_clients_kit(folder):
+        content = {"format": RANGES_FORMAT, "low": ranges.low.tolist(), "high": ranges.high.tolist()}
+        write_atomically(folder / RANGES, json.dumps(content) + "\n", secret=True)
     return encoder.fingerprint
 
 
+def _is_clients_kit(folder: Path) -> bool:
+    """A client has no use for the ranges, and they are values of single validation rows."""
+    return (folder / MANIFEST).exists() and read_json(folder / MANIFEST).get("role") != "server"
+
+
 def stored_schema(folder: Path) -> "Schema":
+    from fedveil_core.data.encoder import Encoder
     from fedveil_core.data.verbatim import read_schema
 
     try:
-        return read_schema((folder / SCHEMA).read_bytes())
+        schema = read_schema((folder / SCHEMA).read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {folder / SCHEMA}: {error.strerror}.") from error
     except InputError as error:
         raise InputError(f"{folder / SCHEMA}: {error}") from error
+    has_ranges = (folder / RANGES).exists()
+    return _with_ranges(schema, folder / RANGES) if has_ranges and isinstance(schema, Encoder) else schema
+
+
+def _with_ranges(encoder: "Encoder", path: Path) -> "Encoder":
+    from fedveil_core.data.features import Ranges
+
+    stored = read_json(path)
+    require_format(stored.get("format"), RANGES_FORMAT, path)
+    try:
+        ranges = Ranges(np.array(stored["low"], float), np.array(stored["high"], float))
+        np.broadcast_to(ranges.low, encoder.feature_map.centre.shape)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{path} is damaged, or is another run's. Copy it again, or delete it.") from error
+    return replace(encoder, ranges=ranges)
 
 
 def finish_run(folder: Path, network: "Network", summary: dict[str, Any]) -> None:

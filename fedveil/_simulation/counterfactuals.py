@@ -1,5 +1,7 @@
 """Measures a model's counterfactuals on the simulator's test rows."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,11 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config import Config
 from fedveil_core.config.data import DATA_SETS
 from fedveil_core.data.encoder import Encoder
+from fedveil_core.data.features import Ranges
 from fedveil_core.data.lazy import LazyInputs
 from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import Scenario
+from fedveil_core.data.verbatim import Schema
 from fedveil_core.models import Network
 from fedveil_core.planes.axes import counterfactual_targets
 
@@ -21,23 +25,37 @@ _MOST_CHANGES = 6
 _CHANGED = 0.1
 """A feature counts as changed if it moves by this much; features are in standard deviations."""
 
+Confine = Callable[[Floats], Floats]
+"""Moves a model's inputs into the ranges that the validation rows show."""
 
-def validity(network: Network, test: Rows) -> float | None:
+
+def confinement(schema: Schema, validation: Rows) -> Confine:
+    if isinstance(schema, Encoder):
+        return schema.confine
+    # Inputs that reach the model as given are in their own units, and need not fit in memory.
+    ranges = cache(lambda: Ranges.of(np.asarray(_spread_sample(validation, _NEIGHBOURS).x)))
+    return lambda x: ranges().clip(x).astype(x.dtype)
+
+
+def validity(network: Network, test: Rows, confine: Confine = np.asarray) -> float | None:
     """The share of counterfactuals that the predictor puts in their target class."""
     if network.generator is None:
         return None
-    rows, targets, shifts = _counterfactuals(network, test)
-    return network.accuracy(Rows(rows + shifts, targets))
+    _, targets, changed = _counterfactuals(network, test)
+    return network.accuracy(Rows(confine(changed), targets))
 
 
-def counterfactual_quality(network: Network, test: Rows, train: Rows) -> dict[str, float | None] | None:
+def counterfactual_quality(
+    network: Network, test: Rows, train: Rows, confine: Confine = np.asarray
+) -> dict[str, float | None] | None:
     """Validity; mean distance to the nearest training row of the target class; mean features changed."""
     if network.generator is None:
         return None
     from sklearn.metrics import pairwise_distances_argmin_min
 
-    rows, targets, shifts = _counterfactuals(network, test)
-    moved = (rows + shifts).reshape(len(rows), -1).astype(np.float32)
+    rows, targets, changed = _counterfactuals(network, test)
+    changed = confine(changed)
+    moved = changed.reshape(len(rows), -1).astype(np.float32)
     if isinstance(train.x, LazyInputs):
         # These need not fit in memory, so a sample stands for them.
         train = _spread_sample(train, _NEIGHBOURS)
@@ -50,9 +68,9 @@ def counterfactual_quality(network: Network, test: Rows, train: Rows) -> dict[st
         ]
         proximity = float(np.concatenate(distances).mean()) if distances else None
     return {
-        "validity": validity(network, test),
+        "validity": network.accuracy(Rows(changed, targets)),
         "proximity": proximity if proximity is not None and np.isfinite(proximity) else None,
-        "sparsity": float((np.abs(shifts) > _CHANGED).sum() / len(rows)),
+        "sparsity": float((np.abs(changed - rows) > _CHANGED).sum() / len(rows)),
     }
 
 
@@ -66,11 +84,12 @@ def counterfactual_examples(
     if not isinstance(encoder, Encoder) or encoder.image_shape:
         return None
     test = scenario.held_out.take(np.arange(min(len(scenario.held_out), _EXAMPLES)))
-    rows, targets, shifts = _counterfactuals(network, test)
-    if not np.isfinite(rows + shifts).all():
+    rows, targets, changed = _counterfactuals(network, test)
+    if not np.isfinite(changed).all():
         return None
-    reached = network.logits(rows + shifts).argmax(axis=1) == targets
-    before, after = (np.array(encoder.original_units(x), dtype=float) for x in (rows, rows + shifts))
+    reached = network.logits(encoder.confine(changed)).argmax(axis=1) == targets
+    before = np.array(encoder.original_units(rows), dtype=float)
+    after = np.array(encoder.original_units(changed, in_range=True), dtype=float)
     spread = np.array(encoder.original_units(np.asarray(scenario.validation.x)), dtype=float).std(axis=0)
     moved = np.abs(after - before) / np.where(spread > 0, spread, 1)
     return [
@@ -93,9 +112,10 @@ def counterfactual_examples(
 
 
 def _counterfactuals(network: Network, test: Rows) -> tuple[Floats, Ints, Floats]:
+    """Some of the rows, their target classes, and those rows as the generator changes them."""
     rows = _spread_sample(test, _COUNTERFACTUAL_ROWS)
     x, targets = np.asarray(rows.x), counterfactual_targets(rows.y, network.task.classes)
-    return x, targets, network.shifts(x, targets)
+    return x, targets, x + network.shifts(x, targets)
 
 
 def _spread_sample(rows: Rows, most: int) -> Rows:

@@ -14,13 +14,14 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.data.features import FeatureMap
+from fedveil_core.data.features import FeatureMap, Ranges
 from fedveil_core.data.rows import Task
 from fedveil_core.data.tables.columns import Column, read_columns, read_labels, read_pixels
 from fedveil_core.data.tables.records import Dialect
 from fedveil_core.data.tables.table import read_table
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import require_format
+from fedveil_core.storage.text import printable
 
 FORMAT = 1
 
@@ -52,6 +53,8 @@ class Encoder:
     image_shape: tuple[int, ...] | None = None
     backbone: Backbone | None = None
     dialect: Dialect = Dialect()  # noqa: RUF009 (it is frozen)
+    ranges: Ranges | None = None
+    """Of the values that `encode` takes. Single validation rows hold them, so `to_bytes` leaves them out."""
 
     @property
     def task(self) -> Task:
@@ -100,18 +103,27 @@ class Encoder:
         else:
             x = self.encode(read_columns(table, self.schema, rows, notes))
         for note in notes:
-            _log.warning("warning: %s", note)
+            _log.warning("warning: %s", printable(note))
         return x, labels
 
-    def original_units(self, x: Floats) -> list[list[str | float]]:
-        """Turn features back into a value for each of `columns`. A clipped value comes back at its limit."""
+    def confine(self, x: Floats) -> Floats:
+        """Return the features of the rows that `x` stands for, once their values are moved into `ranges`."""
+        return self.encode(self.ranges.clip(self.feature_map.invert(x))) if self.ranges else x
+
+    def original_units(self, x: Floats, *, in_range: bool = False) -> list[list[str | float]]:
+        """Turn features back into a value for each of `columns`. A clipped value comes back at its limit.
+
+        Args:
+            in_range: Whether to move each value into `ranges`, if there are any.
+        """
         if self.backbone:
             raise InputError(
                 'data.features = "pretrained" cannot be turned back into pixels. Use "pca" or "raw".'
             )
         values = self.feature_map.invert(np.asarray(x))
+        ranges = self.ranges if in_range else None
         if self.image_shape:
-            return np.clip(values, 0, 255).round().tolist()
+            return np.clip(ranges.clip(values) if ranges else values, 0, 255).round().tolist()
         cells, at = [], 0
         for column in self.schema:
             block = values[:, at : at + len(column.feature_names)]
@@ -121,13 +133,17 @@ class Encoder:
             else:
                 # Digits beyond these are the rounding of single-precision features.
                 digits = 5 - math.floor(math.log10(self.feature_map.scale[at]))
-                cells.append((block[:, 0].round(digits) + 0.0).tolist())
+                numbers = block[:, 0].round(digits)
+                if ranges:
+                    numbers = numbers.clip(ranges.low[at], ranges.high[at])
+                cells.append((numbers + 0.0).tolist())
             at += block.shape[1]
         return [list(row) for row in zip(*cells, strict=True)]
 
     def to_bytes(self) -> bytes:
         """A safetensors file of the feature map, whose `description` holds the other fields as JSON text."""
         description = {"format": FORMAT, **asdict(self)}
+        del description["ranges"]
         arrays = {name: array for name, array in description.pop("feature_map").items() if array is not None}
         arrays["description"] = np.frombuffer(json.dumps(description).encode(), np.uint8)
         return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
@@ -157,7 +173,8 @@ class Encoder:
         except InputError:
             raise
         except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"the encoder is damaged, or fedveil did not write it: {error}.") from error
+            cause = printable(str(error))
+            raise InputError(f"the encoder is damaged, or fedveil did not write it: {cause}.") from error
         return encoder
 
     @cached_property

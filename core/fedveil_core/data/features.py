@@ -55,6 +55,26 @@ class FeatureMap:
         return flat * self.scale + self.centre
 
 
+@dataclass(frozen=True)
+class Ranges:
+    """The least and the greatest value seen: a pair for each column, or one pair for all of an image."""
+
+    low: Floats
+    high: Floats
+
+    def __post_init__(self) -> None:
+        if self.low.ndim != 1 or self.low.shape != self.high.shape or not (self.low <= self.high).all():
+            raise ValueError("each range needs a lower end and, above it, an upper end")
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "Ranges":
+        columns = values if values.ndim == 2 else values.reshape(-1, 1)
+        return cls(*(extreme.reduce(columns).astype(np.float64) for extreme in (np.fmin, np.fmax)))
+
+    def clip(self, values: Floats) -> Floats:
+        return np.clip(values, self.low, self.high)
+
+
 def standardise_columns(values: Floats, indicators: list[bool]) -> FeatureMap:
     # By its own spread a rare category's indicator would be clipped, and would outweigh the numbers.
     scale = np.where(indicators, _INDICATOR_SCALE, _spread(values, axis=0))

@@ -15,6 +15,7 @@ from fedveil_core.data.rows import Rows
 from fedveil_core.data.sources import dialect_of, load_dataset
 from fedveil_core.data.tables.columns import Column, fit_columns, read_columns
 from fedveil_core.errors import InputError
+from fedveil_core.storage.text import printable
 
 
 def fit_table(data: DataConfig) -> tuple[Encoder, Rows]:
@@ -58,5 +59,6 @@ def fit_encoder(
     else:
         feature_map = features.principal_components(sample, data.components)
     shape = dataset.values.shape[1:] if dataset.holds_images else None
-    label, dialect = dataset.label, dialect_of(data)
-    return Encoder(label, dataset.class_names, schema, feature_map, shape, backbone, dialect), values, notes
+    label, dialect, ranges = dataset.label, dialect_of(data), features.Ranges.of(sample)
+    encoder = Encoder(label, dataset.class_names, schema, feature_map, shape, backbone, dialect, ranges)
+    return encoder, values, list(map(printable, notes))
