@@ -135,6 +135,20 @@ def stored_config(folder: Path) -> Config:
     return build_config(read_toml(folder / CONFIG))
 
 
+def reading_as_before(folder: Path, config: Config) -> Config:
+    """Release 0.1.0 took a label such as NA for an empty one, and a run that began so goes on so."""
+    from fedveil_core.data.tables.text import EMPTY, is_empty
+
+    data = config.data
+    if data.name != "table" or data.missing_labels is not None or data.case_sensitive:
+        return config
+    if not (folder / SCHEMA).exists() or any(map(is_empty, stored_schema(folder).class_names)):
+        return config
+    return config.model_copy(
+        update={"data": data.model_copy(update={"missing_labels": tuple(sorted(EMPTY))})}
+    )
+
+
 def client_folder(folder: Path, name: str) -> Path:
     """Where a simulated client keeps its privacy ledger."""
     return folder / "clients" / name
@@ -154,7 +168,7 @@ def store_schema(folder: Path, encoder: "Schema") -> str:
 
 def _is_clients_kit(folder: Path) -> bool:
     """A client has no use for the ranges, and they are values of single validation rows."""
-    return (folder / MANIFEST).exists() and read_json(folder / MANIFEST).get("role") != "server"
+    return (folder / MANIFEST).exists() and read_json(folder / MANIFEST).get("party") != "server"
 
 
 def stored_schema(folder: Path) -> "Schema":
@@ -179,6 +193,7 @@ def _with_ranges(encoder: "Encoder", path: Path) -> "Encoder":
     try:
         ranges = Ranges(np.array(stored["low"], float), np.array(stored["high"], float))
         np.broadcast_to(ranges.low, encoder.feature_map.centre.shape)
+        np.asarray_chkfinite([ranges.low, ranges.high])
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{path} is damaged, or is another run's. Copy it again, or delete it.") from error
     return replace(encoder, ranges=ranges)

@@ -177,3 +177,13 @@ def test_an_audits_report_gives_every_attacks_figures(stored):
     for estimate in estimates:
         assert f"{estimate['value']:z.2f}" in text.replace("−", "-")
     assert all(f"{name} {accuracy:.1%}" in text for name, accuracy in audit["test_accuracy"].items())
+
+
+def test_a_schema_made_today_is_written_as_the_release_wrote_it(pinned, stored):
+    """The release's parties hash these bytes, and must get the same fingerprint."""
+    folder = stored / "interrupted"
+    (folder / "schema.safetensors").unlink()
+    fedveil.resume(folder)
+    made, released = (load_file(run / "schema.safetensors") for run in (folder, pinned / "interrupted"))
+    assert made.keys() == released.keys()
+    assert made["description"].tobytes() == released["description"].tobytes()

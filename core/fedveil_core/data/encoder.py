@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.features import FeatureMap, Ranges
 from fedveil_core.data.rows import Task
-from fedveil_core.data.tables.columns import Column, read_columns, read_labels, read_pixels
+from fedveil_core.data.tables.columns import Column, read_columns, read_pixels
+from fedveil_core.data.tables.labels import read_labels
 from fedveil_core.data.tables.records import Dialect
 from fedveil_core.data.tables.table import read_table
 from fedveil_core.errors import InputError
@@ -55,6 +56,8 @@ class Encoder:
     dialect: Dialect = Dialect()  # noqa: RUF009 (it is frozen)
     ranges: Ranges | None = None
     """Of the values that `encode` takes. Single validation rows hold them, so `to_bytes` leaves them out."""
+    case_sensitive: bool = False
+    """Whether classes and categories that differ in case are told apart, whatever `dialect` says."""
 
     @property
     def task(self) -> Task:
@@ -87,11 +90,16 @@ class Encoder:
 
         Args:
             labelled: Whether to read the label column too, and leave out the rows without a label.
+                Otherwise every record gives a row, even one of empty cells.
 
         Returns:
             Features of shape (rows, *task.input_shape), and class indices of shape (rows,) or None.
         """
-        table = read_table(Path(path).expanduser(), [*self.columns, self.label], self.dialect)
+        dialect, expected = (
+            replace(self.dialect, case_sensitive=self.case_sensitive),
+            [*self.columns, self.label],
+        )
+        table = read_table(Path(path).expanduser(), expected, dialect, keep_empty=not labelled)
         notes = list(table.notes)
         rows: Ints = np.arange(len(table))
         labels = None
@@ -108,7 +116,9 @@ class Encoder:
 
     def confine(self, x: Floats) -> Floats:
         """Return the features of the rows that `x` stands for, once their values are moved into `ranges`."""
-        return self.encode(self.ranges.clip(self.feature_map.invert(x))) if self.ranges else x
+        if self.ranges is None or not np.isfinite(x).all():
+            return x
+        return self.encode(self.ranges.clip(self.feature_map.invert(x)))
 
     def original_units(self, x: Floats, *, in_range: bool = False) -> list[list[str | float]]:
         """Turn features back into a value for each of `columns`. A clipped value comes back at its limit.
@@ -143,7 +153,11 @@ class Encoder:
     def to_bytes(self) -> bytes:
         """A safetensors file of the feature map, whose `description` holds the other fields as JSON text."""
         description = {"format": FORMAT, **asdict(self)}
-        del description["ranges"]
+        # Parties of release 0.1.0 hash these bytes too, so a schema that they can use has only their fields.
+        del description["ranges"], description["dialect"]["case_sensitive"]
+        del description["dialect"]["missing_labels"]
+        if not self.case_sensitive:
+            del description["case_sensitive"]
         arrays = {name: array for name, array in description.pop("feature_map").items() if array is not None}
         arrays["description"] = np.frombuffer(json.dumps(description).encode(), np.uint8)
         return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
@@ -166,6 +180,7 @@ class Encoder:
                 fields["image_shape"] and tuple(map(int, fields["image_shape"])),
                 fields["backbone"] and Backbone(**fields["backbone"]),
                 Dialect(**fields["dialect"]),
+                case_sensitive=bool(fields.get("case_sensitive")),
             )
             width = math.prod(encoder.image_shape or [sum(len(c.feature_names) for c in encoder.schema)])
             if not encoder.backbone and width != len(encoder.feature_map.centre):

@@ -63,7 +63,7 @@ class Ranges:
     high: Floats
 
     def __post_init__(self) -> None:
-        if self.low.ndim != 1 or self.low.shape != self.high.shape or not (self.low <= self.high).all():
+        if self.low.ndim != 1 or self.low.shape != self.high.shape or (self.low > self.high).any():
             raise ValueError("each range needs a lower end and, above it, an upper end")
 
     @classmethod

@@ -12,8 +12,9 @@ from fedveil_core.data import features
 from fedveil_core.data.dataset import Dataset
 from fedveil_core.data.encoder import Backbone, Encoder
 from fedveil_core.data.rows import Rows
-from fedveil_core.data.sources import dialect_of, load_dataset
+from fedveil_core.data.sources import load_dataset
 from fedveil_core.data.tables.columns import Column, fit_columns, read_columns
+from fedveil_core.data.tables.records import dialect_of
 from fedveil_core.errors import InputError
 from fedveil_core.storage.text import printable
 
@@ -60,5 +61,8 @@ def fit_encoder(
         feature_map = features.principal_components(sample, data.components)
     shape = dataset.values.shape[1:] if dataset.holds_images else None
     label, dialect, ranges = dataset.label, dialect_of(data), features.Ranges.of(sample)
-    encoder = Encoder(label, dataset.class_names, schema, feature_map, shape, backbone, dialect, ranges)
+    cased = dialect.case_sensitive and dataset.table is not None
+    encoder = Encoder(
+        label, dataset.class_names, schema, feature_map, shape, backbone, dialect, ranges, cased
+    )
     return encoder, values, list(map(printable, notes))

@@ -1,4 +1,4 @@
-"""A table's schema: which columns are features, of what kind, and what the classes are."""
+"""A table's schema: which columns are features, and of what kind."""
 
 import re
 from collections.abc import Sequence
@@ -11,10 +11,9 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config.data import DataConfig
 from fedveil_core.data.tables.numbers import parse_numbers
 from fedveil_core.data.tables.table import Cells, Table
-from fedveil_core.data.tables.text import listed, name_key, quoted
+from fedveil_core.data.tables.text import EMPTY_OR_NAME, listed, name_key, quoted
 from fedveil_core.errors import InputError
 
-MAX_CLASSES = 100
 MAX_CATEGORIES = 50
 MAX_VALUES = 100_000_000
 
@@ -32,40 +31,6 @@ class Column:
     @property
     def feature_names(self) -> list[str]:
         return [f"{self.name} = {category}" for category in self.categories] or [self.name]
-
-
-def find_classes(table: Table, label: str) -> list[str]:
-    """Return the classes in the column `label`, sorted by name, or by value if all are integers."""
-    cells = table.column(label, asked_by="data.label")
-    counts = cells.categories(np.arange(len(table)))
-    if not 2 <= len(counts) <= MAX_CLASSES:
-        raise InputError(
-            f"{table.path}: a label needs 2 to {MAX_CLASSES} classes, and column {quoted(cells.name)} has "
-            f"{len(counts):,}: {listed(list(counts)) or 'it is empty'}. Check data.label."
-        )
-    integers = all(re.fullmatch(r"-?\d{1,18}", name) for name in counts)
-    return sorted(counts, key=int) if integers else list(counts)
-
-
-def read_labels(table: Table, label: str, class_names: Sequence[str], notes: list[str]) -> tuple[Ints, Ints]:
-    """Return the rows that have a label, and their classes."""
-    cells = table.column(label, asked_by="data.label")
-    labels = cells.positions(class_names, np.arange(len(table)))
-    if (labels == -2).any():
-        row = int(np.argmax(labels == -2))
-        raise InputError(
-            f"{table.where(row, cells)}: {quoted(cells.text(row))} is not among the classes, "
-            f"{listed(list(class_names))}. Correct it, or add rows of that class to the validation file."
-        )
-    rows = np.flatnonzero(labels >= 0)
-    if not len(rows):
-        raise InputError(f"{table.path}: column {quoted(cells.name)} holds no label.")
-    if len(rows) < len(table):
-        notes.append(
-            f"{table.where(int(np.argmax(labels < 0)), cells)} is empty. Rows without a label were left out: "
-            f"{len(table) - len(rows):,}."
-        )
-    return rows, labels[rows].astype(np.int64)
 
 
 def fit_columns(table: Table, rows: Ints, data: DataConfig, notes: list[str]) -> tuple[Column, ...]:
@@ -150,6 +115,14 @@ def read_columns(table: Table, columns: Sequence[Column], rows: Ints, notes: lis
                 notes.append(
                     f"{table.where(others.min(), cells)} is not among "
                     f"the validation rows' categories. Such cells count as empty: {len(others):,}."
+                )
+            notes += table.case_warnings(cells, column.categories, rows)
+            if words := sorted(
+                w for w in cells.spellings(rows[positions == -1]) if w.lower() in EMPTY_OR_NAME
+            ):
+                notes.append(
+                    f"{table.path}: in column {quoted(cells.name)}, {listed(words)} counts as an empty cell. "
+                    "If it is a category, spell it out."
                 )
         else:
             values = table.numbers(cells, rows)

@@ -15,19 +15,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedveil_core.config.data import DataConfig
 from fedveil_core.data.tables.text import listed, name_key, quoted, tidy
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import open_unzipped, reading
-from fedveil_core.storage.text import WINDOWS_1252, decode_text
+from fedveil_core.storage.text import WINDOWS_1252, decode_text, printable
 
 MAX_ROWS = 5_000_000
 MAX_COLUMNS = 10_000
 MAX_CELLS = 50_000_000
+MAX_CELL_LENGTH = 1 << 24
 MAX_TEXT_BYTES = 1 << 30
 MAX_WORKBOOK_BYTES = 256 << 20
 
 _HEADER_WITHIN = 60
-_LONGEST_LINE = 1 << 24
 _BLOCK_CELLS = 200_000
 
 
@@ -38,6 +39,12 @@ class Dialect:
     decimal: str = "auto"
     encoding: str | None = None
     sheet: str | None = None
+    case_sensitive: bool = False
+    missing_labels: tuple[str, ...] | None = None
+
+
+def dialect_of(data: DataConfig) -> Dialect:
+    return Dialect(data.decimal, data.encoding, data.sheet, bool(data.case_sensitive), data.missing_labels)
 
 
 @dataclass(frozen=True)
@@ -107,12 +114,14 @@ def _block_rows(width: int) -> int:
 
 
 def _text_records(path: Path, keys: set[str], encoding: str | None) -> Records:
+    # Python's default is 131,072. The setting is the whole process's, so it is never lowered.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_LENGTH))
     lines, notes = _read_as_utf8(path, encoding)
     head = list(itertools.islice(lines, _HEADER_WITHIN))
     delimiter, at, header, last_line = _find_text_header(path, head, keys)
     refuse_oversize(path, lines.getvalue().count(b"\n") - last_line, len(header))
-    body = _split(path, b"".join([*head[last_line:], lines.read()]), delimiter, len(header), at + 2)
-    return Records(header, at + 2, body, delimiter, notes)
+    body = b"".join([*head[last_line:], lines.read()]).rstrip(b"\n\x1a")
+    return Records(header, at + 2, _split(path, body, delimiter, len(header), at + 2), delimiter, notes)
 
 
 def _read_as_utf8(path: Path, encoding: str | None) -> tuple[io.BytesIO, list[str]]:
@@ -133,8 +142,11 @@ def _find_text_header(path: Path, head: list[bytes], keys: set[str]) -> tuple[st
     """Return the delimiter that gives the best header, and that header's position, cells and last line."""
     # pandas cannot be left to find the delimiter: even when shown the header's line, it chose the wrong
     # one for 228 of the first 1,000 files of tests/support/saved_tables.py, as with "Weight, kg;Town".
-    if max(map(len, head), default=0) > _LONGEST_LINE:
-        raise InputError(f"{path} is damaged or is not a table. Give a CSV, TSV or xlsx file.")
+    if max(map(len, head), default=0) > MAX_CELL_LENGTH:
+        raise InputError(
+            f"{path} has a line longer than {MAX_CELL_LENGTH:,} bytes, which is the limit. Shorten its long "
+            "cells, or give a CSV, TSV or xlsx file if it is none."
+        )
     lines = [line.decode() for line in head] or [""]
     candidates = []
     for delimiter in ",;\t|":
@@ -172,10 +184,14 @@ def _split(path: Path, body: bytes, delimiter: str, width: int, first_row: int) 
         ) as frames:
             yield from (frame.loc[2:].to_numpy() for frame in frames)
     except csv.Error as error:
-        raise InputError(
-            f"{path}, row {first_row + position[0] - 1}: a quotation mark is out of place or never closed "
-            f'({error}). Inside a quoted cell, write it twice: "".'
-        ) from error
+        cause = (
+            f"a cell is longer than {MAX_CELL_LENGTH:,} characters, which is the limit. Shorten it, or close "
+            "its quotation mark if it has swallowed the rows below."
+            if "field limit" in str(error)
+            else f"a quotation mark is out of place or never closed ({printable(str(error))}). Inside a "
+            'quoted cell, write it twice: "".'
+        )
+        raise InputError(f"{path}, row {first_row + position[0] - 1}: {cause}") from error
 
 
 def _workbook_records(path: Path, file: IO[bytes], keys: set[str], title: str | None) -> Records:
@@ -214,9 +230,14 @@ def _sheet_rows(path: Path, sheet: Any) -> Iterator[list[str]]:
     with _workbook_errors(path):
         # Some programs declare a size that is smaller than the sheet.
         sheet.reset_dimensions()
+        last = 0
         for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
             refuse_oversize(path, number)
-            yield [_cell_text(value) for value in row]
+            # Empty rows wait for a filled one, as those that end a sheet are only formatting.
+            if any(cells := [_cell_text(value) for value in row]):
+                yield from itertools.repeat([], number - last - 1)
+                yield cells
+                last = number
 
 
 def _in_blocks(rows: Iterator[list[str]], width: int) -> Iterator[NDArray[np.object_]]:
@@ -238,6 +259,6 @@ def _workbook_errors(path: Path) -> Iterator[None]:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise.
         raise InputError(
-            f"{path} is not a readable xlsx workbook ({error}). Unpack it if it is a zip archive, or save it "
-            "again as xlsx or CSV."
+            f"{path} is not a readable xlsx workbook ({printable(str(error))}). Unpack it if it is a zip "
+            "archive, or save it again as xlsx or CSV."
         ) from error

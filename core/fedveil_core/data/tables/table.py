@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +13,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats, Ints
+from fedveil_core.data.tables.header import is_record
 from fedveil_core.data.tables.numbers import Numbers, parse_numbers
 from fedveil_core.data.tables.records import Dialect, Records, open_records, refuse_oversize
-from fedveil_core.data.tables.text import category_key, listed, name_key, quoted, spelling, tidy
+from fedveil_core.data.tables.text import category_key, is_empty, listed, name_key, quoted, spelling, tidy
 from fedveil_core.errors import InputError
 
 _BLANK = " \t\n\xa0\x1a"
+_SAMPLE_ROWS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,7 @@ class Cells:
     name: str
     codes: Ints
     texts: NDArray[Any]
+    case_sensitive: bool = False
 
     @cached_property
     def numbers(self) -> Numbers:
@@ -36,19 +39,33 @@ class Cells:
     def text(self, row: int) -> str:
         return str(self.texts[self.codes[row]])
 
-    def categories(self, rows: Ints) -> Counter[str]:
-        """Count the categories in `rows`, each under its commonest spelling."""
-        spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    def key(self, text: str) -> str:
+        """Equal for two texts of the same category."""
+        return category_key(text, self.case_sensitive)
+
+    def spellings(self, rows: Ints) -> Counter[str]:
+        """Count the texts in `rows`, as they are shown."""
+        counts: Counter[str] = Counter()
         for code, count in zip(*np.unique(self.codes[rows], return_counts=True), strict=True):
-            if shown := spelling(self.texts[code]):
-                spellings[category_key(shown)][shown] += int(count)
-        in_order = [spellings[key] for key in sorted(spellings)]
+            counts[spelling(self.texts[code])] += int(count)
+        return counts
+
+    def categories(self, rows: Ints, missing: Callable[[str], bool] = is_empty) -> Counter[str]:
+        """Count the categories in `rows`, each under its commonest spelling."""
+        by_key: dict[str, Counter[str]] = defaultdict(Counter)
+        for shown, count in self.spellings(rows).items():
+            if not missing(shown):
+                by_key[self.key(shown)][shown] = count
+        in_order = [by_key[key] for key in sorted(by_key)]
         return Counter({max(sorted(seen), key=seen.__getitem__): seen.total() for seen in in_order})
 
-    def positions(self, categories: Sequence[str], rows: Ints) -> Ints:
-        """Where each of `rows` stands in `categories`: −1 for an empty cell, −2 for another category."""
-        known = {"": -1} | {category_key(category): at for at, category in enumerate(categories)}
-        return np.array([known.get(category_key(text), -2) for text in self.texts])[self.codes[rows]]
+    def positions(
+        self, categories: Sequence[str], rows: Ints, missing: Callable[[str], bool] = is_empty
+    ) -> Ints:
+        """Where each of `rows` stands in `categories`: −1 for a `missing` one, −2 for another category."""
+        known = {self.key(category): at for at, category in enumerate(categories)}
+        found = [known.get(self.key(text), -1 if missing(text) else -2) for text in self.texts]
+        return np.array(found)[self.codes[rows]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +74,7 @@ class Table:
     columns: list[Cells]
     row_numbers: Ints
     delimiter: str | None
-    decimal: str
-    """`data.decimal`, which decides only where nothing in the file does."""
+    dialect: Dialect
     notes: list[str]
 
     def __len__(self) -> int:
@@ -98,12 +114,25 @@ class Table:
             values[grouped] = np.round(values[grouped] * 1000, 6)
         return values
 
+    def case_warnings(self, cells: Cells, categories: Sequence[str], rows: Ints) -> list[str]:
+        """Return a warning if any of `rows` counts as one of `categories` only because case is ignored."""
+        spelled = {cells.key(name): {category_key(name, case_sensitive=True): name} for name in categories}
+        for shown in sorted(cells.spellings(rows)):
+            spelled.get(cells.key(shown), {}).setdefault(category_key(shown, case_sensitive=True), shown)
+        groups = [listed(list(group.values())) for group in spelled.values() if len(group) > 1]
+        if not groups:
+            return []
+        return [
+            f"{self.path}: in column {quoted(cells.name)}, spellings that differ only in case count as the "
+            f"first: {'; '.join(groups)}. To keep them apart, train with data.case_sensitive = true."
+        ]
+
     def _decimal_mark(self, cells: Cells, row: int) -> str:
         proven = cells.numbers.proven_marks or self._proven_marks
         if len(proven) == 1:
             return next(iter(proven))
-        if self.decimal != "auto":
-            return "." if self.decimal == "point" else ","
+        if self.dialect.decimal != "auto":
+            return "." if self.dialect.decimal == "point" else ","
         # Semicolons come from regions that write a decimal comma.
         if self.delimiter != ";" and not (cells.numbers.marks == ",").any():
             return "."
@@ -125,8 +154,12 @@ class Table:
         return dict(by_key)
 
 
-def read_table(path: Path, expected: Sequence[str], dialect: Dialect) -> Table:
-    """Read the table whose header holds the `expected` column names."""
+def read_table(path: Path, expected: Sequence[str], dialect: Dialect, *, keep_empty: bool = False) -> Table:
+    """Read the table whose header holds the `expected` column names.
+
+    Args:
+        keep_empty: Whether a record whose cells are all empty is a row. A blank line is no record.
+    """
     with open_records(path, expected, dialect) as records:
         names = [tidy(name) for name in records.header]
         if not names:
@@ -135,7 +168,8 @@ def read_table(path: Path, expected: Sequence[str], dialect: Dialect) -> Table:
         codes: list[list[Ints]] = [[] for _ in names]
         texts: list[list[NDArray[Any]]] = [[] for _ in names]
         row_numbers, stored, count = [], [0] * len(names), 0
-        for numbers, block in _data_rows(path, records, notes):
+        skipped: Counter[str] = Counter()
+        for numbers, block in _data_rows(path, records, skipped, keep_empty):
             count += len(block)
             refuse_oversize(path, count, len(names))
             row_numbers.append(numbers)
@@ -146,20 +180,48 @@ def read_table(path: Path, expected: Sequence[str], dialect: Dialect) -> Table:
                 stored[at] += len(distinct)
     if not count:
         raise InputError(f"{path} has no rows under its header, {listed(names)}.")
+    if skipped["comments"]:
+        notes.append(f'{path}: comment rows, which start with "#", were left out: {skipped["comments"]:,}.')
+    if keep_empty and (others := skipped["blanks"] + skipped["headers"]):
+        notes.append(
+            f"{path}: blank lines and repeats of the header are no records, and were left out: {others:,}."
+        )
 
     columns = []
     for position, name in enumerate(names, 1):
-        cells = Cells(name, np.concatenate(codes.pop(0)), np.concatenate(texts.pop(0)))
+        cells = Cells(
+            name, np.concatenate(codes.pop(0)), np.concatenate(texts.pop(0)), dialect.case_sensitive
+        )
         if name:
             columns.append(cells)
         elif any(map(str.strip, cells.texts)):
             notes.append(f"{path}: column {position} has no name and was left out.")
-    return Table(path, columns, np.concatenate(row_numbers), records.delimiter, dialect.decimal, notes)
+    table = Table(path, columns, np.concatenate(row_numbers), records.delimiter, dialect, notes)
+    _require_header(table, expected, records.first_row - 1, skipped["headers"])
+    return table
 
 
-def _data_rows(path: Path, records: Records, notes: list[str]) -> Iterator[tuple[Ints, NDArray[Any]]]:
-    """Yield blocks of row numbers and cells, without blank rows, comments and repeats of the header."""
-    header, width, first_row, comments = records.header, len(records.header), records.first_row, 0
+def _require_header(table: Table, expected: Sequence[str], row: int, repeats: int) -> None:
+    names, step = [cells.name for cells in table.columns], max(1, len(table) // _SAMPLE_ROWS)
+    rows = np.random.default_rng(0).choice(len(table), len(table) // step, replace=False)
+    samples = (cells.texts[cells.codes[rows]] for cells in table.columns)
+    # Files that were joined end to end repeat a true header once or twice.
+    share = repeats / (len(table) + repeats) if repeats > 2 else 0
+    if is_record(names, samples, set(map(name_key, expected)), share):
+        raise InputError(
+            f"{table.path} seems to have no header that names {listed(list(expected))}: row {row} reads like "
+            f"a record, {listed(names)}. Put a header row of column names above the records. If there is "
+            'one, use its names, and reword any that could be a value, such as "0" to "x0".'
+        )
+
+
+def _data_rows(
+    path: Path, records: Records, skipped: Counter[str], keep_empty: bool
+) -> Iterator[tuple[Ints, NDArray[Any]]]:
+    """Yield blocks of row numbers and cells. `skipped` counts "blanks", "comments" and "headers"."""
+    header, width, first_row = records.header, len(records.header), records.first_row
+    # A workbook, or a file of one column, has only the blank line to write an empty record with.
+    blanks_are_records = keep_empty and (records.delimiter is None or width == 1)
     for block in records.blocks:
         # Three cells show that a row is an ordinary one, as nearly all are. The others get a closer look.
         keep = [
@@ -168,17 +230,19 @@ def _data_rows(path: Path, records: Records, notes: list[str]) -> Iterator[tuple
         ]
         for at in np.flatnonzero(np.logical_not(keep)):
             cells = "\0".join(cell for cell in block[at] if cell is not None).split("\0")
-            if not "".join(cells).strip(_BLANK) or cells[:width] == header:
-                continue
-            if cells[0][:1] == "#" and width > 1 and (len(cells) < width or not "".join(cells[1:]).strip()):
-                comments += 1
-                continue
-            _require_width(f"{path}, row {first_row + at}", cells, width)
-            keep[at] = True
+            if not "".join(cells).strip(_BLANK):
+                keep[at] = blanks_are_records or (keep_empty and len(cells) > 1)
+                skipped["blanks"] += not keep[at]
+                block[at] = ""
+            elif cells[:width] == header:
+                skipped["headers"] += 1
+            elif cells[0][:1] == "#" and width > 1 and (len(cells) < width or not "".join(cells[1:]).strip()):
+                skipped["comments"] += 1
+            else:
+                _require_width(f"{path}, row {first_row + at}", cells, width)
+                keep[at] = True
         yield (first_row + np.flatnonzero(keep)).astype(np.int32), block[keep, :width]
         first_row += len(block)
-    if comments:
-        notes.append(f'{path}: comment rows, which start with "#", were left out: {comments:,}.')
 
 
 def _require_width(where: str, cells: list[str], width: int) -> None:

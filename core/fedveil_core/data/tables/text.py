@@ -3,8 +3,12 @@
 import re
 import unicodedata
 
+from fedveil_core.storage.text import printable
+
 EMPTY = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
 """What programs write for an empty cell, in lower case."""
+EMPTY_OR_NAME = frozenset({"na", "n/a", "nan", "null", "none"})
+"""These may mean "no value", or a region, an element or a severity."""
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u202a\u202c\u2060\ufeff"))
 _TYPOGRAPHY = str.maketrans("‘’“”‐‑–—−", "''\"\"-----")
@@ -23,21 +27,23 @@ def name_key(name: str) -> str:
 
 
 def spelling(text: str) -> str:
-    """A category as it is shown: empty for any mark of an empty cell, and "1" for "1.0"."""
+    """A class or a category as it is shown: "1" for "1.0"."""
     text = tidy(text)
-    if whole := _WHOLE_NUMBER.fullmatch(text):
-        return whole[1]
-    return "" if text.lower() in EMPTY else text
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
-def category_key(text: str) -> str:
-    key = _fold(spelling(text))
+def is_empty(text: str) -> bool:
+    return tidy(text).lower() in EMPTY
+
+
+def category_key(text: str, case_sensitive: bool = False) -> str:
+    key = _fold(spelling(text), case_sensitive)
     return key.replace(",", ".") if _DECIMAL_COMMA.fullmatch(key) else key
 
 
 def quoted(text: str) -> str:
     """Quote a cell for a message of one line."""
-    shown = "".join(letter if letter.isprintable() else "?" for letter in tidy(text[:200]))
+    shown = printable(tidy(text[:200]))
     return f'"{shown}"' if len(shown) <= 60 else f'"{shown[:57]}…"'
 
 
@@ -46,5 +52,6 @@ def listed(names: list[str]) -> str:
     return ", ".join(map(quoted, names[:12])) + more
 
 
-def _fold(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().translate(_TYPOGRAPHY)
+def _fold(text: str, case_sensitive: bool = False) -> str:
+    text = unicodedata.normalize("NFKC", text)
+    return (text if case_sensitive else text.casefold()).translate(_TYPOGRAPHY)
