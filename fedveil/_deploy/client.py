@@ -16,7 +16,7 @@ from fedveil_client.training.hook import Hook
 from fedveil_core.config import Config
 from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.rows import Rows
-from fedveil_core.data.sources import dialect_of
+from fedveil_core.data.tables.records import dialect_of
 from fedveil_core.errors import InputError
 from fedveil_core.privacy import plan_privacy
 from fedveil_proto.transport.service import SERVER

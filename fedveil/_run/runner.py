@@ -101,7 +101,7 @@ def resume(folder: str | os.PathLike[str], *, progress: bool = False) -> Result:
         if (folder / NEEDS).exists():
             # The user may have mended the rule's declaration.
             store_needs(folder, config)
-        return complete(prepare(config), folder, lock, progress)
+        return complete(prepare(run_folder.reading_as_before(folder, config)), folder, lock, progress)
 
 
 def experiment(

@@ -9,7 +9,7 @@ import numpy as np
 from fedveil._parties.assembly import Federation
 from fedveil._run.flops import count_flops
 from fedveil._simulation.baselines import baselines
-from fedveil._simulation.counterfactuals import counterfactual_examples, counterfactual_quality
+from fedveil._simulation.counterfactuals import confinement, counterfactual_examples, counterfactual_quality
 from fedveil_client.attacks.kinds import backdoor_success
 from fedveil_core.arrays import Floats
 from fedveil_core.data.scenario import Scenario
@@ -83,7 +83,9 @@ def simulator_summary(
             name: network.accuracy(rows) for name, rows in scenario.client_tests.items() if len(rows)
         },
         "local_accuracy": float(np.mean(local)) if local else None,
-        "counterfactuals": counterfactual_quality(network, scenario.held_out, scenario.train),
+        "counterfactuals": counterfactual_quality(
+            network, scenario.held_out, scenario.train, confinement(scenario.encoder, scenario.validation)
+        ),
         "counterfactual_examples": counterfactual_examples(config, network, scenario),
         "scores": _scores(records, scenario.uncovered),
         "flops": count_flops(network),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from fedveil._parties.assembly import Federation, build_server
+from fedveil._simulation.counterfactuals import confinement
 from fedveil._simulation.simulator import Annotator, simulated_client
 from fedveil_core.arrays import Floats
 from fedveil_core.costs import CostMeter, Costs, unbilled
@@ -63,7 +64,8 @@ class InProcess:
             link = LocalLink(self.keyholder.service, SERVER, tap)
             if observer is not None:
                 observer.keyholder(self.keyholder)
-        annotator = Annotator(federation, scenario.validation, scenario.test, scratch)
+        confine = confinement(scenario.encoder, scenario.validation)
+        annotator = Annotator(federation, scenario.validation, scenario.test, scratch, confine)
 
         def annotate(record: Record, model: Floats) -> None:
             self._honest_updates.clear()

@@ -6,6 +6,8 @@ from pathlib import Path
 from fedveil._parties.assembly import Federation, build_server
 from fedveil._parties.private_files import load_credentials
 from fedveil._parties.serving import connect, serve_rounds
+from fedveil._run.run_folder import stored_schema
+from fedveil._simulation.counterfactuals import confinement
 from fedveil._simulation.scratch import Scratch
 from fedveil._simulation.simulator import Annotator, simulated_client
 from fedveil_core.config import Config
@@ -23,7 +25,8 @@ def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
         connect(config, scratch.address(KEYHOLDER.name), KEYHOLDER, credentials) if config.encrypted else None
     )
     validation = scratch.holding(name, "validation")
-    annotate = Annotator(federation, validation, scratch.holding(name, "test"), scratch.path)
+    confine = confinement(stored_schema(folder), validation)
+    annotate = Annotator(federation, validation, scratch.holding(name, "test"), scratch.path, confine)
     server = build_server(federation, validation, folder, keyholder, annotate)
     with progress_to(scratch.report_progress):
         serve_rounds(server, credentials, scratch.address(name), partial(scratch.announce, name))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fedveil._parties.assembly import ClientBuilder, Federation
 from fedveil._run.run_folder import client_folder
-from fedveil._simulation.counterfactuals import validity
+from fedveil._simulation.counterfactuals import Confine, validity
 from fedveil_client.attacks.attacker import Attacker
 from fedveil_client.attacks.context import AttackContext, Toolkit
 from fedveil_client.dp.trainer import PrivateTrainer
@@ -122,10 +122,13 @@ class _Notes:
 class Annotator:
     """Adds the simulator's knowledge to each round's record, after the rule has decided."""
 
-    def __init__(self, federation: Federation, validation: Rows, test: Rows | None, scratch: Path) -> None:
+    def __init__(
+        self, federation: Federation, validation: Rows, test: Rows | None, scratch: Path, confine: Confine
+    ) -> None:
         self._config, self._attackers = federation.config, set(federation.config.attacker_names)
         self._network = federation.network()
         self._held_out, self._rows = ("validation", validation) if test is None else ("test", test)
+        self._confine = confine
         self._notes, self._read = scratch / _NOTES, 0
         self._first_round = 0
 
@@ -133,7 +136,7 @@ class Annotator:
         if self._config.tests_after(record["round"]):
             self._network.load_vector(model)
             record[f"{self._held_out}_accuracy"] = self._network.accuracy(self._rows)
-            record["validity"] = validity(self._network, self._rows)
+            record["validity"] = validity(self._network, self._rows, self._confine)
         for name, entry in record["clients"].items():
             entry["attacker"] = name in self._attackers
         # A server that was started again reads the notes of rounds that are already in the log.

@@ -75,6 +75,7 @@ class DataConfig(Section):
     encoding: Annotated[str | None, AfterValidator(_known_encoding)] = None
     sheet: str | None = None
     case_sensitive: bool | None = None
+    missing_labels: ColumnNames | None = None
 
     @model_validator(mode="after")
     def _names_one_of_the_folds(self) -> Self:

@@ -14,8 +14,8 @@ from fedveil_core.data.sets.diabetes import LABEL, read_diabetes
 from fedveil_core.data.sets.downloads import OFFICIAL_FILES, fetch
 from fedveil_core.data.sets.embedded import breast_cancer, digits, synthetic
 from fedveil_core.data.sets.mnist import find_mnist, read_mnist
-from fedveil_core.data.tables.columns import find_classes, read_labels
-from fedveil_core.data.tables.records import Dialect
+from fedveil_core.data.tables.labels import find_classes, read_labels
+from fedveil_core.data.tables.records import Dialect, dialect_of
 from fedveil_core.data.tables.table import read_table
 from fedveil_core.data.tables.text import name_key, quoted
 from fedveil_core.errors import InputError
@@ -64,10 +64,6 @@ def local_copies(folder: Path) -> dict[str, Path]:
             f"{', '.join(OFFICIAL_FILES)}."
         )
     return copies
-
-
-def dialect_of(data: DataConfig) -> Dialect:
-    return Dialect(data.decimal, data.encoding, data.sheet)
 
 
 def _check_keys(data: DataConfig) -> None:

@@ -49,7 +49,7 @@ def test_each_kit_holds_only_what_its_party_may_have(table_kits):
     files = {kit.name: {path.name for path in kit.iterdir()} - COMMON for kit in table_kits.iterdir()}
     assert files == {
         "keyholder": {"health"},
-        "server": {"health", "schema.safetensors", "validation.safetensors"},
+        "server": {"health", "ranges.json", "schema.safetensors", "validation.safetensors"},
         **{f"client-{number}": {"schema.safetensors"} for number in (1, 2, 3)},
     }
     seed = read_toml(table_kits / "server/config.toml")["seed"]

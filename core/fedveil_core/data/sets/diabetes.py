@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from fedveil_core.data.dataset import Dataset
-from fedveil_core.data.tables.columns import read_labels
+from fedveil_core.data.tables.labels import read_labels
 from fedveil_core.data.tables.records import Dialect
 from fedveil_core.data.tables.table import read_table
 from fedveil_core.errors import InputError
