@@ -1,4 +1,4 @@
-"""Turns the bytes of a user's text file into text."""
+"""Text from a user's file: decoding it, and making it safe to print."""
 
 import codecs
 import math
@@ -13,6 +13,14 @@ WINDOWS_1252 = "cp1252"
 
 _UTF8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xc5[\x92\x93]|\xe2[\x80-\x84][\x80-\xbf]|\xef\xbb\xbf")
 """Western letters, punctuation and currency signs, or a byte-order mark, as UTF-8 writes them."""
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""C0 and C1 controls, line separators, what reorders text, and the undecodable bytes of a file's name."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, as in `\\x1b`, so that `text` is one line that no terminal obeys."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def decode_text(
