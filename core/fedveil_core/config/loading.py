@@ -13,15 +13,18 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from fedveil_core.config.limits import parse_toml, require_within_limits, shown
 from fedveil_core.config.schema import Config
-from fedveil_core.config.section import Section, nearest
-from fedveil_core.errors import InputError, as_input_error
+from fedveil_core.config.section import Section
+from fedveil_core.config.spelling import nearest, suggest_key
+from fedveil_core.errors import InputError
 from fedveil_core.storage.files import reading, require_format
 from fedveil_core.storage.text import WINDOWS_1252, decode_text
 
 FORMAT = 1
 
 _SITES = "data.sites"
+_MOST_ERRORS = 10
 _ALTERNATIVES = (
     {"dp.sigma", "dp.epsilon"},
     {"training.steps", "training.epochs"},
@@ -38,8 +41,11 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             entries = {_SITES: {str(name): _plain(path) for name, path in value.items()}}
         elif dotted.startswith(f"{_SITES}."):
             entries = {_SITES: {dotted.removeprefix(f"{_SITES}."): _plain(value)}}
+        elif isinstance(value, Mapping):
+            entries = flatten(value, f"{dotted}.")
         else:
-            entries = flatten(value, f"{dotted}.") if isinstance(value, Mapping) else {dotted: value}
+            flat[dotted] = value
+            continue
         _merge(flat, entries)
     return flat
 
@@ -60,13 +66,15 @@ def known_keys() -> list[str]:
 
 def require_known_key(key: str) -> None:
     if key not in known_keys():
-        raise InputError(f'unknown config key "{key}".{_suggest_key(key, known_keys())}')
+        raise InputError(f'unknown config key "{shown(key)}".{suggest_key(key, known_keys())}')
 
 
 def build_config(*layers: Mapping[str, Any]) -> Config:
     """Validate layers of nested or dotted keys; a later layer overrides an earlier one."""
     flat: dict[str, Any] = {}
-    for layer in map(flatten, layers):
+    for tables in layers:
+        require_within_limits(tables)
+        layer = flatten(tables)
         replaced = {key for keys in _ALTERNATIVES if layer.keys() & keys for key in keys}
         if layer.get("dp.mechanism") == "none":
             replaced |= _ALTERNATIVES[0]
@@ -86,7 +94,7 @@ def build_config(*layers: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(nested)
     except ValidationError as error:
-        raise InputError("\n".join(map(_describe, error.errors()))) from None
+        raise InputError("\n".join(map(_describe, error.errors()[:_MOST_ERRORS]))) from None
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
@@ -95,11 +103,8 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
     for setting in settings:
         key, equals, text = (part.strip() for part in setting.partition("="))
         if not key or not equals:
-            raise InputError(f'--set takes KEY=VALUE, such as rounds=5, and got "{setting}".')
-        try:
-            value = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
-            value = _number_or_text(text)
+            raise InputError(f'--set takes KEY=VALUE, such as rounds=5, and got "{shown(setting)}".')
+        value = _typed_value(key, text)
         # A list of texts stays a list, which a sweep takes as an axis.
         items = value if isinstance(value, list) else [value]
         is_text = all(isinstance(item, str) for item in items)
@@ -114,8 +119,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     if encoding == "latin_1":
         # Latin-1 takes any bytes, so comments in another code page do no harm. Values are in Windows-1252.
         text = text.encode(encoding).decode(WINDOWS_1252, "replace")
-    with as_input_error(f"{path} is not valid TOML", tomllib.TOMLDecodeError, ending="."):
-        return tomllib.loads(text)
+    try:
+        return parse_toml(text, str(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {shown(error)}.") from error
 
 
 def find_toml(source: str | os.PathLike[str], presets: Path) -> Path:
@@ -126,13 +133,14 @@ def find_toml(source: str | os.PathLike[str], presets: Path) -> Path:
     if str(source) in names:
         return presets / f"{source}.toml"
     raise InputError(
-        f'"{source}" is neither a file nor a preset.{nearest(str(source), names)}\n'
+        f'"{shown(source)}" is neither a file nor a preset.{nearest(str(source), names)}\n'
         f"Presets: {', '.join(names)}."
     )
 
 
 def with_absolute_paths(tables: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Return dotted keys in which local files and folders no longer depend on the working folder."""
+    require_within_limits(tables)
     flat = flatten(tables)
     if isinstance(path := _plain(flat.get("data.path")), str) and path:
         flat["data.path"] = os.path.abspath(base / os.path.expanduser(path))
@@ -159,6 +167,28 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, PurePath) else value
 
 
+def _typed_value(key: str, text: str) -> Any:
+    """TOML, or what the shell leaves when it takes the quotes: `names=[a,b]`, `data.sites={a=a.csv}`."""
+    try:
+        value = parse_toml(f"value = {text}", f"--set {shown(key)}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = _number_or_text(text)
+    if key == _SITES and isinstance(value, str):
+        pairs = [item.partition("=") for item in _items(text, "{}")]
+        if all(equals for _, equals, _ in pairs):
+            return {name.strip(): path.strip() for name, _, path in pairs}
+    if key == "names" and not (isinstance(value, list) and all(isinstance(v, str | list) for v in value)):
+        return _items(value if isinstance(value, str) else text, "[]")
+    if key == "training.class_weights" and isinstance(value, str) and "," in value:
+        return [_number_or_text(item) for item in _items(value, "[]")]
+    return value
+
+
+def _items(text: str, brackets: str) -> list[str]:
+    inner = text.removeprefix(brackets[0]).removesuffix(brackets[1])
+    return [item.strip() for item in inner.split(",") if item.strip()]
+
+
 def _number_or_text(text: str) -> float | bool | str:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
@@ -177,20 +207,14 @@ def _holds_text(key: str) -> bool:
     return field is not None and field.annotation in (str, str | None)
 
 
-def _suggest_key(key: str, known: list[str]) -> str:
-    inside = [name for name in known if name.startswith(f"{key}.")]
-    if inside:
-        return f" It is a table, with the keys {', '.join(inside)}."
-    misplaced = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    if len(misplaced) == 1:
-        return f' Did you mean "{misplaced[0]}"?'
-    return nearest(key, misplaced) or nearest(key, known)
-
-
 def _describe(error: ErrorDetails) -> str:
     cause = error["msg"].removeprefix("Value error, ").replace("Input should", "must", 1).rstrip(".")
     cause += "" if cause.endswith("?") else "."
     if isinstance(error["input"], dict):
-        return cause
+        return shown(cause, 1000)
     key = ".".join(map(str, error["loc"]))
-    return f"{key} = {json.dumps(error['input'], default=str, ensure_ascii=False)}: {cause}"
+    try:
+        value = json.dumps(error["input"], default=str, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        value = type(error["input"]).__name__
+    return f"{key} = {shown(value)}: {shown(cause, 1000)}"

@@ -1,23 +1,17 @@
 """What every table of the config has in common."""
 
-import difflib
-from collections.abc import Sequence
-
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from fedveil_core.config.plugins import is_reference
+from fedveil_core.config.spelling import nearest
+
+__all__ = ["Section", "nearest", "one_of"]
 
 
 class Section(BaseModel):
     """A frozen table that refuses unknown keys, values of another type, NaN and infinity."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-
-def nearest(word: str, known: Sequence[str]) -> str:
-    """Return a sentence that suggests the known word closest to `word`, or nothing."""
-    matches = difflib.get_close_matches(word.strip().lower(), known, n=1)
-    return f' Did you mean "{matches[0]}"?' if matches else ""
 
 
 def one_of(*names: str, plugin: bool = False, unlisted: str | None = None) -> AfterValidator:
