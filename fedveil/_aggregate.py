@@ -1,23 +1,29 @@
 """`fedveil.aggregate`: one rule on bare updates, in the clear or through the whole encrypted protocol."""
 
 import warnings
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedveil._layers import Layers, as_array, is_layered
 from fedveil_bench.bare_round import BareRound
 from fedveil_core.arrays import Floats
-from fedveil_core.config import build_config
+from fedveil_core.config import Config, build_config
+from fedveil_core.config.advice import changed, refuse_conflicts
 from fedveil_core.errors import InputError
-from fedveil_server.aggregation import aggregate_cohort
+from fedveil_core.statistics import Statistic
+from fedveil_server.aggregation import Outcome, aggregate_cohort
 from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.cohort import OpenableCohort
 from fedveil_server.rules import Rule, make_rule, require_enough_clients
+from fedveil_server.rules.classic import FedAvg
 
 
 def aggregate(
-    updates: ArrayLike,
+    updates: ArrayLike | Sequence[Sequence[Any] | Mapping[Any, Any]],
     rule: str = "fedavg",
     *,
     tolerate: int = 1,
@@ -27,14 +33,20 @@ def aggregate(
     keep: int = 5,
     trim: float = 0.2,
     max_norm: float = 1e4,
-) -> Floats:
-    """Combine an (n, d) array of updates into (d,), by a rule that needs no model.
+) -> Any:
+    """Combine the clients' updates into one, by a rule that needs no model.
+
+    An (n, d) array gives a float64 array of shape (d,). A list that has, for each client, a state dict or a
+    list of arrays or tensors gives an answer with the first client's types, dtypes, shapes and key order.
+    The rule takes all floating-point layers as one vector. Layers of whole numbers beside them, such as
+    `num_batches_tracked`, have no say in that, and are combined in the clear and rounded.
 
     The other arguments are the config keys of the same names. An update that is NaN, infinite or of a norm
     over `max_norm` is dropped with a warning, and the result is that of the others. With `encrypted`, the
     updates pass CKKS encryption, admission and a key holder, all in this process.
     """
-    matrix = _as_matrix(updates)
+    layers = Layers.of(updates) if is_layered(updates) else None
+    matrix = _as_matrix(updates) if layers is None else layers.matrix
     settings = {"rule": rule, "tolerate": tolerate, "neighbours": neighbours, "keep": keep, "trim": trim}
     config = build_config(
         {
@@ -60,12 +72,33 @@ def aggregate(
         raise InputError(f"there is nothing to aggregate: {counted_as}.")
     # Updates that were dropped must not stop a rule that has a fallback for the rest.
     enough = len(matrix) >= chosen.min_useful_updates and len(sound) >= chosen.min_clients
-    require_enough_clients(chosen, len(sound) if enough else len(matrix), counted_as, config.min_cohort)
+    counted = changed(config, {"clients": len(sound) if enough else len(matrix)})
+
+    def check(tried: Config) -> None:
+        require_enough_clients(make_rule(tried), tried, counted_as)
+
+    refuse_conflicts(counted, check, _as_argument)
     names = config.client_names[: len(matrix)]
-    if encrypted:
-        with closing(BareRound(config, matrix.shape[1])) as bare:
-            return _open(chosen, _admit(bare, matrix))
-    return _open(chosen, PlainCohort(names, [1] * len(names), matrix))
+    with ExitStack() as stack:
+        if encrypted:
+            cohort = _admit(stack.enter_context(closing(BareRound(config, matrix.shape[1]))), matrix)
+        else:
+            cohort = PlainCohort(names, [1] * len(names), matrix)
+        outcome = _open(chosen, cohort)
+    if layers is None:
+        return outcome.step
+    assert outcome.step is not None
+    members = np.flatnonzero(sound)[np.isin(names, np.array(cohort.names)[outcome.weights > 0])]
+    # A robust rule has not seen the counters, so one client could ruin their mean.
+    plain = Statistic("trimmed-mean", 0) if isinstance(chosen, FedAvg) else Statistic("median")
+    statistic = outcome.decision.statistic
+    return layers.restore(
+        outcome.step, members, statistic if statistic and statistic.fits(len(members)) else plain
+    )
+
+
+def _as_argument(key: str, value: Any) -> str:
+    return f"{value} updates" if key == "clients" else f"{key.rpartition('.')[2]} = {value}"
 
 
 def _admit(bare: BareRound, updates: Floats) -> OpenableCohort:
@@ -77,22 +110,31 @@ def _admit(bare: BareRound, updates: Floats) -> OpenableCohort:
     return cohort
 
 
-def _open(rule: Rule, cohort: OpenableCohort) -> Floats:
+def _open(rule: Rule, cohort: OpenableCohort) -> Outcome:
     outcome = aggregate_cohort(rule, cohort)
     if outcome.step is None:
         raise InputError(f"nothing was opened: {outcome.kept}.")
     for warning in outcome.decision.warnings:
         warnings.warn(warning, RuntimeWarning, stacklevel=3)
-    return outcome.step
+    return outcome
 
 
-def _as_matrix(updates: ArrayLike) -> Floats:
+def _as_matrix(updates: Any) -> Floats:
+    if isinstance(updates, Mapping):
+        raise InputError("updates must be a list with an entry for each client. Give list(updates.values()).")
     try:
-        matrix = np.asarray(updates)
+        listed = isinstance(updates, list | tuple)
+        matrix = np.asarray([as_array(update) for update in updates]) if listed else as_array(updates)
     except ValueError:
-        raise InputError("updates must be an (n, d) array, and these differ in length.") from None
+        raise InputError(
+            "updates must be an (n, d) array, and these differ in length.\n"
+            "For layers, give each client's as a list of arrays or tensors, or as a dict."
+        ) from None
     if matrix.dtype.kind not in "fiub":
-        raise InputError(f"updates must be real numbers, not {matrix.dtype}.")
+        hint = " For a model, give model.state_dict() or list(model.parameters())." * (
+            matrix.dtype.kind == "O"
+        )
+        raise InputError(f"updates must be real numbers, not {matrix.dtype}.{hint}")
     if matrix.ndim != 2 or not matrix.size:
         raise InputError(
             f"updates must be an (n, d) array with a row for each client, not of shape {matrix.shape}."

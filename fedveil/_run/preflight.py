@@ -1,37 +1,34 @@
 """Refuses a combination that cannot work, before anything starts, and names one that can."""
 
+import logging
+import os
+from functools import partial
+from typing import Any
+
 from fedveil._parties.assembly import Federation, check_private_training
 from fedveil_client.attacks.kinds import NEEDS_HONEST_UPDATES
 from fedveil_core.config import Config
+from fedveil_core.config.advice import Changes, Conflict, as_toml, refuse_conflicts
+from fedveil_core.config.data import GIVEN
 from fedveil_core.config.plugins import is_reference, load_plugin
 from fedveil_core.errors import InputError
 from fedveil_core.models.devices import training_device
 from fedveil_core.privacy import plan_privacy
 from fedveil_proto.transport.chunks import UPLOAD_BYTES
 from fedveil_server.backends.ckks.backend import upload_limit
-from fedveil_server.rules import declared_needs, make_rule, require_enough_clients
+from fedveil_server.rules import declared_needs, make_rule, more_clients, require_enough_clients
+from fedveil_server.rules.plugin import call_rule
+
+# The private memory of a client's process between rounds, as measured. While it trains, it takes more.
+_PROCESS_BYTES, _CKKS_BYTES, _BYTES_PER_PARAMETER = 14e6, 26e6, 70
+_MUCH_MEMORY = 2e9
+
+_log = logging.getLogger(__name__)
 
 
 def check_config(config: Config) -> None:
     """The checks that need no data."""
-    rule, asked = make_rule(config), config.clients_per_round
-    counted_as = f"clients = {config.clients}"
-    if asked < config.clients:
-        counted_as += f" with participation = {config.participation} gives {asked} a round"
-    require_enough_clients(rule, asked, counted_as, config.min_cohort)
-    if config.network.quorum > asked:
-        raise InputError(f"network.quorum = {config.network.quorum} can never be met: {counted_as}.")
-    needs = config.needs(declared_needs(rule))
-    rule.check_needs(needs)
-    if needs.planes:
-        _check_planes(config)
-    if config.attackers and config.attack.kind in NEEDS_HONEST_UPDATES and config.transport != "inprocess":
-        raise InputError(
-            f'attack.kind = "{config.attack.kind}" reads the honest updates, which separate processes do '
-            'not share.\nSet transport = "inprocess".'
-        )
-    if config.attackers and config.attack.kind == "generator" and not needs.generator:
-        raise InputError('attack.kind = "generator" needs a generator to poison: set model.generator = true.')
+    refuse_conflicts(config, _check_combination, partial(_spell, config))
     if is_reference(config.attack.kind):
         load_plugin(config.attack.kind, "attack.kind")
     plan_privacy(config)
@@ -55,20 +52,82 @@ def check_model(federation: Federation) -> None:
         )
 
 
-def _check_planes(config: Config) -> None:
+def check_memory(federation: Federation) -> None:
+    """Before a simulation starts a process for each client, refuse what cannot fit, and warn of much."""
+    config = federation.config
+    if config.transport != "grpc":
+        return
+    network = federation.network()
+    frozen = sum(parameter.nbytes for parameter in network.parameters() if not parameter.requires_grad)
+    idle = _PROCESS_BYTES + frozen + 4 * network.size
+    each = _PROCESS_BYTES + frozen + _BYTES_PER_PARAMETER * network.size + _CKKS_BYTES * config.encrypted
+    asked = min(config.clients, config.rounds * config.clients_per_round)
+    needed = asked * each + (config.clients - asked) * idle
+    installed = _installed_memory()
+    estimate = (
+        f'transport = "grpc" starts a process for each of the {config.clients:,} clients. They take about '
+        f"{needed / 1e9:,.1f} GB of memory together ({needed / config.clients / 1e6:,.0f} MB each), and this "
+        f"machine has {installed / 1e9:,.1f} GB.\n"
+        'Use transport = "inprocess", which runs the same rounds in one process.'
+    )
+    if needed > installed:
+        raise InputError(estimate)
+    if needed > min(_MUCH_MEMORY, installed / 2):
+        _log.warning("warning: %s", estimate)
+
+
+def _installed_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _check_combination(config: Config) -> None:
+    rule, asked, quorum = make_rule(config), config.clients_per_round, config.network.quorum
+    counted_as = f"clients = {config.clients}"
+    if asked < config.clients:
+        counted_as += f" with participation = {config.participation} gives {asked} a round"
+    require_enough_clients(rule, config, counted_as)
+    if quorum > asked:
+        raise Conflict(
+            f"network.quorum = {quorum} can never be met: {counted_as}.",
+            {"network.quorum": asked},
+            *more_clients(config, lambda count: count >= quorum),
+        )
+    needs = config.needs(declared_needs(rule))
+    call_rule(config.aggregation.rule, "check_needs(needs)", rule.check_needs, needs)
+    if needs.planes:
+        _check_planes(config, *([] if rule.uses_planes else [{"planes.record": False}]))
+    if config.attackers and config.attack.kind in NEEDS_HONEST_UPDATES and config.transport != "inprocess":
+        raise Conflict(
+            f'attack.kind = "{config.attack.kind}" reads the honest updates, which separate processes do '
+            "not share.",
+            {"transport": "inprocess"},
+        )
+    if config.attackers and config.attack.kind == "generator" and not needs.generator:
+        raise Conflict('attack.kind = "generator" needs a generator to poison.', {"model.generator": True})
+
+
+def _check_planes(config: Config, *without_planes: Changes) -> None:
     if not config.first_order and not config.can_evaluate_exactly:
-        raise InputError(
-            f'planes.evaluation = "exact" runs the encrypted models, and CKKS cannot run '
-            f'"{config.model.name}".\nUse planes.evaluation = "first-order", or model.name = "quadratic", '
-            'or encryption.scheme = "none".'
+        given = config.model.name == GIVEN
+        model = "your model" if given else f'"{config.model.name}"'
+        raise Conflict(
+            f'planes.evaluation = "exact" runs the encrypted models, and CKKS cannot run {model}.',
+            {"planes.evaluation": "first-order"},
+            *without_planes,
+            *([] if given else [{"model.name": "quadratic"}]),
+            {"encryption.scheme": "none"},
         )
     if config.first_order and config.planes.disclosure == "rows":
-        raise InputError(
+        raise Conflict(
             'planes.disclosure = "rows" needs each model\'s outputs on every row, and first-order evaluation '
-            f'gives only sums.\nUse planes.disclosure = "sums", or {_way_to_exact(config)}.'
+            "gives only sums.",
+            {"planes.disclosure": "sums"},
+            *without_planes,
+            {"planes.evaluation": "exact"},
         )
 
 
-def _way_to_exact(config: Config) -> str:
-    exact = 'planes.evaluation = "exact"'
-    return exact if config.can_evaluate_exactly else f'{exact} with encryption.scheme = "none"'
+def _spell(config: Config, key: str, value: Any) -> str:
+    """Where the clients are listed, their number is no key to set."""
+    listed = config.names or config.data.sites or config.data.name == GIVEN
+    return f"{value} clients" if key == "clients" and listed else as_toml(key, value)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.errors import FedveilError
 from fedveil_core.statistics import Statistic
 from fedveil_server.cohort import Diverged, OpenableCohort
 from fedveil_server.guards.bounds import ImpossibleResult, check_aggregate, statistic_bound, sum_bound
 from fedveil_server.guards.min_cohort import effective_size, levelled, reaches, shrink_factors
 from fedveil_server.rules import Decision, Rule
+from fedveil_server.rules.plugin import decision_of, fallback_of, step_of
 
 _MOST_GAIN = 3
 """Levelling multiplies no client's share by more, so that it cannot let a distrusted one back in."""
@@ -45,8 +45,8 @@ def aggregate_cohort(rule: Rule, cohort: OpenableCohort, quorum: int = 1) -> Out
             return _kept(undecided, f"{by} needs {needed} updates, and only {len(cohort)} passed admission")
     try:
         if len(cohort) >= rule.min_clients:
-            return _carry_out(rule, rule.decide(cohort), cohort)
-        fallback, decision = rule.decide_fallback(cohort)
+            return _carry_out(rule, decision_of(rule, cohort), cohort)
+        fallback, decision = fallback_of(rule, cohort)
         decision.warnings.append(
             f"{name} needs {rule.min_clients} updates and had fewer, so {fallback} stood in for it"
         )
@@ -58,14 +58,12 @@ def aggregate_cohort(rule: Rule, cohort: OpenableCohort, quorum: int = 1) -> Out
 
 
 def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcome:
-    # A copy to add to, since a user's rule may return the same decision every round.
-    decision = replace(decision, reasons=dict(decision.reasons), warnings=list(decision.warnings))
     size, statistic = len(cohort), decision.statistic
-    weights = _shares(decision.weights, size)
-    generator = weights if decision.generator_weights is None else _shares(decision.generator_weights, size)
-    scales = np.ones(size) if decision.scales is None else _checked(decision.scales, size)
+    weights = _shares(decision.weights)
+    generator = weights if decision.generator_weights is None else _shares(decision.generator_weights)
+    scales = np.ones(size) if decision.scales is None else decision.scales
     if statistic is not None:
-        weights = generator = _shares(np.sign(weights), size)
+        weights = generator = _shares(np.sign(weights))
         scales = np.ones(size)
         dominated = (shrink_factors(weights, cohort.norms, cohort.min_cohort) < 1).any()
         if dominated and _is_the_mean(statistic, int(np.count_nonzero(weights))):
@@ -93,7 +91,7 @@ def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcom
         aggregate = cohort.open_statistic(np.flatnonzero(weights), statistic)
         bound = statistic_bound(statistic, cohort.norms[weights > 0])
     check_aggregate(aggregate, bound, cohort.norms)
-    step, notes = rule.step(cohort, aggregate)
+    step, notes = step_of(rule, cohort, aggregate)
     return Outcome(decision, weights, generator, step, notes=notes)
 
 
@@ -122,7 +120,7 @@ def _hidden_by_weight(
         return shares
     if rule.weighs_by_trust and np.count_nonzero(weights) >= cohort.min_cohort:
         evened = _levelled_shares(shares, scales, cohort.min_cohort)
-        trust = _shares(shares / cohort.samples, len(cohort))
+        trust = _shares(shares / cohort.samples)
         if (evened <= _MOST_GAIN * np.maximum(shares, trust)).all():
             decision.warnings.append(
                 f"the {part}'s largest weights were lowered, to reach encryption.min_cohort"
@@ -140,7 +138,7 @@ def _hidden_by_norm(shares: Floats, scales: Floats, cohort: OpenableCohort, deci
     factors = shrink_factors(shares * scales, cohort.norms, cohort.min_cohort)
     if (factors == 1).all():
         return shares
-    lowered = _shares(shares * factors, len(cohort))
+    lowered = _shares(shares * factors)
     if not factors.all():
         decision.reasons.update(dict.fromkeys(np.flatnonzero(factors == 0).tolist(), _UNHIDDEN))
         if np.count_nonzero(lowered * scales) < cohort.min_cohort:
@@ -159,18 +157,8 @@ def _hidden_by_norm(shares: Floats, scales: Floats, cohort: OpenableCohort, deci
 
 
 def _levelled_shares(shares: Floats, scales: Floats, size: float) -> Floats:
-    return _shares(levelled(shares * scales, size) / np.where(scales > 0, scales, 1), len(shares))
+    return _shares(levelled(shares * scales, size) / np.where(scales > 0, scales, 1))
 
 
-def _checked(values: Floats, size: int) -> Floats:
-    values = np.asarray(values, dtype=float)
-    if values.shape != (size,) or not np.isfinite(values).all() or (values < 0).any():
-        raise FedveilError(
-            f"the rule must give {size} finite weights that are not negative, and gave {values}."
-        )
-    return values
-
-
-def _shares(weights: Floats, size: int) -> Floats:
-    weights = _checked(weights, size)
+def _shares(weights: Floats) -> Floats:
     return weights / weights.sum() if weights.any() else weights

@@ -9,6 +9,8 @@ from fedveil_core.config.dp import DpConfig
 from fedveil_server.records import Record
 
 _ALL_KEPT = re.compile(r"(\d+) of \1 rounds left the model as it was, as (.*)", re.DOTALL)
+_LARGEST_MAX_NORM = 5e5
+"""The config takes no higher aggregation.max_norm."""
 
 
 def explain_round(record: Record, *, dp: DpConfig, learning_rate: float, max_norm: float) -> None:
@@ -52,6 +54,8 @@ def _cures(entries: list[Record], dp: DpConfig, learning_rate: float, max_norm: 
         cures.append(f"lower dp.clip or {noise} for less noise")
     # That key helps neither with an overflow, nor with the lower limit that encrypted evaluation may set.
     limit = f"{max_norm:.4g}"
-    if any(entry.get("reason", "").endswith(f"limit of {limit}") for entry in entries):
+    if max_norm < _LARGEST_MAX_NORM and any(
+        entry.get("reason", "").endswith(f"limit of {limit}") for entry in entries
+    ):
         cures.append(f"raise aggregation.max_norm (now {limit})")
     return cures

@@ -1,13 +1,24 @@
 """A simulated attacker is a `Trainer`, and its update travels like any other."""
 
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from fedveil_client.attacks.context import Toolkit, Update
 from fedveil_client.attacks.kinds import ATTACKS
+from fedveil_client.training.local import Trainer
 from fedveil_core.arrays import Floats
-from fedveil_core.config.plugins import is_reference, load_plugin
+from fedveil_core.config.plugins import (
+    call_plugin,
+    described,
+    is_reference,
+    load_plugin,
+    real_array,
+    wrong_result,
+)
 from fedveil_core.config.schema import AttackConfig
-from fedveil_core.errors import InputError, as_input_error
+from fedveil_core.data.rows import Rows
 
 
 class Attacker:
@@ -31,11 +42,43 @@ class Attacker:
         return (self._poison if attacking else self._tools.honest)(model, round_number)
 
 
+class _LentTrainer:
+    """An honest trainer in a plug-in's hands. It refuses wrong arguments, so any later fault is fedveil's."""
+
+    def __init__(self, tools: Toolkit, rows: Rows) -> None:
+        task = tools.context.network.task
+        x, y = getattr(rows, "x", 0), getattr(rows, "y", 0)
+        if np.ndim(y) != 1 or tuple(np.shape(x)) != (len(rows), *task.input_shape):
+            raise TypeError(
+                f"make_trainer(rows) takes rows like context.rows: a label y for each x of shape "
+                f"{task.input_shape}. Use dataclasses.replace(context.rows, x=..., y=...)"
+            )
+        if not np.isin(rows.y, range(task.classes)).all():
+            raise ValueError(f"make_trainer(rows) takes labels from 0 to {task.classes - 1}")
+        self._size = tools.context.network.size
+        # The plug-in and the honest rounds share one trainer, and with it one privacy ledger.
+        self._trainer: Trainer = tools.trainer(rows)
+
+    def update(self, model: Floats, round_number: int) -> Floats:
+        if np.shape(model) != (self._size,):
+            raise ValueError(f"a trainer takes a model of shape ({self._size},), not {described(model)}")
+        return self._trainer.update(model, round_number)
+
+
 def _plugin(reference: str, config: object, tools: Toolkit) -> Update:
     factory, key = load_plugin(reference, "attack.kind"), f'attack.kind = "{reference}"'
-    with as_input_error(f"{key}: factory(config, context) failed"):
-        # The plugin and the honest rounds share one trainer, and with it one privacy ledger.
-        trainer = factory(config, replace(tools.context, make_trainer=tools.trainer))
-    if not callable(getattr(trainer, "update", None)):
-        raise InputError(f"{key} must return an object with update(model, round_number).")
-    return trainer.update
+    call = partial(call_plugin, interface=("_LentTrainer.",))
+    context = replace(tools.context, make_trainer=partial(_LentTrainer, tools))
+    attack = call(f"{key}: factory(config, context)", factory, config, context)
+    if not callable(getattr(attack, "update", None)):
+        problem = f"must return an object with update(model, round_number), and gave {described(attack)}"
+        raise wrong_result(f"{key} {problem}.", factory)
+
+    def update(model: Floats, round_number: int) -> Floats:
+        given = call(f"{key}: update(model, round_number)", attack.update, model, round_number)
+        if (array := real_array(given)) is None or array.shape != model.shape:
+            problem = f"must return real numbers of the model's shape, {model.shape}"
+            raise wrong_result(f"{key}: update {problem}, and gave {described(given)}.", attack.update)
+        return array
+
+    return update

@@ -1,18 +1,33 @@
 """The aggregation rules, by name. To add one, list it here and in `RULES` of the config schema."""
 
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from numbers import Real
+
 from pydantic import ValidationError
 
 from fedveil_core.config import Config, Needs
+from fedveil_core.config.advice import Changes, Conflict, changed
 from fedveil_core.config.needs import MOST_INNER_PRODUCTS
-from fedveil_core.config.plugins import load_plugin
+from fedveil_core.config.plugins import described, load_plugin
 from fedveil_core.errors import InputError
 from fedveil_server.rules import classic
 from fedveil_server.rules.base import Decision, Rule
+from fedveil_server.rules.plugin import call_rule
 from fedveil_server.rules.published import PublishedShields
 from fedveil_server.rules.rfa import Rfa
 from fedveil_server.rules.shields import Shields
 
-__all__ = ["Decision", "Rule", "declared_needs", "make_rule", "needs_of", "require_enough_clients"]
+__all__ = [
+    "Decision",
+    "Rule",
+    "declared_needs",
+    "make_rule",
+    "more_clients",
+    "needs_of",
+    "require_enough_clients",
+]
 
 _RULES: dict[str, type[Rule]] = {
     "fbs": Shields,
@@ -27,6 +42,7 @@ _RULES: dict[str, type[Rule]] = {
     "rfa": Rfa,
     "oracle": classic.Oracle,
 }
+_MOST_CLIENTS = 10_000
 
 
 def make_rule(config: Config) -> Rule:
@@ -35,10 +51,24 @@ def make_rule(config: Config) -> Rule:
     kind = _RULES.get(name) or load_plugin(name, "aggregation.rule")
     if not (isinstance(kind, type) and issubclass(kind, Rule)):
         raise InputError(f'aggregation.rule = "{name}" must be a subclass of fedveil.Rule.')
-    try:
-        return kind(config)
-    except TypeError as error:
-        raise InputError(f'aggregation.rule = "{name}" cannot be built: {error}') from error
+    rule = call_rule(name, "__init__(config)", kind, config)
+    if name not in _RULES:
+        _check_users_rule(rule, name, config.clients_per_round)
+    return rule
+
+
+def _check_users_rule(rule: Rule, name: str, clients: int) -> None:
+    """Try what the server reads of a rule between its decisions."""
+    if not all(hasattr(rule, attribute) for attribute in ("settings", "state")):
+        raise InputError(f'aggregation.rule = "{name}": its __init__ must call super().__init__(config).')
+    counts = {key: call_rule(name, key, getattr, rule, key) for key in ("min_clients", "fallback_clients")}
+    counts["most_contributors"] = call_rule(name, "most_contributors", rule.most_contributors, clients)
+    for key, count in counts.items():
+        if not isinstance(count, Real):
+            hint = " Put @property above it." if callable(count) else ""
+            raise InputError(
+                f'aggregation.rule = "{name}": {key} must be a number, and is {described(count)}.{hint}'
+            )
 
 
 def declared_needs(rule: Rule) -> Needs:
@@ -65,18 +95,42 @@ def needs_of(config: Config) -> Needs:
     return config.needs(declared_needs(make_rule(config)))
 
 
-def require_enough_clients(rule: Rule, clients: int, counted_as: str, min_cohort: float) -> None:
-    """Refuse a rule that could never aggregate `clients` updates; `counted_as` explains that number."""
-    settings, keys = rule.settings, rule.size_keys
+def require_enough_clients(rule: Rule, config: Config, counted_as: str) -> None:
+    """Raise a `Conflict` if a round's updates could never be aggregated. `counted_as` says how many."""
+    settings, clients, min_cohort = rule.settings, config.clients_per_round, config.min_cohort
     if clients < rule.min_clients:
-        values = " and ".join(f"{key} = {getattr(settings, key)}" for key in keys)
-        raise InputError(
-            f"{settings.rule} with {values} needs at least {rule.min_clients} clients, and {counted_as}.\n"
-            f"Lower {' or '.join(f'aggregation.{key}' for key in keys)}, or add clients."
+        values = {key: getattr(settings, key) for key in rule.size_keys}
+        raise Conflict(
+            f"{settings.rule} with {' and '.join(f'{key} = {value}' for key, value in values.items())} needs "
+            f"at least {rule.min_clients} clients, and {counted_as}.",
+            *_lower_sizes(config, values),
+            *more_clients(config, lambda count: count >= rule.min_clients),
+            otherwise="choose another rule",
         )
     if (most := rule.most_contributors(clients)) < min_cohort:
-        raise InputError(
+        raise Conflict(
             f"{settings.rule} would open an aggregate of {most} update{'s' * (most != 1)} here, and "
-            f"encryption.min_cohort = {min_cohort:g} forbids showing the server so few.\n"
-            f"Set encryption.min_cohort = {most} to accept that, or {rule.small_aggregate_advice}."
+            f"encryption.min_cohort = {min_cohort:g} forbids showing the server so few.",
+            *more_clients(config, lambda count: rule.most_contributors(count) >= min_cohort),
+            {"encryption.min_cohort": most},
+            otherwise=rule.small_aggregate_advice,
         )
+
+
+def more_clients(config: Config, enough: Callable[[int], bool]) -> list[Changes]:
+    """The ways to have `enough` clients in a round. If a number is enough, any larger one must be."""
+    needed = bisect_left(range(_MOST_CLIENTS + 1), True, config.clients_per_round, key=enough)
+    clients = math.floor((needed - 1 + 1e-9) / config.participation) + 1
+    ways: list[Changes] = [{"participation": 1}] if needed <= config.clients else []
+    return [*ways, {"clients": clients}] if clients <= _MOST_CLIENTS else ways
+
+
+def _lower_sizes(config: Config, values: dict[str, int]) -> list[Changes]:
+    """The least lowering of the rule's `size_keys` with which a round has enough clients, if any has."""
+    clients = config.clients_per_round
+    # A rule may tolerate no attacker, but must keep an update and look at a neighbour.
+    for most in range(min(max(values.values(), default=0), clients), -1 if "tolerate" in values else 0, -1):
+        changes = {f"aggregation.{key}": most for key, value in values.items() if value > most}
+        if make_rule(changed(config, changes)).min_clients <= clients:
+            return [changes]
+    return []

@@ -1,5 +1,6 @@
 """What an aggregation rule is, and what it decides."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -93,7 +94,7 @@ class Rule(ABC):
 
         This counts the rule's fallback and `encryption.min_cohort`, but not `network.quorum`.
         """
-        sizes = range(min(self.min_clients, self.fallback_clients), self._clients_per_round + 1)
+        sizes = range(math.ceil(min(self.min_clients, self.fallback_clients)), self._clients_per_round + 1)
         enough = (size for size in sizes if self.most_contributors(size) >= self._min_cohort)
         return next(enough, max(sizes.start, sizes.stop))
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedveil_core.config import Config, Needs
-from fedveil_core.errors import InputError
+from fedveil_core.config.advice import Conflict
 from fedveil_server.cohort import Cohort
 from fedveil_server.rules.base import BuiltInRule, Decision
 
@@ -23,22 +23,24 @@ class PublishedShields(BuiltInRule):
 
     def check_needs(self, needs: Needs) -> None:
         if needs.first_order:
-            raise InputError(
+            raise Conflict(
                 "fbs-paper needs softmax and sorting on each row, and first-order evaluation gives only "
-                "sums.\n"
-                'Use aggregation.rule = "fbs". Or set planes.evaluation = "exact", with model.name = '
-                '"quadratic" or encryption.scheme = "none".'
+                "sums.",
+                {"aggregation.rule": "fbs"},
+                {"planes.evaluation": "exact"},
             )
         if needs.disclosure == "sums":
-            raise InputError(
+            raise Conflict(
                 'fbs-paper needs softmax and sorting on each row, which planes.disclosure = "sums" rules '
-                "out.\n"
-                'Use planes.disclosure = "rows", or aggregation.rule = "fbs".'
+                "out.",
+                {"planes.disclosure": "rows"},
+                {"aggregation.rule": "fbs"},
             )
         if self.uses_generator and not needs.generator:
-            raise InputError(
-                "fbs-paper scores counterfactuals, and model.generator = false leaves none.\n"
-                'Set aggregation.planes = "error", or model.generator = true.'
+            raise Conflict(
+                "fbs-paper scores counterfactuals, and model.generator = false leaves none.",
+                {"aggregation.planes": "error"},
+                {"model.generator": True},
             )
 
     def decide(self, cohort: Cohort) -> Decision:
