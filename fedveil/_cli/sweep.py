@@ -1,19 +1,20 @@
 """`fedveil sweep`: checks the cells, runs those that are left, and tells how it goes."""
 
 import time
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from fedveil._cli.sweep_checks import CellCheck
+from fedveil._cli.terminal import harmless
 from fedveil._report import units, write_report
 from fedveil._run.display import console, progress_bar
 from fedveil._run.runner import experiment
 from fedveil_bench.sweep.data_files import pack_data
-from fedveil_bench.sweep.grid import PRESETS, Cell, read_cells
+from fedveil_bench.sweep.grid import PRESETS, Cell, Choice, read_cells
 from fedveil_bench.sweep.results import RESULTS, write_results
 from fedveil_bench.sweep.runner import CELLS, finished_cells, run_cells
+from fedveil_core.config.limits import shown
 from fedveil_core.config.loading import find_toml
 from fedveil_core.data.sources import local_copies
 from fedveil_core.errors import FedveilError, InputError
@@ -21,6 +22,9 @@ from fedveil_core.parallel import open_executor
 from fedveil_core.parallel.local import usable_cores
 from fedveil_core.storage.files import writing
 from fedveil_core.storage.folders import claim_folder
+
+_MOST_REASONS = 20
+_QUIET_SECONDS = 3
 
 
 def run_sweep(
@@ -38,10 +42,8 @@ def run_sweep(
             "--jobs counts local processes; a cluster runs a cell on each of its threads. Drop it."
         )
     copies = None if data is None else local_copies(data)
-    cells = read_cells(find_toml(source, PRESETS), overrides, CellCheck(), copies)
-    for reason, count in Counter(cell.refusal for cell in cells if cell.refusal).items():
-        example = next(cell for cell in cells if cell.refusal == reason)
-        console().print(f"impossible: {count} like {_describe(example)}: {reason}", soft_wrap=True)
+    cells = read_cells(find_toml(source, PRESETS), overrides, CellCheck(), copies, _telling_progress)
+    _tell_refusals(cells)
     possible = [cell for cell in cells if cell.config]
     if not possible:
         raise InputError("no cell of this sweep can run.")
@@ -54,18 +56,45 @@ def run_sweep(
             (folder / CELLS).touch()
         finished = finished_cells(folder)
         left = [cell for cell in possible if cell.digest not in finished]
-        console().print(f"{len(possible)} cells, {len(left)} still to run -> {folder}", soft_wrap=True)
+        _tell(f"{len(possible)} cells, {len(left)} still to run -> {folder}")
         try:
             if left:
                 _run(left, folder, errors, jobs or usable_cores(), scheduler)
         finally:
             write_results(folder, cells, errors)
-        console().print(f"Report: {write_report(folder)}", soft_wrap=True)
+        _tell(f"Report: {write_report(folder)}")
     print(folder / RESULTS)
     if errors:
         raise FedveilError(
             f"{len(errors)} of {len(possible)} cells failed; the same command tries them again."
         )
+
+
+def _tell(line: str) -> None:
+    console().print(harmless(line), soft_wrap=True)
+
+
+def _telling_progress(choices: Iterator[Choice], count: int) -> Iterator[Choice]:
+    _tell(f"Checking {count:,} cell{'s' * (count != 1)}.")
+    start = told = time.monotonic()
+    for done, choice in enumerate(choices, 1):
+        yield choice
+        if (now := time.monotonic()) - told > _QUIET_SECONDS:
+            _tell(
+                f"Checked {done:,} of {count:,}; about {(now - start) / done * (count - done):,.0f} s left."
+            )
+            told = now
+
+
+def _tell_refusals(cells: list[Cell]) -> None:
+    refused: dict[str, list[Cell]] = {}
+    for cell in cells:
+        if cell.refusal:
+            refused.setdefault(cell.refusal, []).append(cell)
+    for reason, alike in list(refused.items())[:_MOST_REASONS]:
+        _tell(f"impossible: {len(alike)} like {_describe(alike[0])}: {reason}")
+    if others := list(refused.values())[_MOST_REASONS:]:
+        _tell(f"impossible: {sum(map(len, others)):,} more, for {len(others):,} other reasons")
 
 
 def _run(cells: list[Cell], folder: Path, errors: dict[str, str], jobs: int, scheduler: str | None) -> None:
@@ -77,15 +106,15 @@ def _run(cells: list[Cell], folder: Path, errors: dict[str, str], jobs: int, sch
     ):
         if scheduler is not None:
             sent = f", with {units.size(sum(map(len, files.values())))} of data" if files else ""
-            console().print(f"Sent to {scheduler}{sent}; cells start as workers are free.", soft_wrap=True)
+            _tell(f"Sent to {scheduler}{sent}; cells start as workers are free.")
         start = time.monotonic()
         for done, (cell, error, untrained) in enumerate(run_cells(cells, folder, experiment, executor), 1):
             minutes = (time.monotonic() - start) / done * (len(cells) - done) / 60
             outcome = f"UNTRAINED: {untrained}" if untrained else f"{minutes:.1f} min left"
             if error:
                 errors[cell.digest], outcome = error, f"FAILED: {error}"
-            advance(done, f"{done}/{len(cells)}  {_describe(cell)}  {outcome}")
+            advance(done, harmless(f"{done}/{len(cells)}  {_describe(cell)}  {outcome}"))
 
 
 def _describe(cell: Cell) -> str:
-    return " ".join(f"{key}={value}" for key, value in cell.settings.items() if key != "data.path")
+    return " ".join(f"{key}={shown(value)}" for key, value in cell.settings.items() if key != "data.path")

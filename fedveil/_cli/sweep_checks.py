@@ -21,11 +21,18 @@ class CellCheck:
     def __init__(self) -> None:
         self._tasks: dict[object, Task | None] = {}
         self._refusals: dict[object, str] = {}
+        self._sound_models: set[object] = set()
 
     def __call__(self, config: Config) -> None:
         check_config(config)
-        if (task := self._task(config)) is not None:
-            check_model(Federation(config, needs_of(config), task))
+        if (task := self._task(config)) is None:
+            return
+        # Building a model takes far longer than all else here, and most cells share theirs.
+        needs = needs_of(config)
+        model = task, config.model, needs, config.encryption, config.dp.mechanism
+        if model not in self._sound_models:
+            check_model(Federation(config, needs, task))
+            self._sound_models.add(model)
 
     def _task(self, config: Config) -> Task | None:
         data = config.data
@@ -46,6 +53,8 @@ class CellCheck:
 def _loads_quickly(data: DataConfig) -> bool:
     if data.features == "pretrained" or data.name == "cifar10":
         return False
-    if data.path:
-        return sum(file.size for file in source_files(data.name, Path(data.path))) <= _QUICK_BYTES
+    if paths := [path for path in (data.path, *dict(data.sites or ()).values()) if path]:
+        return (
+            sum(file.size for path in paths for file in source_files(data.name, Path(path))) <= _QUICK_BYTES
+        )
     return data.name in EMBEDDED or data.name == "table"

@@ -4,14 +4,17 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from fedveil_core.config import Config, build_config, dump_config, flatten, read_toml
+from fedveil_core.config.limits import require_within_limits, shown
 from fedveil_core.config.loading import FORMAT, require_known_key, with_absolute_paths
-from fedveil_core.config.section import nearest
+from fedveil_core.config.spelling import nearest
 from fedveil_core.data.sources import source_files
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import require_format
@@ -21,7 +24,11 @@ MOST_CELLS = 100_000
 
 _TABLES = ["base", "grid", "format"]
 _COLUMN_LISTS = ("data.ignore", "data.categorical")
+_SITES, _WEIGHTS = "data.sites", "training.class_weights"
 _DEFAULTS = {"transport": "inprocess", "encryption.workers": 0, "evaluation.baselines": False}
+
+Choice = dict[str, Any]
+"""The values, by dotted key, that one step along an axis sets."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ def read_cells(
     overrides: Mapping[str, Any],
     check: Callable[[Config], None],
     copies: Mapping[str, Path] | None = None,
+    track: Callable[[Iterator[Choice], int], Iterable[Choice]] = lambda choices, count: choices,
 ) -> list[Cell]:
     """Return the cells of the sweep file at `path`, in the order of its grid.
 
@@ -46,11 +54,12 @@ def read_cells(
         overrides: Values by dotted key. A list is an axis, and replaces the grid's list for that key.
         check: Raises `InputError` for a config that cannot run, which becomes that cell's refusal.
         copies: By data set, the `data.path` of cells that have none.
+        track: Is given the cells' settings and their number before any is checked, and passes them on.
     """
     tables = read_toml(path)
     for name in tables.keys() - _TABLES:
         suggestion = nearest(name, _TABLES)
-        raise InputError(f'{path}: unknown table "{name}"; a sweep has [base] and [grid].{suggestion}')
+        raise InputError(f'{path}: unknown table "{shown(name)}"; a sweep has [base] and [grid].{suggestion}')
     require_format(tables.get("format", FORMAT), FORMAT, path)
     if not tables.keys() & {"base", "grid"}:
         raise InputError(f"{path} has no [base] and no [grid], so there is nothing to run.")
@@ -58,55 +67,77 @@ def read_cells(
     grids = grids if isinstance(grids, list) else [grids]
     if not all(isinstance(table, dict) for table in (base, *grids)):
         raise InputError(f"{path}: base and grid must be tables, written [base] and [grid].")
-    for key in (*flatten(base), *overrides):
+    require_within_limits(overrides)
+    base, overrides = flatten(base), flatten(overrides)
+    for key in (*base, *overrides):
         require_known_key(key)
     fixed = {key: value for key, value in overrides.items() if not _is_axis(key, value)}
     replaced = {key: [value] if key in fixed else value for key, value in overrides.items()}
 
+    added = {key: values for key, values in overrides.items() if key not in fixed}
+    axes = [
+        _axes(grid | {key: values for key, values in replaced.items() if key in grid} | added, path)
+        for grid in map(flatten, grids)
+    ]
+    if (count := sum(math.prod(map(len, each)) for each in axes)) > MOST_CELLS:
+        raise InputError(
+            f"{path}: the sweep has {Decimal(count):,.9g} cells, and the limit is {MOST_CELLS:,}. "
+            "List fewer values, or split it into several sweeps."
+        )
+    choices = (
+        {key: value for choice in combination for key, value in choice.items()}
+        for each in axes
+        for combination in itertools.product(*each)
+    )
+
     cells: dict[str, Cell] = {}
     stamps = functools.cache(_stamps)
-    for grid in map(flatten, grids):
-        axes = grid | {key: values for key, values in replaced.items() if key in grid or key not in fixed}
-        for chosen in _expand(axes, path):
-            layers = [with_absolute_paths(layer, path.parent) for layer in (_DEFAULTS, base, chosen)]
-            settings = {key: fixed.get(key, value) for key, value in chosen.items()}
-            try:
-                config = build_config(*layers, with_absolute_paths(fixed, Path()))
-                if copies and config.data.path is None and config.data.name in copies:
-                    config = build_config(config.model_dump(), {"data.path": copies[config.data.name]})
-                files = stamps(config.data.name, config.data.path) if config.data.path else ""
-                check(config)
-                # A result is reused only for the same config, and data files of the same size and age.
-                digest = hashlib.sha256((dump_config(config) + files).encode()).hexdigest()
-                # The letter keeps a spreadsheet from reading a digest such as 12e3 as a number.
-                cell = Cell(settings, config, f"c{digest[:20]}")
-            except InputError as error:
-                cell = Cell(settings, refusal=str(error).replace("\n", " "))
-            cells.setdefault(cell.digest or repr(settings), cell)
+    below, above = with_absolute_paths(_DEFAULTS | base, path.parent), with_absolute_paths(fixed, Path())
+    for chosen in track(choices, count):
+        settings = {key: fixed.get(key, value) for key, value in chosen.items()}
+        try:
+            config = build_config(below, with_absolute_paths(chosen, path.parent), above)
+            data = config.data
+            if copies and data.path is None and data.name in copies:
+                config = build_config(config.model_dump(), {"data.path": copies[data.name]})
+            sources = {"data.path": config.data.path, **{f"{_SITES}.{k}": v for k, v in data.sites or ()}}
+            files = "".join(stamps(data.name, key, source) for key, source in sources.items() if source)
+            check(config)
+            # A result is reused only for the same config, and data files of the same size and age.
+            digest = hashlib.sha256((dump_config(config) + files).encode()).hexdigest()
+            # The letter keeps a spreadsheet from reading a digest such as 12e3 as a number.
+            cell = Cell(settings, config, f"c{digest[:20]}")
+        except InputError as error:
+            cell = Cell(settings, refusal=str(error).replace("\n", " "))
+        cells.setdefault(cell.digest or repr(settings), cell)
     return list(cells.values())
 
 
 def _is_axis(key: str, value: Any) -> bool:
-    """A list is several values, except that one list of column names is one value."""
-    return isinstance(value, list) and (key not in _COLUMN_LISTS or any(isinstance(v, list) for v in value))
+    """A list is several values, except that one list of names, or of class weights, is one value."""
+    if not isinstance(value, list):
+        return False
+    if key == _WEIGHTS:
+        return any(isinstance(item, list | str) for item in value)
+    return key not in (*_COLUMN_LISTS, "names") or any(isinstance(item, list) for item in value)
 
 
-def _expand(axes: dict[str, Any], path: Path) -> Iterator[dict[str, Any]]:
-    choices = []
-    for key, values in axes.items():
+def _axes(grid: dict[str, Any], path: Path) -> list[list[Choice]]:
+    axes = []
+    for key, values in grid.items():
+        # In a grid, each of several column names is a value, which it could not be for these keys.
+        if key in ("names", _SITES, _WEIGHTS) and values and not _is_axis(key, values):
+            values = [values]
         if not isinstance(values, list) or not values:
-            raise InputError(f'{path}: "{key}" in [grid] must be a list of at least one value.')
+            raise InputError(f'{path}: "{shown(key)}" in [grid] must be a list of at least one value.')
         # A list of tables is one axis whose keys change together.
-        choices.append([flatten(value) if isinstance(value, dict) else {key: value} for value in values])
-    for key in {key for axis in choices for choice in axis for key in choice}:
+        axes.append([flatten(v) if isinstance(v, dict) and key != _SITES else {key: v} for v in values])
+    for key in {key for axis in axes for choice in axis for key in choice}:
         require_known_key(key)
-    if (count := math.prod(map(len, choices))) > MOST_CELLS:
-        raise InputError(f"{path}: the grid has {count:,} cells, and the limit is {MOST_CELLS:,}.")
-    for combination in itertools.product(*choices):
-        yield {key: value for choice in combination for key, value in choice.items()}
+    return axes
 
 
-def _stamps(name: str, path: str) -> str:
-    if not Path(path).exists():
-        raise InputError(f"data.path: {path} does not exist.")
+def _stamps(name: str, key: str, path: str) -> str:
+    if not os.path.exists(path):
+        raise InputError(f"{key}: {shown(path)} does not exist.")
     return hashlib.sha256(repr(source_files(name, Path(path))).encode()).hexdigest()
