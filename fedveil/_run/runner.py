@@ -19,7 +19,7 @@ from fedveil._run import run_folder
 from fedveil._run.configs import ConfigSource, resolve_config
 from fedveil._run.display import showing_progress
 from fedveil._run.needs import NEEDS, store_needs, stored_needs
-from fedveil._run.preflight import check_config, check_model
+from fedveil._run.preflight import check_config, check_memory, check_model
 from fedveil._run.summary import Summary, note_hidden_divergence, simulator_summary, summarise
 from fedveil._run.trained import load_network
 from fedveil._simulation.inprocess import InProcess, Observer
@@ -124,6 +124,7 @@ def prepare(
     config, warned = with_class_weights(config, scenario.validation.y, scenario.task.classes)
     federation = Federation(config, needs_of(config), scenario.task, model=model, train=train)
     check_model(federation)
+    check_memory(federation)
     return Prepared(federation, scenario, warned)
 
 

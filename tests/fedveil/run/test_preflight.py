@@ -109,3 +109,10 @@ def test_memory_is_estimated_before_clients_start(monkeypatch, caplog, keys, out
         found, said = "refused", str(error)
     assert found == outcome
     assert ('transport = "inprocess"' in said) == (outcome != "silent")
+
+
+def test_a_run_that_cannot_fit_is_refused_before_it_writes_anything(monkeypatch, tmp_path):
+    monkeypatch.setattr(preflight, "_installed_memory", lambda: 10**8)
+    with pytest.raises(InputError, match="a process for each of the 8 clients"):
+        fedveil.run(out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
