@@ -32,18 +32,21 @@ def provision(out: Out, config: ConfigArgument = None, settings: Settings = None
     """Write a kit for the key holder, the server and each client."""
     from fedveil._run.configs import resolve_config
     from fedveil_core.config import parse_settings
+    from fedveil_core.config.data import DATA_SETS
+    from fedveil_core.storage.text import printable
 
     resolved = resolve_config(config, parse_settings(settings or []))
 
     from fedveil._deploy.provision import provision as write_kits
 
     write_kits(resolved, out)
-    own_file = " --data FILE" if resolved.data.name == "table" else ""
+    own_file = " --data FILE" if resolved.data.path and resolved.data.name not in DATA_SETS else ""
     print("Give each party its own kit, over a private channel. They start in any order:")
     for role in ("keyholder", "server") if resolved.encrypted else ("server",):
         print(f"  fedveil {role} {shlex.quote(str(out / role))}  # at {getattr(resolved.network, role)}")
+    sites = {name: f"  # reads {printable(path)}, or --data FILE" for name, path in resolved.data.sites or ()}
     for name in resolved.client_names:
-        print(f"  fedveil client {shlex.quote(str(out / name))}{own_file}")
+        print(f"  fedveil client {shlex.quote(str(out / name))}{sites.get(name, own_file)}")
 
 
 @app.command()
@@ -73,7 +76,9 @@ def server(kit: KitArgument, listen: Listen = None, settings: Settings = None) -
 @app.command()
 def client(
     kit: KitArgument,
-    data: Annotated[Path | None, typer.Option(metavar="FILE", help="This site's table.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="This site's table, .npz file or folder of images.")
+    ] = None,
     settings: Settings = None,
 ) -> None:
     """Train on this site's rows until the run is over."""
@@ -86,14 +91,19 @@ def client(
 @app.command()
 def predict(
     folder: Folder,
-    file: Annotated[Path, typer.Argument(metavar="FILE")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A table, an .npz or .npy file, or images, as in training.")
+    ],
     counterfactuals: Annotated[
         Path | None,
         typer.Option(metavar="OUT.csv", help="Also write, for each row, a changed row of another class."),
     ] = None,
     settings: Settings = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Print CSV with each class's probability instead.")
+    ] = False,
 ) -> None:
-    """Print a finished run's label for each row of a table, one a line."""
+    """Print a finished run's label for each row or image, one a line."""
     from fedveil._run.predict import load_predictor
     from fedveil_core.config import parse_settings
 
@@ -101,7 +111,7 @@ def predict(
     rows = predictor.read(file)
     if counterfactuals is not None:
         predictor.write_counterfactuals(rows, counterfactuals)
-    print("\n".join(predictor.labels(rows)))
+    print(predictor.probability_table(rows) if probabilities else predictor.label_lines(rows), end="")
 
 
 @contextmanager

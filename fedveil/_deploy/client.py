@@ -3,7 +3,6 @@
 import logging
 import os
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from fedveil._deploy.kit import KEY_HISTORY, OWN_ROWS, Kit, using_kit
@@ -14,9 +13,10 @@ from fedveil._run.run_folder import stored_schema
 from fedveil_client.key_history import KeyHistory
 from fedveil_client.training.hook import Hook
 from fedveil_core.config import Config
-from fedveil_core.data.encoder import Encoder
+from fedveil_core.config.plugins import is_reference
+from fedveil_core.data.new_rows import read_site
 from fedveil_core.data.rows import Rows
-from fedveil_core.data.tables.records import dialect_of
+from fedveil_core.data.verbatim import Schema
 from fedveil_core.errors import InputError
 from fedveil_core.privacy import plan_privacy
 from fedveil_proto.transport.service import SERVER
@@ -29,12 +29,18 @@ def join(
 ) -> None:
     """Take part in a deployed federation as the client whose kit this is, and return when the run is over.
 
-    `data` is this site's table. Each round, `train(model, x, y)` is called in place of the built-in training:
-    it gets the global model, the site's encoded rows and their class indices, and changes the model in place
-    or returns the trained state dict.
+    `data` is the path of this site's table, .npz file or folder of images, or what its factory is given.
+    Each round, `train(model, x, y)` is called in place of the built-in training: it gets the global model,
+    the site's encoded rows and their class indices, and changes the model in place or returns the trained
+    state dict.
     """
     if train is not None and not callable(train):
         raise InputError("train must be a function that takes (model, x, y).")
+    if not isinstance(data, str | os.PathLike | None):
+        raise InputError(
+            f"data must be a path, not {type(data).__name__}. Save arrays as an .npz file with x and y, or "
+            "return a Dataset from a factory that data.name names."
+        )
     with using_kit(Path(kit), "client", {} if data is None else {"data.path": os.fspath(data)}) as opened:
         run_client(opened, train)
 
@@ -60,16 +66,16 @@ def run_client(kit: Kit, loop: Hook | None = None) -> None:
     _log.info("the run is over")
 
 
-def _own_rows(kit: Kit, encoder: Encoder) -> Rows:
+def _own_rows(kit: Kit, schema: Schema) -> Rows:
     data = kit.config.data
-    if data.path:
-        x, y = replace(encoder, dialect=dialect_of(data)).read(data.path, labelled=True)
-        assert y is not None
-        return Rows(x, y)
+    if data.path and not os.path.exists(data.path):
+        raise InputError(f"there is no file or folder {data.path}. Name this site's data with --data PATH.")
+    if data.path or is_reference(data.name):
+        return read_site(schema, data)
     if (kit.folder / OWN_ROWS).exists():
         return load_rows(kit.folder / OWN_ROWS)
     raise InputError(
-        f"{kit.peer.name} has no rows. Name this site's table with --data FILE, or as data.path in the "
+        f"{kit.peer.name} has no rows. Name this site's data with --data FILE, or as data.path in the "
         "kit's config.toml."
     )
 

@@ -12,14 +12,14 @@ from fedveil._parties.private_files import save_rows
 from fedveil._run.preflight import check_config, check_model
 from fedveil._run.run_folder import store_schema
 from fedveil_core.config import Config, build_config
-from fedveil_core.config.data import DataConfig
+from fedveil_core.config.data import DATA_SETS, DataConfig
 from fedveil_core.config.schema import host_and_port
 from fedveil_core.data.class_weights import with_class_weights
 from fedveil_core.data.encoder import Encoder
-from fedveil_core.data.fitting import fit_table
 from fedveil_core.data.rows import Rows
-from fedveil_core.data.scenario import load_scenario
+from fedveil_core.data.scenario import load_scenario, load_servers_rows
 from fedveil_core.data.tables.records import Dialect
+from fedveil_core.data.verbatim import Schema
 from fedveil_core.errors import InputError
 from fedveil_core.storage.folders import claim_folder
 from fedveil_crypto.ckks.parameters import plan_keys
@@ -29,6 +29,11 @@ from fedveil_server.rules import needs_of
 
 Holdings = dict[str, dict[str, Rows]]
 """By party, the rows that go into its kit, by file name."""
+
+_MANY_ROWS = 2000
+_MOST_BYTES = 2 << 30
+
+_log = logging.getLogger("fedveil.data")
 
 
 def provision(config: Config, out: Path) -> None:
@@ -47,7 +52,7 @@ def provision(config: Config, out: Path) -> None:
     validation = holdings[SERVER.name][kit.VALIDATION]
     config, warnings = with_class_weights(config, validation.y, encoder.task.classes)
     for warning in warnings:
-        logging.getLogger("fedveil.data").warning("warning: %s", warning)
+        _log.warning("warning: %s", warning)
     check_model(Federation(config, needs, encoder.task))
     with claim_folder(out):
         if any(out.iterdir()):
@@ -60,26 +65,56 @@ def provision(config: Config, out: Path) -> None:
             raise
 
 
-def _share_data(config: Config) -> tuple[Encoder, Holdings]:
-    if config.data.name == "table":
-        encoder, validation = fit_table(config.data)
-        return encoder, {SERVER.name: {kit.VALIDATION: validation}}
-    scenario = load_scenario(config)
-    holdings = {name: {kit.OWN_ROWS: rows} for name, rows in scenario.clients.items()}
-    holdings[SERVER.name] = {kit.VALIDATION: scenario.validation, kit.TEST: scenario.test}
-    return scenario.encoder, holdings
+def _share_data(config: Config) -> tuple[Schema, Holdings]:
+    """Only a named data set, which is public, is shared out. A user's own rows go to the server alone."""
+    holdings: Holdings = {}
+    if config.data.name in DATA_SETS:
+        scenario = load_scenario(config)
+        schema, validation, test = scenario.encoder, scenario.validation, scenario.test
+        holdings = {name: {kit.OWN_ROWS: rows} for name, rows in scenario.clients.items()}
+    elif config.data.sites and not config.data.path:
+        raise InputError(
+            "a deployed server needs validation rows of its own, and is never given those of data.sites.\n"
+            "Set data.path to a file of about a hundred labelled rows."
+        )
+    else:
+        schema, validation, test, notes = load_servers_rows(config)
+        if len(validation) > _MANY_ROWS and config.data.name != "table":
+            notes.append(
+                f"all {len(validation):,} rows of the server's data are validation rows, which can make "
+                "rounds slow. Set data.validation_rows to use fewer."
+            )
+        for note in notes:
+            _log.warning("warning: %s", note)
+    holdings[SERVER.name] = {kit.VALIDATION: validation} | ({kit.TEST: test} if test else {})
+    if (size := sum(rows.x.nbytes for rows in holdings[SERVER.name].values())) > _MOST_BYTES:
+        raise InputError(
+            f"the server's rows take {size >> 20:,} MiB, and a kit holds at most {_MOST_BYTES >> 20:,} MiB. "
+            "Give the server fewer."
+        )
+    return schema, holdings
 
 
-def _write_kits(config: Config, encoder: Encoder, holdings: Holdings, out: Path) -> None:
-    authority, network = Authority(), config.network
-    # Paths, sheets and ignored columns describe the server's file, and are nobody else's business.
-    shared = config.model_copy(update={"data": DataConfig(name=config.data.name)})
-    kit.write_kit(out / KEYHOLDER.name, KEYHOLDER, shared, authority, host_and_port(network.keyholder)[0])
+def _write_kits(config: Config, schema: Schema, holdings: Holdings, out: Path) -> None:
+    authority, network, sites = Authority(), config.network, dict(config.data.sites or ())
+    # A site's path is its own business. So are the server's path, sheet and ignored columns.
+    names = tuple(sites) or config.names
+    config = config.model_copy(
+        update={"names": names, "data": config.data.model_copy(update={"sites": None})}
+    )
+
+    def shared(path: str | None = None) -> Config:
+        data = DataConfig(name=config.data.name, path=path, missing_labels=config.data.missing_labels)
+        return config.model_copy(update={"data": data})
+
+    kit.write_kit(out / KEYHOLDER.name, KEYHOLDER, shared(), authority, host_and_port(network.keyholder)[0])
     kit.write_kit(out / SERVER.name, SERVER, _for_server(config), authority, host_and_port(network.server)[0])
-    store_schema(out / SERVER.name, encoder)
+    store_schema(out / SERVER.name, schema)
     for name in config.client_names:
-        kit.write_kit(out / name, Peer("client", name), shared, authority)
-        store_schema(out / name, replace(encoder, dialect=Dialect()))
+        kit.write_kit(out / name, Peer("client", name), shared(sites.get(name)), authority)
+        store_schema(
+            out / name, replace(schema, dialect=Dialect()) if isinstance(schema, Encoder) else schema
+        )
     for party, files in holdings.items():
         for file, rows in files.items():
             save_rows(out / party / file, rows)

@@ -44,9 +44,9 @@ def write_counterfactuals(folder: Path, encoder: Encoder, network: Network, x: F
 
     text, names = io.StringIO(), encoder.class_names
     table = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    table.writerow(map(_inert, [*_own_headings(encoder), *encoder.columns]))
+    table.writerow(map(inert, [*_own_headings(encoder), *encoder.columns]))
     for label, target, valid, row in zip(predicted, targets, reached, rows, strict=True):
-        table.writerow(map(_inert, [names[label], names[target], int(valid), *row]))
+        table.writerow(map(inert, [names[label], names[target], int(valid), *row]))
     # Spreadsheets read UTF-8 as such only after a byte-order mark.
     content = text.getvalue()
     write_atomically(path, content if content.isascii() else "\ufeff" + content, secret=True)
@@ -71,7 +71,7 @@ def _encode(encoder: Encoder, rows: list[list[str | float]]) -> Floats:
     return encoder.encode(np.column_stack(blocks).astype(np.float64))
 
 
-def _inert(cell: object) -> object:
+def inert(cell: object) -> object:
     """A spreadsheet would run text that starts like a formula, unless it is a number or a bare sign."""
     runs = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_START)
     return f"'{cell}" if runs and not _SIGNED_NUMBER.fullmatch(str(cell)) else cell

@@ -1,43 +1,82 @@
-"""Applies a finished run to a new table."""
+"""Applies a finished run to new rows."""
 
-from collections.abc import Mapping
+import csv
+import io
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from scipy.special import softmax
+
 from fedveil._deploy.kit import RUN
 from fedveil._run import run_folder
-from fedveil._run.counterfactual_table import write_counterfactuals
-from fedveil._run.needs import stored_needs
+from fedveil._run.counterfactual_table import inert, write_counterfactuals
+from fedveil._run.trained import load_network
 from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
+from fedveil_core.config.data import DATA_SETS, GIVEN
+from fedveil_core.config.plugins import is_reference
+from fedveil_core.config.schema import MODELS, ModelConfig
 from fedveil_core.data.encoder import Encoder
+from fedveil_core.data.new_rows import Unlabelled, read_unlabelled
+from fedveil_core.data.verbatim import Schema
 from fedveil_core.errors import InputError
-from fedveil_core.models import Network, build_network
+from fedveil_core.models import Network
 from fedveil_core.storage.text import printable
 
 _FILE_KEYS = ("data.decimal", "data.encoding", "data.sheet")
+_CODE_KEYS = ("data.name", "model.name")
 
 
 @dataclass(frozen=True)
 class Predictor:
+    """`data_name` is the run's `data.name`, which tells how a file is read."""
+
     folder: Path
-    encoder: Encoder
+    schema: Schema
     network: Network
+    data_name: str
 
-    def read(self, path: Path) -> Floats:
-        return self.encoder.read(path, labelled=False)[0]
+    def read(self, path: Path) -> Unlabelled:
+        return read_unlabelled(self.schema, self.data_name, path)
 
-    def labels(self, x: Floats) -> list[str]:
-        names = list(map(printable, self.encoder.class_names))
-        return [names[index] for index in self.network.logits(x).argmax(axis=1)]
+    def label_lines(self, rows: Unlabelled) -> str:
+        """A label on each line. For images the lines are CSV, and begin with the file's name."""
+        labels = [self.schema.class_names[index] for index in self._logits(rows).argmax(axis=1)]
+        if rows.files is None:
+            return "".join(f"{printable(label)}\n" for label in labels)
+        return _csv(zip(map(_text, rows.files), map(_text, labels), strict=True))
 
-    def write_counterfactuals(self, x: Floats, path: Path) -> None:
-        write_counterfactuals(self.folder, self.encoder, self.network, x, path)
+    def probability_table(self, rows: Unlabelled) -> str:
+        """CSV with a column for each class, after one for the files' names if the rows are images."""
+        header = list(map(_text, self.schema.class_names))
+        table = [[f"{share:.8g}" for share in row] for row in softmax(self._logits(rows), axis=1).tolist()]
+        if rows.files is not None:
+            header.insert(0, "file name" if "file" in header else "file")
+            table = [[_text(file), *row] for file, row in zip(rows.files, table, strict=True)]
+        return _csv([header, *table])
+
+    def _logits(self, rows: Unlabelled) -> Floats:
+        logits = self.network.logits(rows.x)
+        # A logit of minus infinity is a probability of 0.
+        if len(wrong := np.flatnonzero(~np.isfinite(logits.max(axis=1)))):
+            raise InputError(f"the model gives NaN or infinity for row {wrong[0]}, counted from 0. Check it.")
+        return logits
+
+    def write_counterfactuals(self, rows: Unlabelled, path: Path) -> None:
+        schema, has_pixels = self.schema, self.data_name in ("images", *DATA_SETS)
+        if not isinstance(schema, Encoder) or (schema.image_shape and not has_pixels):
+            raise InputError(
+                "--counterfactuals writes columns or the pixels of image files, and this run's inputs are "
+                "tensors as you gave them. Leave the option out."
+            )
+        write_counterfactuals(self.folder, schema, self.network, np.asarray(rows.x), path)
 
 
 def load_predictor(folder: Path, settings: Mapping[str, Any] | None = None) -> Predictor:
-    """`settings` say how the new table is written, where that differs from the run's own."""
+    """`settings` say how the new file is written, or where the code is that reads it or builds the model."""
     settings = settings or {}
     if (folder / run_folder.MANIFEST).exists():
         raise InputError(f"{folder} is a kit. The run folder is `{RUN}` inside the server's kit.")
@@ -49,12 +88,44 @@ def load_predictor(folder: Path, settings: Mapping[str, Any] | None = None) -> P
         raise InputError(
             f"{folder} has no {run_folder.MODEL}: the run has not finished. Continue it with `{again}`."
         )
-    data = build_config(settings).data if set(settings) <= set(_FILE_KEYS) else None
-    if data is None:
-        raise InputError(f"a finished run cannot be changed; --set takes only {', '.join(_FILE_KEYS)}.")
-    encoder = run_folder.stored_schema(folder)
-    changes = {name: getattr(data, name) for name in (key.removeprefix("data.") for key in settings)}
-    generator = stored_needs(folder, config).generator
-    network = build_network(config.model, encoder.task, seed=config.seed, generator=generator)
-    run_folder.load_model(folder, network)
-    return Predictor(folder, replace(encoder, dialect=replace(encoder.dialect, **changes)), network)
+    if not set(settings) <= {*_FILE_KEYS, *_CODE_KEYS}:
+        raise InputError(
+            f"a finished run cannot be changed; --set takes only {', '.join(_FILE_KEYS + _CODE_KEYS)}."
+        )
+    asked, schema = build_config(settings), run_folder.stored_schema(folder)
+    network = load_network(
+        folder, _model(config.model, asked.model.name if "model.name" in settings else None)
+    )
+    if isinstance(schema, Encoder):
+        names = [key.removeprefix("data.") for key in settings if key in _FILE_KEYS]
+        dialect = replace(schema.dialect, **{name: getattr(asked.data, name) for name in names})
+        schema = replace(schema, dialect=dialect)
+    if "data.name" in settings and not (asked.data.name == "arrays" or is_reference(asked.data.name)):
+        raise InputError(
+            "for predict, data.name is arrays or package.module:factory. Use one, or leave it out."
+        )
+    return Predictor(folder, schema, network, (asked if "data.name" in settings else config).data.name)
+
+
+def _model(stored: ModelConfig, name: str | None) -> ModelConfig:
+    """A user's own model may be built by other code than the run names."""
+    if name is None and stored.name == GIVEN:
+        raise InputError(
+            "fedveil.simulate was given this run's model, and the folder has its weights but not its code.\n"
+            "Add --set model.name=package.module:name, a function that takes (input_shape, classes) and "
+            "builds that model."
+        )
+    if name not in (None, stored.name) and stored.name in MODELS:
+        raise InputError(f'this run trained model.name = "{stored.name}". Leave model.name out.')
+    return stored.model_copy(update={"name": name or stored.name})
+
+
+def _csv(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def _text(name: str) -> object:
+    """A name as a cell that neither a terminal nor a spreadsheet obeys."""
+    return inert(printable(name))

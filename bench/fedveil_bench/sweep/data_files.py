@@ -14,22 +14,23 @@ MOST_BYTES = 1 << 30
 
 
 def pack_data(cells: Sequence[Cell]) -> tuple[list[Cell], dict[str, bytes]]:
-    """Return the cells with a relative `data.path`, and the contents of the files, by relative path."""
+    """Return the cells with relative paths to their data, and the contents of the files, by relative path."""
     moved: dict[tuple[str, str], Path] = {}
     files: dict[str, Path] = {}
     packed, size = [], 0
     for cell in cells:
-        if cell.config is None or cell.config.data.path is None:
+        if cell.config is None:
             packed.append(cell)
             continue
-        source = name, path = cell.config.data.name, cell.config.data.path
-        if source not in moved:
-            moved[source] = Path(f"data-{len(moved)}", Path(path).name)
-            for file in source_files(name, Path(path)):
-                files[(moved[source] / file.path.relative_to(path)).as_posix()] = file.path
-                size += file.size
-        config = build_config(cell.config.model_dump(), {"data.path": moved[source].as_posix()})
-        packed.append(replace(cell, config=config))
+        data = cell.config.data
+        for path in data.paths.values():
+            if (source := (data.name, path)) not in moved:
+                moved[source] = Path(f"data-{len(moved)}", Path(path).name)
+                for file in source_files(data.name, Path(path)):
+                    files[(moved[source] / file.path.relative_to(path)).as_posix()] = file.path
+                    size += file.size
+        paths = {key: moved[data.name, path].as_posix() for key, path in data.paths.items()}
+        packed.append(replace(cell, config=build_config(cell.config.model_dump(), paths)) if paths else cell)
     if size > MOST_BYTES:
         raise InputError(
             f"the data files take {size >> 20:,} MiB, and at most {MOST_BYTES >> 20:,} MiB are sent to a "

@@ -14,6 +14,8 @@ FILE_FORMS = ("table", "arrays", "images")
 GIVEN = "given"
 """The `data.name` and `model.name` of a run of `fedveil.simulate`, which is handed both as objects."""
 
+_PARTITION_KEYS = ("partition", "alpha", "uncovered_client", "max_rows", "fold", "folds")
+
 
 def _names(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
@@ -76,6 +78,27 @@ class DataConfig(Section):
     sheet: str | None = None
     case_sensitive: bool | None = None
     missing_labels: ColumnNames | None = None
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """`path` and the sites' files, by dotted key."""
+        sites = {f"data.sites.{name}": path for name, path in self.sites or ()}
+        return ({"data.path": self.path} if self.path else {}) | sites
+
+    @model_validator(mode="after")
+    def _sites_replace_the_partition(self) -> Self:
+        if self.sites and self.name in DATA_SETS:
+            raise ValueError(
+                f'data.sites names files of your own, and data.name = "{self.name}". Set data.name to '
+                f"{', '.join(FILE_FORMS)}, or package.module:factory."
+            )
+        for key in _PARTITION_KEYS if self.sites else ():
+            if getattr(self, key) != DataConfig.model_fields[key].default:
+                raise ValueError(
+                    f"data.{key} has no meaning beside data.sites, as each site trains on the rows of its "
+                    f"own file. Remove data.{key}."
+                )
+        return self
 
     @model_validator(mode="after")
     def _names_one_of_the_folds(self) -> Self:

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from numpy.typing import NDArray
-
 from fedveil_core.arrays import Ints
 from fedveil_core.data.tables.table import Table
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    values: NDArray[Any]
-    """Uint8 images (n, channels, height, width), numbers (n, columns), or positions of rows in `table`."""
+    values: Any
+    """Images (n, channels, height, width), numbers (n, columns), or positions of rows in `table`.
+
+    A user's inputs have any shape until `settle_features` lays them out, and may be `LazyInputs`.
+    """
     labels: Ints
     class_names: list[str]
     columns: tuple[str, ...] = ()
@@ -22,7 +23,13 @@ class Dataset:
     test_start: int | None = None
     """Where the official test split begins, if the source has both splits."""
     notes: tuple[str, ...] = ()
+    dtype: str = ""
+    """torch's name for the inputs' type, where that may differ from NumPy's."""
+
+    @property
+    def input_type(self) -> str:
+        return self.dtype or self.values.dtype.name
 
     @property
     def holds_images(self) -> bool:
-        return self.values.ndim == 4
+        return len(self.values.shape) == 4

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,22 +11,26 @@ from numpy.typing import NDArray
 
 from fedveil_core.arrays import Ints
 from fedveil_core.config import Config
-from fedveil_core.config.data import DataConfig
+from fedveil_core.config.data import GIVEN, DataConfig
+from fedveil_core.config.plugins import is_reference
 from fedveil_core.data import partition
 from fedveil_core.data.dataset import Dataset
-from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.features import principal_components
 from fedveil_core.data.fitting import fit_encoder
+from fedveil_core.data.forms.scaling import settle_features
 from fedveil_core.data.lazy import joined
 from fedveil_core.data.rows import Rows, Task
+from fedveil_core.data.sites import Pooled, load_sites
 from fedveil_core.data.sources import load_dataset
-from fedveil_core.data.splits import split_rows
+from fedveil_core.data.splits import draw_validation, split_rows, split_sites
 from fedveil_core.data.verbatim import Schema, Verbatim
 from fedveil_core.errors import InputError
 from fedveil_core.seeds import seeded
+from fedveil_core.storage.text import printable
 
 _CLUSTERING_COMPONENTS = 32
 _EXAMPLES = 8
+_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -68,18 +73,85 @@ class Scenario:
         """Clients who bring their own rows, of whom the last `attackers` attack."""
         honest = list(clients.values())[: len(clients) - attackers]
         train = Rows(joined([rows.x for rows in honest]), np.concatenate([rows.y for rows in honest]))
-        task = encoder.task
-        if isinstance(encoder, Verbatim):
-            task = replace(task, examples=np.array(validation.x[:_EXAMPLES]))
-        return cls(task, clients, validation, test, train, {}, None, list(notes), encoder)
+        return cls(
+            _task(encoder, validation), clients, validation, test, train, {}, None, list(notes), encoder
+        )
 
 
 def load_scenario(config: Config) -> Scenario:
-    """Load the configured data set, split it, and share its training rows among the clients."""
-    data, dataset = config.data, load_dataset(config.data)
-    if data.features == "auto" and dataset.holds_images and config.model.name == "quadratic":
-        data = data.model_copy(update={"features": "pca"})
-    return _build(dataset, data, config.seed, tuple(config.client_names), config.attackers)
+    """Load the configured data, split it, and give each client its share of the training rows."""
+    names = tuple(config.client_names)
+    with _seeding_factory(config):
+        if config.data.sites:
+            pooled = load_sites(config.data)
+            dataset, data = settle_features(pooled.dataset, config)
+            return _of_files(replace(pooled, dataset=dataset), data, config.seed, names, config.attackers)
+        dataset, data = settle_features(load_dataset(config.data), config)
+        return _build(dataset, data, config.seed, names, config.attackers)
+
+
+def load_servers_rows(config: Config) -> tuple[Schema, Rows, Rows | None, list[str]]:
+    """For a deployment: the schema, the validation rows, any test rows, and warnings. No site is read."""
+    with _seeding_factory(config):
+        dataset, data = settle_features(load_dataset(config.data), config)
+        everything: Ints = np.arange(len(dataset.labels))
+        validation, test = np.split(everything, [dataset.test_start or len(everything)])
+        if data.validation_rows and data.name != "table":
+            rng = seeded(config.seed, "split")
+            validation, rest = draw_validation(validation, dataset.labels, data.validation_rows, rng)
+            test = test if len(test) else rest
+        schema, values, notes = _fit(dataset, data, everything, validation)
+        own, held = (Rows(schema.encode(values[part]), dataset.labels[part]) for part in (validation, test))
+    return schema, own, held if len(held) else None, notes
+
+
+def _seeding_factory(config: Config) -> AbstractContextManager[None]:
+    """A factory that calls `random_split` must give the same rows again when the run is resumed."""
+    if not is_reference(config.data.name):
+        return nullcontext()
+    from fedveil_core.models.devices import CPU, seeded_torch
+
+    return seeded_torch(CPU, config.seed)
+
+
+def _fit(dataset: Dataset, data: DataConfig, used: Ints, validation: Ints) -> tuple[Schema, Any, list[str]]:
+    """As `fit_encoder`, and also for inputs that stay as they are given."""
+    if data.features != GIVEN:
+        return fit_encoder(dataset, data, used, validation)
+    schema = Verbatim(dataset.class_names, dataset.values.shape[1:], dataset.input_type)
+    return schema, dataset.values[used], list(map(printable, dataset.notes))
+
+
+def _of_files(
+    pooled: Pooled, data: DataConfig, seed: int, names: tuple[str, ...], attackers: int
+) -> Scenario:
+    split, labels = split_sites(pooled, data, seed), pooled.dataset.labels
+    schema, values, notes = _fit(pooled.dataset, data, np.arange(len(labels)), split.validation)
+
+    def rows(numbers: Ints) -> Rows:
+        return Rows(schema.encode(values[numbers]), labels[numbers])
+
+    clients, tests = {}, {}
+    tested = np.union1d(split.test, np.flatnonzero(pooled.for_testing))
+    for site, name in enumerate(names):
+        if not len(own := split.train[pooled.owners[split.train] == site]):
+            raise InputError(
+                f"data.sites.{name} has no row left after the validation and test rows. Lower "
+                "data.validation_rows, or give the server a file of its own as data.path."
+            )
+        clients[name] = rows(own)
+        if site < len(names) - attackers:
+            tests[name] = rows(tested[pooled.owners[tested] == site])
+    if not data.path:
+        notes.append(
+            f"data.path names no file for the server, so {len(split.validation):,} validation rows and "
+            f"{len(split.test):,} test rows were held out from the sites' rows."
+        )
+    test = rows(split.test) if len(split.test) else None
+    scenario = Scenario.of_sites(
+        schema, clients, rows(split.validation), test, attackers=attackers, notes=notes
+    )
+    return replace(scenario, client_tests=tests)
 
 
 @functools.lru_cache(maxsize=2)
@@ -105,12 +177,12 @@ def _build(dataset: Dataset, data: DataConfig, seed: int, names: tuple[str, ...]
     ends = np.cumsum([len(split.validation), len(split.train)])
     validation, train, test = np.split(np.arange(len(used)), ends)
 
-    encoder, values, notes = fit_encoder(dataset, data, used, validation)
+    encoder, values, notes = _fit(dataset, data, used, validation)
     points = Rows(_coordinates(data, encoder, values, validation), labels)
     regions = _regions(data, points.take(train), honest, len(dataset.class_names), seed)
     if data.uncovered_client:
         _uncover(regions.owners(points) == 0, labels, validation, train)
-        encoder, values, notes = fit_encoder(dataset, data, used, validation)
+        encoder, values, notes = _fit(dataset, data, used, validation)
     shares = partition.share_training_rows(regions, points.take(train), honest)
     test_shares = partition.share_test_rows(regions, points.take(test), honest)
     del points
@@ -121,7 +193,7 @@ def _build(dataset: Dataset, data: DataConfig, seed: int, names: tuple[str, ...]
         Rows(encoder.encode(values[part]), labels[part]) for part in (validation, train, test)
     )
     return Scenario(
-        task=encoder.task,
+        task=_task(encoder, validation_rows),
         clients=dict(zip(names, map(train_rows.take, shares), strict=True)),
         validation=validation_rows,
         test=test_rows,
@@ -133,12 +205,22 @@ def _build(dataset: Dataset, data: DataConfig, seed: int, names: tuple[str, ...]
     )
 
 
-def _coordinates(data: DataConfig, encoder: Encoder, values: NDArray[Any], validation: Ints) -> NDArray[Any]:
+def _task(schema: Schema, validation: Rows) -> Task:
+    if isinstance(schema, Verbatim):
+        return replace(schema.task, examples=np.array(validation.x[:_EXAMPLES]))
+    return schema.task
+
+
+def _coordinates(data: DataConfig, encoder: Schema, values: Any, validation: Ints) -> NDArray[Any]:
     """Return the rows in the coordinates in which the clients' regions are drawn."""
     if data.partition != "cluster":
         return np.empty((len(values), 0))
     if data.name == "synthetic":
         return values
+    if isinstance(encoder, Verbatim):
+        components = principal_components(np.asarray(values[validation]), _CLUSTERING_COMPONENTS)
+        starts = range(0, len(values), _BATCH)
+        return np.concatenate([components.apply(np.asarray(values[at : at + _BATCH])) for at in starts])
     if len(encoder.task.input_shape) > 1:
         return principal_components(values[validation], _CLUSTERING_COMPONENTS).apply(values)
     return encoder.encode(values)

@@ -7,8 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fedveil_core.config.data import DataConfig
+from fedveil_core.config.data import DATA_SETS, GIVEN, DataConfig
+from fedveil_core.config.plugins import is_reference
 from fedveil_core.data.dataset import Dataset
+from fedveil_core.data.forms.arrays import read_arrays
+from fedveil_core.data.forms.classes import require_classes
+from fedveil_core.data.forms.folders import find_images, visible_files
+from fedveil_core.data.forms.images import common_shape, read_images
 from fedveil_core.data.sets.cifar import find_cifar, read_cifar
 from fedveil_core.data.sets.diabetes import LABEL, read_diabetes
 from fedveil_core.data.sets.downloads import OFFICIAL_FILES, fetch
@@ -16,7 +21,7 @@ from fedveil_core.data.sets.embedded import breast_cancer, digits, synthetic
 from fedveil_core.data.sets.mnist import find_mnist, read_mnist
 from fedveil_core.data.tables.labels import find_classes, read_labels
 from fedveil_core.data.tables.records import Dialect, dialect_of
-from fedveil_core.data.tables.table import read_table
+from fedveil_core.data.tables.table import Table, read_table
 from fedveil_core.data.tables.text import name_key, quoted
 from fedveil_core.errors import InputError
 from fedveil_core.storage.cache import Stamp, stamp
@@ -25,22 +30,56 @@ from fedveil_core.storage.files import reading
 EMBEDDED = {"breast-cancer": breast_cancer, "digits": digits, "synthetic": synthetic}
 """The data sets that come with the installed packages, and so need no file."""
 
+_NEEDED = {"arrays": "an .npz file with x and y", "images": "a folder with a folder for each class"}
+
 
 def load_dataset(data: DataConfig) -> Dataset:
     """Return the data set that `data` names, downloading it if need be."""
-    _check_keys(data)
+    check_keys(data)
     if data.name in EMBEDDED:
         return EMBEDDED[data.name]()
-    path = fetch(data.name) if data.path is None else Path(os.path.expanduser(data.path))
+    if is_reference(data.name):
+        # Not cached: nothing tells whether the factory would return the same again.
+        dataset = read_inputs(data.name, existing(data.path, "data.path") if data.path else None)
+    else:
+        path = fetch(data.name) if data.path is None else existing(data.path, "data.path")
+        files, pixels = source_files(data.name, path), data.pixels if data.name == "images" else 0
+        dataset = _read(data.name, path, files, data.label or "", dialect_of(data), pixels)
+    require_classes(dataset.class_names, data.path or data.name)
+    return dataset
+
+
+def read_inputs(name: str, path: Path | None) -> Dataset:
+    """Read an .npz file, or call the factory `name`."""
+    if name == "arrays" and path:
+        return read_arrays(path)
+    from fedveil_core.data.forms.factory import call_factory
+
+    return call_factory(name, path)
+
+
+def existing(text: str, key: str) -> Path:
+    """The path that the setting `key` gives."""
+    path = Path(os.path.expanduser(text))
     if not os.path.exists(path):
-        raise InputError(f'data.path = "{data.path}": there is no file or folder {path.absolute()}.')
-    return _read(data.name, path, source_files(data.name, path), data.label or "", dialect_of(data))
+        raise InputError(f'{key} = "{text}": there is no file or folder {path.absolute()}.')
+    return path
+
+
+def data_files(data: DataConfig) -> dict[str, tuple[Stamp, ...]]:
+    """The files that are read for `data.path` and for each site, by the key that names them."""
+    return {key: source_files(data.name, existing(path, key)) for key, path in data.paths.items()}
 
 
 def source_files(name: str, path: Path) -> tuple[Stamp, ...]:
     """Return the files at or under `path` that the data set `name` is read from."""
     with reading(path):
-        files = find_mnist(path) if name == "mnist" else find_cifar(path) if name == "cifar10" else [path]
+        if name == "images" and path.is_dir():
+            files = find_images(path, [])
+        elif is_reference(name):
+            files = visible_files(path)
+        else:
+            files = find_mnist(path) if name == "mnist" else find_cifar(path) if name == "cifar10" else [path]
     return tuple(map(stamp, files))
 
 
@@ -66,16 +105,27 @@ def local_copies(folder: Path) -> dict[str, Path]:
     return copies
 
 
-def _check_keys(data: DataConfig) -> None:
+def check_keys(data: DataConfig) -> None:
+    """Refuse keys that `data.name` needs and lacks, or has no use for."""
+    if data.name == GIVEN:
+        raise InputError(
+            f'data.name = "{GIVEN}" stands for the data that fedveil.simulate was given. Name a data set.'
+        )
+    if data.features == GIVEN and data.name in (*DATA_SETS, "table"):
+        raise InputError(
+            f'data.features = "{GIVEN}" is for arrays, images and factories, not {data.name}. Use "auto".'
+        )
     if data.path == "":
         raise InputError("data.path is empty. Name a file or folder, or leave the key out.")
     if data.name == "table":
-        if not data.path or not data.label:
+        if not data.paths or not data.label:
             raise InputError(
                 'data.name = "table" needs data.path, a CSV, TSV or xlsx file, and data.label, the '
                 "column to predict."
             )
         return
+    if data.name in _NEEDED and not data.paths:
+        raise InputError(f'data.name = "{data.name}" needs data.path, {_NEEDED[data.name]}.')
     unused = {
         "path": data.path and data.name in EMBEDDED,
         "label": data.label and name_key(data.label) != name_key(LABEL if data.name == "diabetes" else ""),
@@ -85,13 +135,19 @@ def _check_keys(data: DataConfig) -> None:
     for key, is_set in unused.items():
         if is_set:
             raise InputError(
-                f'data.{key} has no meaning for data.name = "{data.name}". To read a file of your own, '
+                f'data.{key} has no meaning for data.name = "{data.name}". To read a table of your own, '
                 f'set data.name = "table"; otherwise remove data.{key}.'
             )
 
 
 @functools.lru_cache(maxsize=4)
-def _read(name: str, path: Path, files: tuple[Stamp, ...], label: str, dialect: Dialect) -> Dataset:
+def _read(
+    name: str, path: Path, files: tuple[Stamp, ...], label: str, dialect: Dialect, pixels: int
+) -> Dataset:
+    if name == "arrays":
+        return read_arrays(path)
+    if name == "images":
+        return read_images(path, common_shape([path], pixels))
     if name == "mnist":
         return read_mnist([file.path for file in files])
     if name == "cifar10":
@@ -105,12 +161,18 @@ def _read_own_table(path: Path, label: str, dialect: Dialect) -> Dataset:
     table = read_table(path, [label], dialect)
     class_names, notes = find_classes(table, label), list(table.notes)
     rows, labels = read_labels(table, label, class_names, notes)
-    cells = table.column(label)
-    lone = np.bincount(labels).argmin()
-    if (labels == lone).sum() == 1:
+    dataset = Dataset(
+        rows, labels, class_names, label=table.column(label).name, table=table, notes=tuple(notes)
+    )
+    refuse_lone_class(dataset, table)
+    return dataset
+
+
+def refuse_lone_class(dataset: Dataset, table: Table) -> None:
+    lone = np.bincount(dataset.labels).argmin()
+    if len(rows := dataset.values[dataset.labels == lone]) == 1:
         raise InputError(
-            f"{table.where(rows[labels == lone][0], cells)}: no other row has the class "
-            f"{quoted(class_names[lone])}. Correct it if it is a slip, delete the row if it is a total or "
-            "a note, or add rows of that class."
+            f"{table.where(rows[0], table.column(dataset.label))}: no other row has the class "
+            f"{quoted(dataset.class_names[lone])}. Correct it if it is a slip, delete the row if it is a "
+            "total or a note, or add rows of that class."
         )
-    return Dataset(rows, labels, class_names, label=cells.name, table=table, notes=tuple(notes))

@@ -7,10 +7,12 @@ import numpy as np
 from fedveil_core.arrays import Ints
 from fedveil_core.config.data import DataConfig
 from fedveil_core.data.dataset import Dataset
+from fedveil_core.data.sites import SERVER, Pooled
 from fedveil_core.errors import InputError
 from fedveil_core.seeds import seeded
 
 _TEST_SHARE = 0.2
+_VALIDATION_ROWS = 256
 _FEWEST_CAPPED_TEST_ROWS = 2000
 
 
@@ -31,7 +33,7 @@ def split_rows(dataset: Dataset, data: DataConfig, seed: int) -> Split:
     else:
         test, rest = rng.permutation(everything[dataset.test_start :]), everything[: dataset.test_start]
 
-    default = min(88 if data.name == "breast-cancer" else 256, len(labels) // 5)
+    default = min(88 if data.name == "breast-cancer" else _VALIDATION_ROWS, len(labels) // 5)
     wanted = data.validation_rows or max(default, classes)
     if wanted < classes:
         raise InputError(
@@ -51,6 +53,38 @@ def split_rows(dataset: Dataset, data: DataConfig, seed: int) -> Split:
         train, _ = _draw(train, labels, data.max_rows, rng)
     split = Split(train, validation, test)
     return split if data.fold is None else _cross_validate(split, labels, data, seed)
+
+
+def split_sites(pooled: Pooled, data: DataConfig, seed: int) -> Split:
+    """The server's file gives the validation and test rows. Without one, the sites give up some of theirs."""
+    dataset, rng = pooled.dataset, seeded(seed, "split")
+    labels, classes = dataset.labels, len(dataset.class_names)
+    own, apart = pooled.owners == SERVER, pooled.for_testing
+    if own.any():
+        rows, test = np.flatnonzero(own & ~apart), np.flatnonzero(own & apart)
+        default = len(rows) if len(test) else min(_VALIDATION_ROWS, len(rows) // 2)
+        validation, rest = draw_validation(rows, labels, data.validation_rows or max(default, classes), rng)
+        return Split(np.flatnonzero(~own & ~apart), validation, rng.permutation(test) if len(test) else rest)
+
+    tests = []
+    for site in np.unique(pooled.owners):
+        rows = np.flatnonzero(pooled.owners == site)
+        share = round(_TEST_SHARE * len(rows))
+        tests.append(rows[apart[rows]] if apart[rows].any() else _draw(rows, labels, share, rng)[0])
+    test = rng.permutation(np.concatenate(tests))
+    wanted = data.validation_rows or max(min(_VALIDATION_ROWS, len(labels) // 5), classes)
+    validation, train = draw_validation(np.setdiff1d(np.arange(len(labels)), test), labels, wanted, rng)
+    return Split(np.sort(train), validation, test)
+
+
+def draw_validation(rows: Ints, labels: Ints, count: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
+    """Return `count` of the `rows`, with every class among them, and the rest."""
+    if not (classes := len(np.unique(labels[rows]))) <= count <= len(rows):
+        raise InputError(
+            f"{count:,} validation rows cannot be drawn from {len(rows):,} rows of {classes} classes. Set "
+            f"data.validation_rows between {classes} and {len(rows):,}."
+        )
+    return _draw(rows, labels, count, rng, every_class=True)
 
 
 def _cross_validate(plain: Split, labels: Ints, data: DataConfig, seed: int) -> Split:

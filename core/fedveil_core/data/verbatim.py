@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from fedveil_core.data.encoder import Encoder
+from fedveil_core.data.lazy import Inputs
 from fedveil_core.data.rows import Task
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import require_format
@@ -32,6 +33,9 @@ class Verbatim:
     @cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.to_bytes()).hexdigest()
+
+    def encode(self, values: Inputs) -> Inputs:
+        return values
 
     def to_bytes(self) -> bytes:
         """A safetensors file whose one tensor holds the fields as JSON text."""

@@ -1,0 +1,164 @@
+"""Reads the files of `data.sites` for a simulation, as one data set that remembers where each row is from."""
+
+import functools
+import os
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedveil_core.arrays import Floats, Ints
+from fedveil_core.config.data import DataConfig
+from fedveil_core.config.plugins import is_reference
+from fedveil_core.data.dataset import Dataset
+from fedveil_core.data.forms.classes import in_order, labels_among, require_classes
+from fedveil_core.data.forms.images import common_shape, read_images
+from fedveil_core.data.lazy import LazyInputs, joined
+from fedveil_core.data.sources import (
+    check_keys,
+    data_files,
+    existing,
+    load_dataset,
+    read_inputs,
+    refuse_lone_class,
+)
+from fedveil_core.data.tables.labels import find_classes, read_labels
+from fedveil_core.data.tables.records import dialect_of
+from fedveil_core.data.tables.table import Cells, Table, read_table
+from fedveil_core.data.tables.text import name_key
+from fedveil_core.errors import InputError
+
+SERVER = -1
+"""The owner of the rows of `data.path`."""
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """For each row of `dataset`: the number of its site or `SERVER`, and whether its source tests on it."""
+
+    dataset: Dataset
+    owners: Ints
+    for_testing: NDArray[np.bool_]
+
+
+def load_sites(data: DataConfig) -> Pooled:
+    """The server's file, or else all sites, decide the classes and the columns or the images' shape."""
+    check_keys(data)
+    return _pool(data) if is_reference(data.name) else _cached_pool(data, tuple(data_files(data).values()))
+
+
+@functools.lru_cache(maxsize=1)
+def _cached_pool(data: DataConfig, _stamps: object) -> Pooled:
+    return _pool(data)
+
+
+def _pool(data: DataConfig) -> Pooled:
+    paths = [existing(path, f"data.sites.{name}") for name, path in data.sites or ()]
+    server = load_dataset(data) if data.path else None
+    parts = (_read_tables if data.name == "table" else _read_others)(data, paths, server)
+    owners = list(range(len(paths)))
+    if server:
+        parts, paths, owners = [server, *parts], [Path(data.path or ""), *paths], [SERVER, *owners]
+    notes = [note for part in parts for note in part.notes]
+    for at, path in enumerate(paths):
+        if any(os.path.samefile(path, other) for other in paths[:at]):
+            notes.append(f"{path} is named for two parties, who so hold the same rows.")
+
+    pooled = replace(parts[0], labels=np.concatenate([part.labels for part in parts]), test_start=None)
+    if tables := [part.table for part in parts if part.table]:
+        table = _stack(tables, tables[:1] if server else tables, data)
+        values = np.concatenate(
+            [start + part.values for start, part in zip(table.starts, parts, strict=True)]
+        )
+        pooled = replace(pooled, values=values, table=table)
+        refuse_lone_class(pooled, table)
+    else:
+        _require_alike(parts, paths)
+        inputs = [part.values for part in parts]
+        lazy = any(isinstance(each, LazyInputs) for each in inputs)
+        pooled = replace(pooled, values=joined(inputs) if lazy else np.concatenate(inputs))
+    sizes = [len(part.labels) for part in parts]
+    tested = [np.arange(size) >= (part.test_start or size) for part, size in zip(parts, sizes, strict=True)]
+    return Pooled(replace(pooled, notes=tuple(notes)), np.repeat(owners, sizes), np.concatenate(tested))
+
+
+def _read_others(data: DataConfig, paths: list[Path], server: Dataset | None) -> list[Dataset]:
+    if data.name == "images":
+        shape = server.values.shape[1:] if server else common_shape(paths, data.pixels)
+        parts = [read_images(path, shape) for path in paths]
+    else:
+        parts = [read_inputs(data.name, path) for path in paths]
+    names = server.class_names if server else in_order(name for part in parts for name in part.class_names)
+    require_classes(names, "data.sites")
+    return [
+        replace(part, labels=labels_among(names, part, str(path)), class_names=names)
+        for part, path in zip(parts, paths, strict=True)
+    ]
+
+
+def _require_alike(parts: list[Dataset], paths: list[Path]) -> None:
+    forms = [f"{part.input_type} rows of shape {part.values.shape[1:]}" for part in parts]
+    for form, path in zip(forms, paths, strict=True):
+        if form != forms[0]:
+            raise InputError(
+                f"{path} holds {form}, and {paths[0]} holds {forms[0]}. Give all one type and shape."
+            )
+
+
+def _read_tables(data: DataConfig, paths: list[Path], server: Dataset | None) -> list[Dataset]:
+    label = data.label or ""
+    tables = [read_table(path, [label], dialect_of(data)) for path in paths]
+    names = server.class_names if server else find_classes(_stack(tables, tables, data), label)
+    parts = []
+    for table in tables:
+        notes = list(table.notes)
+        rows, labels = read_labels(table, label, names, notes)
+        parts.append(
+            Dataset(rows, labels, names, label=table.column(label).name, table=table, notes=tuple(notes))
+        )
+    return parts
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Stacked(Table):
+    """Tables one below another. Each keeps its own decimal mark, and its own name in a message."""
+
+    parts: list[Table]
+    starts: Ints
+
+    def where(self, row: int, cells: Cells) -> str:
+        at = int(np.searchsorted(self.starts, row, side="right")) - 1
+        return self.parts[at].where(row - self.starts[at], cells)
+
+    def numbers(self, cells: Cells, rows: Ints) -> Floats:
+        values = np.empty(len(rows))
+        for start, part in zip(self.starts, self.parts, strict=True):
+            inside = (start <= rows) & (rows < start + len(part))
+            values[inside] = part.numbers(part.column(cells.name), rows[inside] - start)
+        return values
+
+
+def _stack(tables: list[Table], deciding: list[Table], data: DataConfig) -> _Stacked:
+    """Every table must have the columns of the `deciding` ones, unless `data.ignore` lists them."""
+    ignored, columns = set(map(name_key, data.ignore)), list[Cells]()
+    for table in deciding:
+        known = {name_key(cells.name) for cells in columns}
+        for cells in (cells for cells in table.columns if name_key(cells.name) not in known):
+            if name_key(cells.name) in ignored:
+                columns.append(cells)
+                continue
+            try:
+                own = [each.column(cells.name, asked_by=str(table.path)) for each in tables]
+            except InputError as error:
+                raise InputError(f"{error}\nGive all files the same columns, or set data.ignore.") from None
+            offsets = np.cumsum([0, *(len(each.texts) for each in own[:-1])])
+            codes = np.concatenate([offset + each.codes for offset, each in zip(offsets, own, strict=True)])
+            columns.append(replace(cells, codes=codes, texts=np.concatenate([each.texts for each in own])))
+    first = {field.name: getattr(tables[0], field.name) for field in fields(Table)}
+    first |= {
+        "path": tables[0].path if len(deciding) == 1 else Path("data.sites"),
+        "columns": columns,
+        "row_numbers": np.concatenate([table.row_numbers for table in tables]),
+    }
+    return _Stacked(**first, parts=tables, starts=np.cumsum([0, *map(len, tables[:-1])]))
