@@ -120,12 +120,12 @@ def _model(stored: ModelConfig, name: str | None) -> ModelConfig:
     return stored.model_copy(update={"name": name or stored.name})
 
 
-def _csv(rows: Iterable[Iterable[object]]) -> str:
+def _csv(rows: Iterable[Iterable[str]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
 
 
-def _text(name: str) -> object:
+def _text(name: str) -> str:
     """A name as a cell that neither a terminal nor a spreadsheet obeys."""
-    return inert(printable(name))
+    return str(inert(printable(name)))

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import fedveil
 from fedveil._cli.app import app
 from fedveil._deploy.provision import provision
-from fedveil._run.counterfactual_table import _inert
+from fedveil._run.counterfactual_table import inert
 from fedveil._run.run_folder import stored_schema
 from fedveil._simulation.counterfactuals import confinement, counterfactual_quality, validity
 from fedveil_core.config import build_config, dump_config
@@ -82,7 +82,7 @@ def test_written_counterfactuals_stay_in_range_and_a_negative_label_stays_a_numb
 def test_only_numbers_and_bare_signs_go_without_an_apostrophe():
     plain = ["-1", "+1", "-0.5", "-0,5", "-.5", "-1e-3", "-5%", "-", "+", "a-1"]
     formulas = ["=1", "-1+1", "+A1", "@SUM(1)", "-1e3+cmd|' /C calc'!A0", "--1", "-inf", "\t=1", "-1\n=1"]
-    assert list(map(_inert, plain + formulas)) == plain + [f"'{formula}" for formula in formulas]
+    assert list(map(inert, plain + formulas)) == plain + [f"'{formula}" for formula in formulas]
 
 
 def test_the_summarys_examples_stay_in_range_and_its_validity_is_the_last_rounds(tmp_path):

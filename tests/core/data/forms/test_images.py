@@ -4,6 +4,7 @@ from PIL import Image
 
 from fedveil_core.config.data import DataConfig
 from fedveil_core.data.forms import images
+from fedveil_core.data.new_rows import read_unlabelled
 from fedveil_core.data.sources import load_dataset
 from fedveil_core.errors import InputError
 from support.own_data import picture, pictures, scenario_of
@@ -116,3 +117,14 @@ def test_too_many_images_are_refused_before_the_second_is_opened(tmp_path, monke
     monkeypatch.setattr(images, "MAX_VALUES", 4 * 3 * 8 * 8 - 1)
     with pytest.raises(InputError, match=r"4 images of shape \(3, 8, 8\) are more than the limit"):
         load(tmp_path)
+
+
+def test_a_pretrained_model_gives_the_same_features_to_a_folder_and_to_new_images(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1])
+    transformers.ResNetModel(config).save_pretrained(tmp_path / "model")
+    folder = pictures(tmp_path / "all", 15)
+    keys = {"features": "pretrained", "pretrained": tmp_path / "model", "pixels": 16}
+    scenario = scenario_of(name="images", path=folder, **keys)
+    new = read_unlabelled(scenario.encoder, "images", folder).x
+    assert np.abs(scenario.test.x[:, None] - new).max(axis=2).min(axis=1).max() < 1e-3
