@@ -42,7 +42,6 @@ from fedveil_server.coordinator.service import Coordinator
 from fedveil_server.diagnosis import explain_round
 from fedveil_server.rounds import Annotate, Server
 from fedveil_server.rules import make_rule
-from fedveil_server.rules.classic import FedAvg, Oracle
 from fedveil_server.upload_store import UploadStore
 from fedveil_server.validation import Validation
 
@@ -194,7 +193,7 @@ def build_server(
             rows = Rows(np.asarray(rows.x), rows.y)
     initial, validation, rule = network.vector(), Validation(network, rows), make_rule(config)
     max_norm, per_round = config.aggregation.max_norm, config.clients_per_round
-    validation.buffer_guard.robust = not isinstance(rule, FedAvg | Oracle)
+    validation.buffer_guard.robust = rule.withstands_attackers
     initial = validation.buffer_guard.start(initial, max_norm)
     layout = federation.layout(network.size)
     backend: Backend = PlainBackend(network.size, max_norm)

@@ -70,6 +70,8 @@ class Rule(ABC):
     size_keys: tuple[str, ...] = ("tolerate",)
     """The keys under [aggregation] that decide `min_clients`."""
     small_aggregate_advice = "let more updates into the aggregate"
+    withstands_attackers = True
+    """False for a plain average, whose users expect the plain mean of the buffers as well."""
     weighs_by_trust = False
     """Whether weights are row counts times a degree of trust, and may be levelled to fill a cohort."""
 

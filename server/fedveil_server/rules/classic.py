@@ -16,6 +16,8 @@ _FAR = "farther from its nearest neighbours than the updates that were kept"
 class FedAvg(BuiltInRule):
     """Average by sample count (McMahan et al., 2017)."""
 
+    withstands_attackers = False
+
     def decide(self, cohort: Cohort) -> Decision:
         return Decision(cohort.samples)
 
@@ -24,6 +26,7 @@ class Oracle(BuiltInRule):
     """FedAvg over the honest clients: the yardstick of a simulation, and the only rule told who attacks."""
 
     knows_attackers = True
+    withstands_attackers = False
     weighs_by_trust = True
 
     def __init__(self, config: Config) -> None:
