@@ -11,7 +11,8 @@ _PREDICTOR_SHARE = 0.75
 
 ClippedGradients = Callable[[Floats, Inputs, Ints, Ints], Floats]
 """Takes a model, rows, labels and target classes. Sums the rows' gradients, each of norm at most `dp.clip`
-over both networks together. A row whose gradient is not finite adds nothing."""
+over both networks together, and then times its label's class weight: a weight before clipping would be
+clipped away. A row whose gradient is not finite adds nothing."""
 
 
 def network_norms(*, clip: float, has_generator: bool) -> tuple[float, float]:

@@ -1,111 +1,68 @@
-"""Clipped per-row gradients of any torch model, from Opacus's hooks."""
+"""Per-row gradients from Opacus's formulas for each layer, for models that are a plain chain of layers.
 
-import copy
-import warnings
+The formulas take a batch at once, and assume that each layer gets one row of it in each place of its first
+axis and that nothing else uses the layer's weights. Where that fails they are wrong without raising, and
+rows can affect each other. So they are kept from any model that has a `forward` of the user's own.
+"""
 
-import numpy as np
+from contextlib import ExitStack
+
 import torch
-from opacus import GradSampleModule
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
-from fedveil_client.dp.clipping import network_norms
-from fedveil_core.arrays import Floats, Ints
-from fedveil_core.errors import InputError, as_input_error
+from fedveil_client.dp.row_gradients import Objective
 from fedveil_core.models import Network
-from fedveil_core.models.devices import seeded_torch
+from fedveil_core.models.cnn import EdgeFilters
+from fedveil_core.models.dense import Quadratic
+from fedveil_core.models.relu_cnn import ReluCnn
 
-_MOST_ROWS, _MOST_NUMBERS = 128, 2**24
-"""Per-row gradients are held for this many rows and numbers at a time, however large the batch."""
+_TRAINED = {nn.Linear, nn.Conv1d, nn.Conv2d, nn.GroupNorm}
+_KNOWN = {
+    *_TRAINED,
+    *(nn.Sequential, Quadratic, ReluCnn, EdgeFilters),
+    *(nn.Identity, nn.Flatten, nn.Dropout, nn.Dropout1d, nn.Dropout2d),
+    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d),
+}
 
 
-class OpacusGradients:
-    """The `ClippedGradients` of the losses that `LocalTrainer` descends."""
+def is_plain_chain(network: Network) -> bool:
+    """Whether every layer is of a known class, not a subclass, and behaves as that class does."""
+    return all(
+        type(layer) in _KNOWN
+        and not any(value for name, value in vars(layer).items() if name.endswith("_hooks"))
+        and "forward" not in vars(layer)
+        and getattr(layer, "padding_mode", "zeros") == "zeros"
+        and getattr(layer, "start_dim", 1) == 1
+        for part in network.children()
+        for layer in part.modules()
+    )
 
-    def __init__(self, network: Network, *, clip: float, closeness: float) -> None:
-        # Hooks go on a copy, as the caller may use its network for other things.
-        self._network = network = copy.deepcopy(network).train()
-        for layer in network.modules():
-            # Opacus's hooks forbid overwriting a layer's output.
+
+def by_opacus(objective: Objective, x: Tensor, classes: Tensor) -> list[Tensor]:
+    # Opacus takes seconds to import.
+    from opacus import GradSampleModule
+
+    wanted = set(objective.parameters)
+    calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+    with ExitStack() as hooks:
+        for layer in objective.network.modules():
+            # The gradient is needed of a layer's output as it was before the activation.
             if getattr(layer, "inplace", False):
                 setattr(layer, "inplace", False)  # noqa: B010
-        self._closeness = closeness
-        self._norms = network_norms(clip=clip, has_generator=network.generator is not None)
-        self._chunk = max(1, min(_MOST_ROWS, _MOST_NUMBERS // network.size))
-        advice = '\nUse layers that it supports, with no in-place operations, or dp.mechanism = "update".'
-        with as_input_error("Opacus cannot compute this model's per-row gradients", ending=advice):
-            self._hooks = GradSampleModule(network.predictor, loss_reduction="sum")
-            if network.generator is not None:
-                GradSampleModule(network.generator, loss_reduction="sum")
-            independent = self._rows_are_independent()
-        if not independent:
-            raise InputError(
-                "this model lets one row affect another's gradient, or keeps statistics of the rows, so "
-                "dp-sgd cannot bound a row's influence. Normalise with torch.nn.GroupNorm, never over the "
-                'batch, or use dp.mechanism = "update".'
-            )
-
-    def __call__(self, model: Floats, x: Floats, labels: Ints, targets: Ints) -> Floats:
-        network = self._network
-        network.load_vector(model)
-        total = np.zeros(network.size)
-        for at in range(0, len(x), self._chunk):
-            chunk = [network.tensor(part[at : at + self._chunk]) for part in (x, labels, targets)]
-            sums = map(_clipped_sum, self._per_row(*chunk), self._norms)
-            total += torch.cat(list(sums)).cpu().numpy()
-        return total
-
-    def _per_row(self, x: Tensor, labels: Tensor, targets: Tensor) -> list[list[Tensor]]:
-        """For each network, each parameter's gradients, one row of the batch to a row."""
-        network = self._network
-        self._hooks.enable_hooks()
-        loss = cross_entropy(network.predictor(x), labels, reduction="sum")
-        gradients = [_collect(loss, network.predictor_parameters, len(x))]
-        if network.generator is not None:
-            # With the hooks on, this pass would add the generator's loss to the predictor's gradients.
-            self._hooks.disable_hooks()
-            shift = network.shift(x, targets)
-            validity = cross_entropy(network.predictor(x + shift), targets, reduction="sum")
-            loss = validity + self._closeness * shift.abs().flatten(1).mean(dim=1).sum()
-            gradients.append(_collect(loss, network.generator_parameters, len(x)))
-        network.zero_grad()
-        return gradients
-
-    def _rows_are_independent(self) -> bool:
-        """Try made-up rows: changing the others must leave the first's gradient, and every buffer, alone."""
-        network = self._network
-        buffers = [buffer.clone() for buffer in network.buffers()]
-        rows = np.random.default_rng(0).normal(size=(5, *network.task.input_shape))
-        labels = network.tensor(np.zeros(3, np.int64))
-        first = []
-        for chosen in ([0, 1, 2], [0, 3, 4]):
-            with seeded_torch(network.device, 0):
-                gradients = self._per_row(network.tensor(rows[chosen]), labels, labels)
-            first.append(torch.cat([part[0] for parts in gradients for part in parts]))
-        unchanged = all(map(torch.equal, buffers, network.buffers()))
-        return unchanged and bool((first[0] - first[1]).norm() <= 1e-4 * first[0].norm())
-
-
-def _collect(loss: Tensor, parameters: list[nn.Parameter], rows: int) -> list[Tensor]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Full backward hook is firing")
-        loss.backward()
-    gradients = []
-    for parameter in parameters:
-        found = getattr(parameter, "grad_sample", None)
-        if found is None and parameter.grad is None:
-            found = parameter.new_zeros(rows, parameter.numel())
-        if not isinstance(found, Tensor) or len(found) != rows:
-            raise ValueError("a parameter is used outside its layer, or on something other than the batch.")
-        gradients.append(found.reshape(rows, -1))
-        parameter.grad_sample = None  # type: ignore[attr-defined]
-    return gradients
-
-
-def _clipped_sum(gradients: list[Tensor], clip: float) -> Tensor:
-    norms = torch.stack([part.norm(dim=1) for part in gradients]).norm(dim=0)
-    finite = norms.isfinite()
-    if not finite.all():
-        gradients, norms = [part[finite] for part in gradients], norms[finite]
-    factors = clip / norms.clamp(min=clip)
-    return torch.cat([factors @ part for part in gradients])
+            if type(layer) in _TRAINED and not wanted.isdisjoint(layer.parameters()):
+                hooks.enter_context(
+                    layer.register_forward_hook(
+                        lambda layer, given, out: calls.append((layer, given[0], out))
+                    )
+                )
+        loss = objective(x, classes)
+    slopes = torch.autograd.grad(loss, [output for *_, output in calls])
+    found: dict[Tensor, Tensor] = {}
+    with torch.no_grad():
+        for (layer, given, _), slope in zip(calls, slopes, strict=True):
+            # The formula for Conv2d misreads an input that has its channels last.
+            terms = GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [given.contiguous()], slope)
+            for parameter, term in terms.items():
+                found[parameter] = found[parameter] + term if parameter in found else term
+    return [found[each].reshape(len(x), each.numel()) for each in objective.parameters]

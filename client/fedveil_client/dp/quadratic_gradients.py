@@ -1,7 +1,9 @@
-"""Clipped per-row gradients of the quadratic model in closed form, equal to Opacus's and much cheaper.
+"""Clipped per-row gradients of the quadratic model in closed form, equal to autograd's and much cheaper.
 
 A linear layer's gradient for one row is an outer product, so its norm is known without forming it.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import softmax
@@ -19,7 +21,10 @@ _MOST_NUMBERS = 2**16
 class QuadraticGradients:
     """The `ClippedGradients` of the losses that `LocalTrainer` descends."""
 
-    def __init__(self, network: Network, *, clip: float, closeness: float) -> None:
+    def __init__(
+        self, network: Network, *, clip: float, closeness: float, class_weights: Sequence[float] | None = None
+    ) -> None:
+        self._class_weights = np.array(class_weights or [1] * network.task.classes, np.float32)
         self._sizes, self._split = network.tensor_sizes, network.predictor_size
         self._has_generator = network.generator is not None
         self._norms = network_norms(clip=clip, has_generator=self._has_generator)
@@ -35,15 +40,15 @@ class QuadraticGradients:
         generator = _ClippingNet(weights[split:], self._sizes[4:]) if self._has_generator else None
         for at in range(0, len(rows), self._chunk):
             chunk = slice(at, at + self._chunk)
-            x = as_columns(rows[chunk])
+            x, factors = as_columns(rows[chunk]), self._class_weights[labels[chunk]]
             error = softmax(predictor.forward(x), axis=0) - self._one_hot.take(labels[chunk], axis=1)
-            total[:split] += predictor.clipped_sum(error, self._norms[0])
+            total[:split] += predictor.clipped_sum(error, self._norms[0], factors)
             if generator is not None:
                 wanted = self._one_hot.take(targets[chunk], axis=1)
                 shift = generator.forward(np.concatenate([x, wanted]))
                 error = predictor.input_gradient(softmax(predictor.forward(x + shift), axis=0) - wanted)
                 error += np.sign(shift) * np.float32(self._closeness / len(x))
-                total[split:] += generator.clipped_sum(error, self._norms[1])
+                total[split:] += generator.clipped_sum(error, self._norms[1], factors)
         return total
 
 
@@ -52,7 +57,7 @@ class _ClippingNet(QuadraticNet):
         # Batches are large here, so halving the weights is cheaper than halving the activations.
         return (0.5 * self._first).dot(x) + (1 + 0.5 * self._first_bias)
 
-    def clipped_sum(self, error: Floats, clip: float) -> Floats:
+    def clipped_sum(self, error: Floats, clip: float, weights: Floats) -> Floats:
         """Sum the clipped parameter gradients of the rows whose output gradients are `error`."""
         x, hidden, inner = self._x, self._hidden, self._z_gradient(error)
         # The floor keeps an error whose square underflows from hiding a huge activation.
@@ -61,7 +66,7 @@ class _ClippingNet(QuadraticNet):
         finite = np.isfinite(norms)
         if not finite.all():
             x, hidden, inner, error, norms = (part[..., finite] for part in (x, hidden, inner, error, norms))
-        factors = clip / np.maximum(norms, clip)
+        factors = weights[finite] * clip / np.maximum(norms, clip)
         return self._gradient(x, inner * factors, hidden, error * factors)
 
 

@@ -12,6 +12,7 @@ import torch
 from fedveil_client.dp.clipping import ClippedGradients
 from fedveil_client.dp.ledger import Ledger
 from fedveil_client.dp.quadratic_gradients import QuadraticGradients
+from fedveil_client.dp.torch_gradients import TorchGradients
 from fedveil_client.training.local import LocalTrainer, Trainer
 from fedveil_client.training.optimizers import make_optimizer
 from fedveil_client.training.quadratic import is_quadratic
@@ -53,6 +54,8 @@ class PrivateTrainer:
                 'training.class_weights = "balanced" would count the labels of private rows here.\n'
                 "Give a list of weights, as `fedveil provision` does from the validation rows."
             )
+        weights = self.settings.class_weights
+        self._class_weights = weights if isinstance(weights, tuple) else None
         self._ledger = Ledger(self.ledger, self.plan, name=self.name)
         self._gradients = self._clipped_gradients() if self.plan.mechanism == "dp-sgd" else None
         self.overflowed = False
@@ -78,12 +81,9 @@ class PrivateTrainer:
         return update
 
     def _clipped_gradients(self) -> ClippedGradients:
-        if is_quadratic(self.network):
-            return QuadraticGradients(self.network, clip=self.dp.clip, closeness=self.settings.closeness)
-        # Opacus takes seconds to import.
-        from fedveil_client.dp.opacus_gradients import OpacusGradients
-
-        return OpacusGradients(self.network, clip=self.dp.clip, closeness=self.settings.closeness)
+        kind = QuadraticGradients if is_quadratic(self.network) else TorchGradients
+        closeness, weights = self.settings.closeness, self._class_weights
+        return kind(self.network, clip=self.dp.clip, closeness=closeness, class_weights=weights)
 
     def _dp_sgd(
         self, clipped: ClippedGradients, model: Floats, round_number: int, sigma: float, random: SecureRandom
@@ -108,23 +108,19 @@ class PrivateTrainer:
         self, clipped: ClippedGradients, model: Floats, sigma: float, random: SecureRandom
     ) -> Floats:
         """A Poisson batch, each row's gradient clipped, and noise on their sum."""
-        rows, classes, weights = self.rows, self.network.task.classes, self.settings.class_weights
+        rows, classes = self.rows, self.network.task.classes
         batch = rows.take(np.flatnonzero(random.uniform(len(rows)) < self.plan.sample_rate))
         targets = (batch.y + 1 + (random.uniform(len(batch)) * (classes - 1)).astype(np.int64)) % classes
         # Forked clients share torch's generator, and the server must not guess dropout masks.
         with self._secret_dropout(random):
-            if not isinstance(weights, tuple):
-                total, largest = clipped(model, batch.x, batch.y, targets), 1.0
-            else:
-                # A weight before clipping would be clipped away. After it, the noise must cover the largest.
-                total, largest = np.zeros(len(model)), max(weights)
-                for label in np.unique(batch.y):
-                    own = batch.y == label
-                    total += weights[label] * clipped(model, batch.x[own], batch.y[own], targets[own])
+            total = clipped(model, batch.x, batch.y, targets)
+        # Whichever classes this client holds, which is a secret.
+        largest = max(self._class_weights or [1.0])
         return total + sigma * self.dp.clip * largest * random.normal(len(model))
 
     def _secret_dropout(self, random: SecureRandom) -> AbstractContextManager[None]:
-        if is_quadratic(self.network):
+        # A Dataset may draw from that generator too, to augment its rows.
+        if is_quadratic(self.network) and isinstance(self.rows.x, np.ndarray):
             return nullcontext()
         return seeded_torch(self.network.device, int(random.uniform(1)[0] * 2**52))
 

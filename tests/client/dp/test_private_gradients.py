@@ -6,18 +6,20 @@ import torch
 from torch import nn
 
 from fedveil_bench.networks import initial_network
-from fedveil_client.dp.opacus_gradients import OpacusGradients
+from fedveil_client.dp.opacus_gradients import by_opacus
 from fedveil_client.dp.quadratic_gradients import QuadraticGradients
+from fedveil_client.dp.torch_gradients import TorchGradients
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Task
-from fedveil_core.errors import InputError
 from fedveil_core.models import Network
 
 CASES = [
     (QuadraticGradients, "quadratic", (6,)),
-    (OpacusGradients, "quadratic", (6,)),
-    (OpacusGradients, "mlp", (6,)),
-    (OpacusGradients, "groupnorm-cnn", (1, 8, 8)),
+    (TorchGradients, "quadratic", (6,)),
+    (TorchGradients, "mlp", (6,)),
+    (TorchGradients, "groupnorm-cnn", (1, 8, 8)),
+    # In colour, its activations have their channels last.
+    (TorchGradients, "relu-cnn", (3, 8, 8)),
 ]
 every_model = pytest.mark.parametrize(("engine", "name", "shape"), CASES)
 
@@ -100,42 +102,28 @@ def test_both_engines_agree_on_a_batch_that_they_take_in_several_pieces():
     network, *batch = problem("quadratic", (6,), rows=2100)
     fast, opacus = (
         engine(network, clip=1.0, closeness=0.5)(network.vector(), *batch)
-        for engine in (QuadraticGradients, OpacusGradients)
+        for engine in (QuadraticGradients, TorchGradients)
     )
     assert np.linalg.norm(fast - opacus) < 1e-4 * np.linalg.norm(opacus)
 
 
-class Centred(nn.Module):
-    def forward(self, x):
-        return x - x.mean(dim=0)
+@every_model
+def test_a_class_weight_multiplies_the_clipped_gradient(engine, name, shape):
+    network, x, labels, targets = problem(name, shape)
+    weights, norms = (0.5, 0.0, 4.0), [0.1 * 0.75**0.5, 0.05]
+    expected = sum(
+        weights[label] * one_row_at_a_time(network, [row], [label], [target], norms=norms)
+        for row, label, target in zip(x, labels, targets, strict=True)
+    )
+    gradients = engine(network, clip=0.1, closeness=0.5, class_weights=weights)
+    found = gradients(network.vector(), x, labels, targets)
+    assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
 
 
-class Remembering(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("seen", torch.zeros(()))
-
-    def forward(self, x):
-        self.seen += x.detach().sum()
-        return x
-
-
-class Doubled(nn.Sequential):
-    def forward(self, x):
-        return sum(super().forward(torch.cat([x, -x])).chunk(2))
-
-
-@pytest.mark.parametrize(
-    ("predictor", "message"),
-    [
-        (nn.Sequential(Centred(), nn.Linear(6, 3)), "one row affect"),
-        (nn.Sequential(Remembering(), nn.Linear(6, 3)), "keeps statistics"),
-        (Doubled(nn.Linear(6, 3)), "other than the batch"),
-    ],
-)
-def test_a_model_that_would_break_the_bound_is_refused(predictor, message):
-    with pytest.raises(InputError, match=message):
-        OpacusGradients(Network(Task((6,), 3), predictor, None), clip=1.0, closeness=0.5)
+@pytest.mark.parametrize("name", ["mlp", "relu-cnn", "groupnorm-cnn"])
+def test_the_built_in_models_pass_the_trial_of_opacus(name):
+    network, *_ = problem(name, (3, 8, 8))
+    assert TorchGradients(network, clip=1.0, closeness=0.5).ways == [by_opacus, by_opacus]
 
 
 def test_dropout_and_in_place_activations_are_accepted():
@@ -144,12 +132,12 @@ def test_dropout_and_in_place_activations_are_accepted():
         torch.manual_seed(0)
         layers = nn.Sequential(nn.Linear(6, 16), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(16, 3))
         network = Network(Task((6,), 3), layers, None)
-        total = OpacusGradients(network, clip=0.01, closeness=0.5)(network.vector(), *batch)
+        total = TorchGradients(network, clip=0.01, closeness=0.5)(network.vector(), *batch)
     assert np.linalg.norm(total) == pytest.approx(0.01, rel=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (1, 28, 28), (3, 32, 32), (2, 3, 5)])
 def test_the_cnn_trains_on_any_image_size_and_on_blank_images(shape):
     network, x, labels, targets = problem("groupnorm-cnn", shape, rows=1)
-    total = OpacusGradients(network, clip=1e-3, closeness=0.5)(network.vector(), 0 * x, labels, targets)
+    total = TorchGradients(network, clip=1e-3, closeness=0.5)(network.vector(), 0 * x, labels, targets)
     assert np.linalg.norm(total) == pytest.approx(1e-3, rel=1e-3)

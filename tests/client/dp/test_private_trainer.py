@@ -5,9 +5,13 @@ import math
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
+from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
+from dp_accounting.pld import PLDAccountant
 from scipy import stats
 
 from fedveil_bench.networks import initial_network
@@ -15,6 +19,7 @@ from fedveil_client.dp.ledger import BudgetExhausted
 from fedveil_client.dp.trainer import PrivateTrainer
 from fedveil_client.training.local import LocalTrainer
 from fedveil_core.config import build_config
+from fedveil_core.data.lazy import changed, joined
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.privacy import plan_privacy
@@ -82,6 +87,71 @@ def test_batches_are_poisson_samples_and_the_divisor_is_their_expected_size(tmp_
     assert drawn.mean() == pytest.approx(2, abs=0.35)
     assert np.mean(drawn < 0.5) == pytest.approx(0.98**100, abs=0.08)
     assert len(json.loads(client.ledger.read_text())["releases"]) == 200
+
+
+@pytest.mark.parametrize(
+    ("training", "optimizer"),
+    [
+        ({}, torch.optim.SGD),
+        ({"momentum": 0.9, "weight_decay": 0.1}, partial(torch.optim.SGD, momentum=0.9, weight_decay=0.1)),
+        ({"optimizer": "adam"}, torch.optim.Adam),
+        ({"optimizer": "adamw", "weight_decay": 0.5}, partial(torch.optim.AdamW, weight_decay=0.5)),
+    ],
+)
+def test_faint_noise_gives_torchs_optimizer_on_clipped_and_weighted_gradients(tmp_path, training, optimizer):
+    training = training | {"learning_rate": 0.1, "epochs": 3, "schedule": "cosine", "class_weights": [1, 3]}
+    settings = {"training": training, "dp": {"sigma": 1e-6, "sample_rate": 1.0, "clip": 0.5}}
+    client = Client(tmp_path, settings | {"model.generator": False}, rows=some_rows(6))
+    found, network = client.update(3), client.network
+    # Halfway through the four rounds, the cosine has halved the learning rate.
+    descent = optimizer(parameters := network.predictor_parameters, lr=0.05)
+    for _ in range(3):
+        descent.zero_grad(set_to_none=True)
+        for x, label in zip(torch.tensor(client.rows.x), torch.tensor(client.rows.y), strict=True):
+            loss = torch.nn.functional.cross_entropy(network.predictor(x[None])[0], label)
+            gradients = torch.autograd.grad(loss, parameters, retain_graph=True)
+            norm = torch.cat([each.flatten() for each in gradients]).norm()
+            (loss * min(1, 0.5 / norm) * [1, 3][label] / 6).backward()
+        descent.step()
+    expected = network.vector() - client.model
+    assert np.linalg.norm(found - expected) < 5e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("weights", "largest"), [([1, 5], 5), ([0.25, 0.1], 0.25)])
+def test_the_noise_covers_the_largest_class_weight_even_if_no_row_has_it(tmp_path, weights, largest):
+    blank = Rows(np.full((200, 6), np.nan, np.float32), np.full(200, np.argmin(weights)))
+    settings = {"training": {"steps": 1, "class_weights": weights}, "model.hidden": 1024}
+    assert Client(tmp_path, settings, rows=blank).update().std() == pytest.approx(
+        0.2 * 2.0 * largest / 20, rel=0.03
+    )
+
+
+def test_epsilon_counts_every_step_of_the_epochs(tmp_path):
+    blank = Rows(np.full((200, 6), np.nan, np.float32), np.zeros(200, np.int64))
+    client = Client(tmp_path, {"training.epochs": 2, "model.hidden": 1024}, rows=blank)
+    steps_taken = (client.update().std() / (0.2 * 2.0 / 20)) ** 2
+    assert steps_taken == pytest.approx(20, abs=0.9)
+    step = PoissonSampledDpEvent(0.1, GaussianDpEvent(2.0))
+    true = PLDAccountant(value_discretization_interval=1e-3).compose(step, 20).get_epsilon(1e-5)
+    assert true <= client.trainer.epsilon < 1.02 * true
+
+
+def test_class_weights_are_never_counted_from_private_rows(tmp_path):
+    with pytest.raises(InputError, match="labels of private rows"):
+        Client(tmp_path, {"training.class_weights": "balanced"})
+
+
+@pytest.mark.parametrize("model", ["quadratic", "mlp"])
+def test_a_dataset_augments_its_rows_with_secret_random_numbers(tmp_path, model):
+    rows, draws = some_rows(10), []
+    augmented = changed(joined([rows.x]), lambda x, _: draws.append(torch.rand(()).item()) or x)
+    settings = {"model.name": model, "training.steps": 1, "dp": {"reproducible": False, "sample_rate": 1.0}}
+    client = Client(tmp_path, settings, rows=Rows(augmented, rows.y))
+    for number in (1, 2):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            client.update(number)
+    assert len(set(draws)) == 2
 
 
 @pytest.mark.parametrize("clip", [0.01, 100.0])

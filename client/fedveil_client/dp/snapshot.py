@@ -1,0 +1,91 @@
+"""Puts a model back as it was, so that no row leaves a trace for the next one."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class Snapshot:
+    """The tensors, arrays, attributes and containers that can be reached from `modules`.
+
+    A copy of the model would not do: a lambda or a hook in the copy still refers to the original's layers.
+    """
+
+    def __init__(self, *modules: nn.Module) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self._empty: list[Any] = []
+        for value in _reachable(modules):
+            if isinstance(value, Tensor):
+                self._undo.append(_tensor_undo(value))
+            elif isinstance(value, np.ndarray) and value.flags.writeable:
+                self._undo.append(partial(np.copyto, value, value.copy()))
+            elif isinstance(value, dict | list | set | deque):
+                # Most are a module's empty tables of hooks, which are quick to pass over.
+                if not value:
+                    self._empty.append(value)
+                else:
+                    items = dict(value) if isinstance(value, dict) else list(value)
+                    self._undo.append(partial(_refill, value, items))
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
+        for undo in self._undo:
+            undo()
+
+
+def _reachable(roots: tuple[object, ...]) -> Iterator[object]:
+    waiting, seen = list(roots), {}
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or isinstance(value, type | ModuleType | logging.Logger):
+            continue
+        seen[id(value)] = value
+        yield value
+        if isinstance(value, dict):
+            waiting += value.values()
+        elif isinstance(value, list | tuple | set | deque):
+            waiting += value
+        elif isinstance(value, torch.jit.ScriptModule):
+            waiting += [*value.parameters(), *value.buffers()]
+        elif hasattr(value, "__dict__"):
+            waiting.append(vars(value))
+
+
+def _refill(container: Any, items: Any) -> None:
+    if isinstance(container, dict):
+        # Not `clear` and `update`, which some kinds of dict forbid or give another meaning.
+        for key in container.keys() - items.keys():
+            del container[key]
+        for key, item in items.items():
+            if key not in container or container[key] is not item:
+                container[key] = item
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _tensor_undo(tensor: Tensor) -> Callable[[], object]:
+    """It always copies, since a write through `.data` leaves no sign on the tensor."""
+    view = tensor.data
+    if tensor.layout != torch.strided:
+        return partial(tensor.copy_, view.clone())
+    # The storage, as an expanded tensor cannot be written to.
+    storage = view.untyped_storage()
+    saved = storage.clone()
+
+    def undo() -> None:
+        if storage.nbytes() != saved.nbytes():
+            storage.resize_(saved.nbytes())
+        storage.copy_(saved)
+        tensor.data, tensor.grad = view, None
+
+    return undo
