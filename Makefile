@@ -3,7 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto proto/fedveil_proto/fedveil.proto
+# Stubs refuse a runtime older than their generator, so this one is as old as the floors in pyproject.toml.
+# Its Python package pins protobuf below 7, which the generator itself does not use, so it is kept apart.
+GRPC_TOOLS := 1.75.1
+GENERATOR := $(VENV)/grpcio-tools-$(GRPC_TOOLS)
+PROTOC := PYTHONPATH=$(GENERATOR) $(BIN)/python -m grpc_tools.protoc -Iproto proto/fedveil_proto/fedveil.proto
 
 .PHONY: run test test-releases lint stubs
 
@@ -18,7 +22,7 @@ test: $(VENV)/.installed-dev
 test-releases: $(VENV)/.installed
 	$(BIN)/python .ci/mixed_releases.py
 
-lint: $(VENV)/.installed-dev
+lint: $(VENV)/.installed-dev $(GENERATOR)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -29,11 +33,14 @@ lint: $(VENV)/.installed-dev
 		cmp "$$stub" "proto/fedveil_proto/$${stub##*/}" || { echo "The stubs are stale: run 'make stubs'."; exit 1; }; \
 	done
 
-stubs: $(VENV)/.installed-dev
+stubs: $(GENERATOR)
 	$(PROTOC) --python_out=proto --pyi_out=proto --grpc_python_out=proto
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(GENERATOR): | $(BIN)/python
+	$(PIP) --no-deps --target $@ grpcio-tools==$(GRPC_TOOLS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable .

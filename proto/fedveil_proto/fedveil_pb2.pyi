@@ -259,7 +259,7 @@ class Blinded(_message.Message):
     statistic: str
     count: int
     paired: bool
-    def __init__(self, epoch: _Optional[bytes] = ..., ciphertexts: _Optional[_Iterable[bytes]] = ..., statistic: _Optional[str] = ..., count: _Optional[int] = ..., paired: _Optional[bool] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[bytes] = ..., ciphertexts: _Optional[_Iterable[bytes]] = ..., statistic: _Optional[str] = ..., count: _Optional[int] = ..., paired: bool = ...) -> None: ...
 
 class Numbers(_message.Message):
     __slots__ = ("values",)

@@ -5,7 +5,7 @@ import warnings
 
 from fedveil_proto import fedveil_pb2 as fedveil__proto_dot_fedveil__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.75.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in fedveil_proto/fedveil_pb2_grpc.py depends on'
+        + f' but the generated code in fedveil_proto/fedveil_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class FederationStub:
+class FederationStub(object):
     """The server, called by clients.
     """
 
@@ -52,7 +52,7 @@ class FederationStub:
                 _registered_method=True)
 
 
-class FederationServicer:
+class FederationServicer(object):
     """The server, called by clients.
     """
 
@@ -103,7 +103,7 @@ def add_FederationServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Federation:
+class Federation(object):
     """The server, called by clients.
     """
 
@@ -189,7 +189,7 @@ class Federation:
             _registered_method=True)
 
 
-class KeyHolderStub:
+class KeyHolderStub(object):
     """The key holder, called by the server. It offers these operations and no general decryption.
     """
 
@@ -271,7 +271,7 @@ class KeyHolderStub:
                 _registered_method=True)
 
 
-class KeyHolderServicer:
+class KeyHolderServicer(object):
     """The key holder, called by the server. It offers these operations and no general decryption.
     """
 
@@ -456,7 +456,7 @@ def add_KeyHolderServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class KeyHolder:
+class KeyHolder(object):
     """The key holder, called by the server. It offers these operations and no general decryption.
     """
 
