@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
+import pooch
 import pytest
 
 from fedveil_core.config import build_config
@@ -28,16 +29,30 @@ def point_at(monkeypatch, port):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The seconds that would have gone by between attempts."""
+    seconds = []
+    monkeypatch.setattr(pooch.core, "time", SimpleNamespace(sleep=seconds.append))
+    return seconds
+
+
 @pytest.fixture
 def site(monkeypatch):
-    state = SimpleNamespace(files=dict(FILES), requests=[])
+    state = SimpleNamespace(files=dict(FILES), requests=[], faults=[])
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             state.requests.append(self.path[1:])
-            self.send_response(200 if self.path[1:] in state.files else 404)
+            fault = state.faults.pop(0) if state.faults else None
+            if fault == "hangs up":
+                return
+            content = state.files.get(self.path[1:], b"")
+            self.send_response(503 if fault == "is busy" else 200 if content else 404)
+            if fault != "breaks off, with no length stated":
+                self.send_header("Content-Length", str(len(content)))
             self.end_headers()
-            self.wfile.write(state.files.get(self.path[1:], b""))
+            self.wfile.write(content[:5] if fault else content)
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -51,6 +66,26 @@ def test_files_are_downloaded_once(site):
         found = load_dataset(build_config({"data.name": "mnist"}).data)
         assert (found.values.ravel().tolist(), found.labels.tolist()) == ([7, 9], [3, 4])
     assert site.requests == list(FILES)
+
+
+@pytest.mark.parametrize("fault", ["hangs up", "is busy", "breaks off", "breaks off, with no length stated"])
+def test_a_download_is_tried_again_after_a_pause(site, pauses, fault):
+    site.faults = [fault] * 3
+    assert {path.name: path.read_bytes() for path in fetch("mnist").iterdir()} == FILES
+    assert len(site.requests) == 5 and pauses == [1, 2, 3]
+
+
+def test_a_download_that_always_breaks_off_is_given_up_and_leaves_nothing(site, cache):
+    site.faults = ["breaks off"] * 10
+    with pytest.raises(InputError, match="breaks off"):
+        fetch("mnist")
+    assert len(site.requests) == 4 and not list((cache / "mnist").iterdir())
+
+
+def test_progress_is_shown_on_standard_error(site, capsys):
+    fetch("mnist")
+    printed = capsys.readouterr()
+    assert printed.out == "" and "100%" in printed.err and "18.0/18.0" in printed.err
 
 
 def test_a_damaged_cached_file_is_downloaded_again(site):

@@ -10,6 +10,8 @@ import pooch
 from fedveil_core.errors import InputError
 from fedveil_core.storage.cache import Stamp, cache_folder, stamp
 
+_RETRIES = 3
+
 
 @dataclass(frozen=True)
 class RemoteFile:
@@ -49,10 +51,16 @@ def fetch(name: str) -> Path:
     """Return the data set's checked file, or the folder of its files, downloading what is missing."""
     folder, files = cache_folder() / name, OFFICIAL_FILES[name]
     missing = [file for file in files if not _is_intact(folder / file.name, file.sha256)]
+    source = pooch.Pooch(
+        folder,
+        base_url="",
+        registry={file.name: f"sha256:{file.sha256}" for file in files},
+        urls={file.name: file.url for file in files},
+        retry_if_failed=_RETRIES,
+    )
     for at, file in enumerate(missing):
         try:
-            downloader = pooch.HTTPDownloader(timeout=20)
-            pooch.retrieve(file.url, f"sha256:{file.sha256}", file.name, folder, downloader=downloader)
+            source.fetch(file.name, downloader=pooch.HTTPDownloader(progressbar=True, timeout=20))
         except (OSError, ValueError) as error:
             wanted = "".join(f"\n  {other.url}\n    as {folder / other.name}" for other in missing[at:])
             raise InputError(
@@ -68,7 +76,8 @@ def _cause(error: Exception, target: Path) -> str:
     if error.filename or error.errno:
         return f"cannot write to {target.parent} ({error.strerror}); FEDVEIL_CACHE chooses another folder"
     response = getattr(error, "response", None)
-    cause = "there is no connection" if response is None else f"the server answered {response.status_code}"
+    lost = "there is no connection, or it breaks off"
+    cause = lost if response is None else f"the server answered {response.status_code}"
     return cause + (f", and {target} has the wrong checksum" if os.path.exists(target) else "")
 
 
