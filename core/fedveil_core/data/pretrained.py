@@ -5,17 +5,20 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+import torch
 from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats
+from fedveil_core.data.preprocessing import Preprocessing, image_processor, normalisation
 from fedveil_core.errors import InputError, optional_import
+from fedveil_core.models.devices import CPU, seeded_torch
 from fedveil_core.storage.cache import cache_folder
 from fedveil_core.storage.files import reading, write_atomically, writing
 
@@ -24,16 +27,17 @@ FORMAT = 1
 Images = NDArray[np.uint8]
 
 _BATCH, _SHARD = 32, 512
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-_FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "model.safetensors.index.json"]
+_FILES = ["config.json", "*processor_config.json", "model*.safetensors", "model.safetensors.index.json"]
 _NEED = "pretrained features need the transformers package"
 
 
-def extract_features(images: Images, *, model: str, pixels: int) -> Floats:
+def extract_features(images: Images, *, model: str, pixels: int, normalise_only: bool = False) -> Floats:
     """Map uint8 images (n, channels, height, width), resized to `pixels` a side, to float32 features (n, d).
 
     `model` is a name on the Hugging Face hub or a local folder. Each image is computed once: an
     interrupted call, another order or another subset finds the earlier work in the cache.
+
+    `normalise_only` leaves out the model's image processor, for an encoder that was fitted without it.
     """
     if images.dtype != np.uint8 or images.ndim != 4 or images.shape[1] not in (1, 3) or not images.size:
         raise InputError(
@@ -43,12 +47,17 @@ def extract_features(images: Images, *, model: str, pixels: int) -> Floats:
     if not 8 <= pixels <= 1024:
         raise InputError(f"data.pixels = {pixels} must be between 8 and 1024.")
     files = _model_folder(model)
-    cache = _features_folder(files, pixels)
+    with _loading(model):
+        processor = None if normalise_only else image_processor(files)
+        preprocess = processor or normalisation(files)
+        masks = json.loads((files / "config.json").read_bytes()).get("model_type") == "vit_mae"
+    # Release 0.1.0 only normalised, and let a model mask. Its cache is right only where neither matters.
+    cache = _features_folder(files, f"{pixels}px" + "-processed" * bool(processor) + "-unmasked" * masks)
     keys = [hashlib.sha256(repr(image.shape).encode() + image.tobytes()).digest() for image in images]
     known = _read_cache(cache, set(keys))
     missing = list({key: at for at, key in enumerate(keys) if key not in known}.values())
     if missing:
-        embed = _load(files, model, pixels)
+        embed = _load(files, model, pixels, preprocess)
         for start in range(0, len(missing), _SHARD):
             shard = missing[start : start + _SHARD]
             batches = [shard[at : at + _BATCH] for at in range(0, len(shard), _BATCH)]
@@ -58,6 +67,28 @@ def extract_features(images: Images, *, model: str, pixels: int) -> Floats:
             if len(missing) > _SHARD:
                 print(f"{model}: features of {start + len(shard)} of {len(missing)} images", file=sys.stderr)
     return np.stack([known[key] for key in keys])
+
+
+def needs_processor(model: str) -> bool:
+    """Whether `normalise_only` changes this model's features."""
+    files = _model_folder(model)
+    with _loading(model):
+        return image_processor(files) is not None
+
+
+@contextmanager
+def _loading(model: str) -> Iterator[None]:
+    with optional_import(_NEED, "transformers"):
+        from transformers import logging
+
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        # Whatever a model draws while it is built is the same every time, and not from the caller's stream.
+        with seeded_torch(CPU, 0):
+            yield
+    except Exception as error:
+        raise InputError(f'data.pretrained = "{model}" cannot be loaded: {_first_line(error)}') from error
 
 
 def _model_folder(model: str) -> Path:
@@ -96,13 +127,13 @@ def _download(model: str) -> Path:
         ) from error
 
 
-def _features_folder(files: Path, pixels: int) -> Path:
+def _features_folder(files: Path, variant: str) -> Path:
     """Named after the model's content, so that new weights under an old name never meet stale features."""
     digest = hashlib.sha256()
     for path in sorted([*files.glob("*.safetensors"), *files.glob("*config.json")]):
         with reading(path), path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    return cache_folder() / f"features-v{FORMAT}" / f"{digest.hexdigest()[:24]}-{pixels}px"
+    return cache_folder() / f"features-v{FORMAT}" / f"{digest.hexdigest()[:24]}-{variant}"
 
 
 def _read_cache(cache: Path, wanted: set[bytes]) -> dict[bytes, Floats]:
@@ -127,48 +158,55 @@ def _write_shard(cache: Path, keys: list[bytes], features: Floats) -> None:
     write_atomically(cache / f"{hashlib.sha256(content).hexdigest()}.safetensors", content, secret=True)
 
 
-def _load(files: Path, model: str, pixels: int) -> Callable[[Images], Floats]:
-    import torch
-
-    with optional_import(_NEED, "transformers"):
-        from transformers import AutoModel
-        from transformers.utils import logging
-
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
+def _load(files: Path, model: str, pixels: int, preprocess: Preprocessing) -> Callable[[Images], Floats]:
     safe_loading: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False}
     setting = f'data.pretrained = "{model}"'
-    try:
+    with _loading(model):
+        from transformers import AutoModel
+
         network, report = AutoModel.from_pretrained(
             files, dtype=torch.float32, output_loading_info=True, **safe_loading
         )
-        preprocessor = files / "preprocessor_config.json"
-        statistics = _IMAGENET | (json.loads(preprocessor.read_bytes()) if preprocessor.exists() else {})
-        mean, spread = (torch.tensor(statistics[key]).view(-1, 1, 1) for key in _IMAGENET)
-    except Exception as error:
-        raise InputError(f"{setting} cannot be loaded: {_first_line(error)}") from error
     network.eval()
+    if network.config.model_type == "vit_mae":
+        network.embeddings.random_masking = _keep_every_patch
     # What a checkpoint lacks is filled at random. A classifier's often lacks the pooler, so do without.
     absent = sorted(report["missing_keys"])
     if lacking := [name for name in absent if "pooler" not in name and "num_batches_tracked" not in name]:
         raise InputError(f"{setting} has no weights for {lacking[0]}. Choose another model.")
     pooled = not any("pooler" in name for name in absent)
     takes = inspect.signature(network.forward).parameters
-    options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+    options: dict[str, Any] = (
+        {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+    )
 
-    @torch.inference_mode()
-    def embed(images: Images) -> Floats:
-        x = torch.nn.functional.interpolate(torch.tensor(images) / 255, size=pixels, mode="bicubic")
+    def forward(x: torch.Tensor) -> torch.Tensor:
         try:
-            output = network(pixel_values=(x.clamp(0, 1).expand(-1, 3, -1, -1) - mean) / spread, **options)
-            return _summary(output, pooled).flatten(1).contiguous().numpy()
+            output = network(pixel_values=preprocess(x), **options)
+            return _summary(output, pooled).flatten(1).contiguous()
         except Exception as error:
             raise InputError(
                 f"{setting} fails at data.pixels = {pixels}: {_first_line(error)}\n"
                 "Choose an image model, and a size that it accepts."
             ) from error
 
+    @torch.inference_mode()
+    def embed(images: Images) -> Floats:
+        x = torch.nn.functional.interpolate(torch.tensor(images) / 255, size=pixels, mode="bicubic")
+        x = x.clamp(0, 1).expand(-1, 3, -1, -1)
+        with seeded_torch(CPU, 0):
+            before, features = torch.get_rng_state(), forward(x)
+            # Some models draw numbers that only training uses, so a draw alone proves nothing.
+            if not torch.equal(before, torch.get_rng_state()) and not torch.equal(features, forward(x)):
+                raise InputError(f"{setting} gives an image other features each time. Choose another model.")
+        return features.numpy()
+
     return embed
+
+
+def _keep_every_patch(patches: torch.Tensor, noise: object = None) -> tuple[torch.Tensor, None, None]:
+    """Stands in for a masked autoencoder's `random_masking`, which shuffles and drops even in eval mode."""
+    return patches, None, None
 
 
 def _summary(output: Any, pooled: bool) -> Any:

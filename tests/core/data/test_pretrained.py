@@ -1,5 +1,7 @@
 """Pretrained features, on tiny models that the tests make."""
 
+import hashlib
+import json
 import shutil
 import sys
 
@@ -8,12 +10,15 @@ import pytest
 import torch
 
 from fedveil_core.data import pretrained
-from fedveil_core.data.pretrained import extract_features
+from fedveil_core.data.pretrained import extract_features, needs_processor
 from fedveil_core.errors import InputError
 
 transformers = pytest.importorskip("transformers")
 
 IMAGES = np.random.default_rng(0).integers(256, size=(10, 3, 16, 16), dtype=np.uint8)
+VIT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+UNIT = torch.tensor(IMAGES) / 255
+MEAN, SPREAD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
 
 
 def save_resnet(folder, seed=0):
@@ -63,16 +68,105 @@ def test_features_are_the_models_pooled_output_under_its_own_normalisation(tmp_p
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def state_processor(folder, kind, **settings):
+    settings["image_processor_type"] = f"{kind}ImageProcessor"
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+
+
+def assert_model_sees(pixels, folder, network):
+    expected = network(pixels).pooler_output.detach().flatten(1)
+    np.testing.assert_allclose(features(IMAGES, folder), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "pixels"),
+    [
+        ("ViT", {}, 2 * UNIT - 1),
+        ("ViT", {"do_normalize": False, "image_mean": None, "image_std": None}, UNIT),
+        ("ViT", {"do_rescale": False, "image_mean": 128, "image_std": 64}, (255 * UNIT - 128) / 64),
+        ("ViT", {"do_normalize": False, "rescale_factor": 1 / 51}, 5 * UNIT),
+        ("MobileViT", {}, UNIT[:, [2, 1, 0]]),
+        ("MobileViT", {"do_flip_channel_order": False}, UNIT),
+        ("EfficientNet", {"rescale_factor": 2 / 255, "rescale_offset": True}, (2 * UNIT - 1.5) / 0.25),
+        ("Unknown", {"do_normalize": False}, UNIT),
+    ],
+)
+def test_the_model_sees_what_its_image_processor_makes(tmp_path, kind, settings, pixels):
+    network = save_resnet(tmp_path)
+    state_processor(tmp_path, kind, **settings)
+    assert_model_sees(pixels, tmp_path, network)
+
+
+def test_an_image_processor_saved_inside_a_processor_is_found(tmp_path):
+    network = save_resnet(tmp_path)
+    nested = {"image_processor": {"image_processor_type": "MobileViTImageProcessor"}}
+    (tmp_path / "processor_config.json").write_text(json.dumps(nested))
+    assert_model_sees(UNIT[:, [2, 1, 0]], tmp_path, network)
+
+
+def test_the_statistics_of_a_timm_checkpoint_are_found(tmp_path):
+    network = save_resnet(tmp_path)
+    network.config.pretrained_cfg = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    network.config.save_pretrained(tmp_path)
+    assert_model_sees(2 * UNIT - 1, tmp_path, network)
+
+
+def test_a_processor_that_only_normalises_keeps_the_first_releases_features_and_cache(folder, computed):
+    state_processor(folder, "ConvNext", image_mean=MEAN.ravel().tolist(), image_std=SPREAD.ravel().tolist())
+    first = extract_features(IMAGES, model=str(folder), pixels=16, normalise_only=True)
+    np.testing.assert_array_equal(features(IMAGES, folder), first)
+    assert computed == [10] and not needs_processor(str(folder))
+
+
+def test_features_that_were_only_normalised_are_kept_apart_from_processed_ones(tmp_path):
+    network = save_resnet(tmp_path)
+    state_processor(tmp_path, "MobileViT")
+    first = extract_features(IMAGES, model=str(tmp_path), pixels=16, normalise_only=True)
+    expected = network((UNIT - MEAN) / SPREAD).pooler_output.detach().flatten(1)
+    np.testing.assert_allclose(first, expected, atol=1e-5)
+    assert needs_processor(str(tmp_path))
+    assert_model_sees(UNIT[:, [2, 1, 0]], tmp_path, network)
+
+
+def test_a_masked_autoencoder_sees_every_patch_in_order_and_no_masked_features_from_the_cache(tmp_path):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = transformers.ViTMAEConfig(**VIT, image_size=16, patch_size=4, initializer_range=0.5)
+        network = transformers.ViTMAEModel(config).eval()
+    network.save_pretrained(tmp_path)
+    keys = [hashlib.sha256(repr(image.shape).encode() + image.tobytes()).digest() for image in IMAGES]
+    pretrained._write_shard(pretrained._features_folder(tmp_path, "16px"), keys, np.zeros((10, 8), "f"))
+    network.config.mask_ratio = 0.0
+    states = network((UNIT - MEAN) / SPREAD, noise=torch.arange(16.0).expand(10, -1)).last_hidden_state
+    np.testing.assert_allclose(features(IMAGES, tmp_path), states[:, 0].detach(), atol=1e-4)
+
+
+def test_a_model_is_refused_if_its_random_numbers_reach_the_features(folder, monkeypatch):
+    forward, before = transformers.ResNetModel.forward, torch.get_rng_state()
+
+    def add_noise(scale):
+        def noisy(self, pixel_values):
+            return forward(self, pixel_values + scale * torch.rand([]))
+
+        monkeypatch.setattr(transformers.ResNetModel, "forward", noisy)
+
+    add_noise(1)
+    with pytest.raises(InputError, match="other features each time"):
+        features(IMAGES, folder)
+    add_noise(0)
+    assert features(IMAGES, folder).shape == (10, 8)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_a_grey_image_is_treated_as_three_equal_channels(folder):
     grey = IMAGES[:, :1]
     np.testing.assert_allclose(features(grey, folder, 24), features(grey.repeat(3, 1), folder, 24), atol=1e-5)
 
 
 def test_a_transformer_without_pooler_weights_gives_its_class_token_at_any_size(tmp_path):
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        config = transformers.ViTConfig(**sizes, image_size=32, patch_size=8)
+        config = transformers.ViTConfig(**VIT, image_size=32, patch_size=8)
         network = transformers.ViTForImageClassification(config).eval()
     network.save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text('{"image_mean": 0, "image_std": 1}')
