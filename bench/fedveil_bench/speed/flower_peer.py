@@ -1,4 +1,4 @@
-"""Runs one of Flower's strategies. It is a script for Flower's environment, and imports nothing of fedveil.
+"""Runs one of Flower's strategies. It imports nothing of fedveil, so any Python with Flower can run it.
 
 Arguments: the updates (.npy), the rule, the number of attackers to tolerate, and the result (.npy).
 It prints the fewest CPU seconds that the strategy took in three turns.

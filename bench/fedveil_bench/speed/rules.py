@@ -19,12 +19,9 @@ from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
 from fedveil_core.errors import FedveilError
 from fedveil_core.statistics import TIE
-from fedveil_core.storage.cache import cache_folder
 from fedveil_server.aggregation import Outcome, aggregate_cohort
 from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.rules import make_rule
-
-FLOWER = "flwr==1.42.*"
 
 _PARAMETERS = 100_000
 _CASES = {"krum": 200, "bulyan": 50, "multi-krum": 50, "median": 50, "trimmed-mean": 50, "fedavg": 50}
@@ -33,13 +30,13 @@ _TOLERANCE = 1e-6
 
 def measure() -> dict[str, Any]:
     """`ratio` is the smallest of the rules' ratios."""
-    python, results = _flower_python(), {}
+    results = {}
     for rule, clients in _CASES.items():
         tolerate = clients // 10
         updates = np.random.default_rng(0).normal(0, 0.01, (clients, _PARAMETERS))
         # Flower's Bulyan selects in one pass, and ours one by one. With 2f outliers they select the same.
         updates[: 2 * tolerate] *= 5
-        theirs, their_seconds = _flower(python, updates, rule, tolerate)
+        theirs, their_seconds = _flower(updates, rule, tolerate)
         outcome, our_seconds = _ours(updates, rule, tolerate)
         ours, ties = outcome.step, _ties(updates, outcome)
         assert ours is not None
@@ -78,36 +75,21 @@ def _ties(updates: Floats, outcome: Outcome) -> NDArray[np.bool_]:
     return sizes[statistic.count] <= sizes[statistic.count - 1] * (1 + TIE)
 
 
-def _flower(python: str, updates: Floats, rule: str, tolerate: int) -> tuple[Floats, float]:
+def _flower(updates: Floats, rule: str, tolerate: int) -> tuple[Floats, float]:
+    python = os.environ.get("FEDVEIL_FLOWER_PYTHON") or sys.executable
+    one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    environment = os.environ | one_thread | {"FLWR_TELEMETRY_ENABLED": "0"}
     with tempfile.TemporaryDirectory(prefix="fedveil-") as folder:
         source, target = Path(folder, "updates.npy"), Path(folder, "result.npy")
         np.save(source, updates)
         script = Path(__file__).with_name("flower_peer.py")
-        printed = _call(python, "-I", str(script), str(source), rule, str(tolerate), str(target))
-        return np.load(target), float(printed.split()[-1])
-
-
-def _flower_python() -> str:
-    """Flower pins an older protobuf than fedveil's stubs accept, so it needs an environment of its own."""
-    if python := os.environ.get("FEDVEIL_FLOWER_PYTHON"):
-        return python
-    environment = cache_folder() / "flower"
-    python, installed = str(environment / "bin" / "python"), environment / "installed"
-    if not installed.exists():
-        print(f"installing {FLOWER} into {environment}", file=sys.stderr)
-        _call(sys.executable, "-m", "venv", str(environment))
-        _call(python, "-m", "pip", "install", "--quiet", FLOWER)
-        installed.touch()
-    return python
-
-
-def _call(*command: str) -> str:
-    one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    environment = os.environ | one_thread | {"FLWR_TELEMETRY_ENABLED": "0"}
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = (getattr(error, "stderr", "") or str(error)).strip().splitlines()[-1]
-        raise FedveilError(
-            f"cannot run Flower: {cause}\nSet FEDVEIL_FLOWER_PYTHON to a Python that has {FLOWER}."
-        ) from error
+        command = [python, "-P", str(script), str(source), rule, str(tolerate), str(target)]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
+        except (OSError, subprocess.CalledProcessError) as error:
+            cause = (getattr(error, "stderr", "") or str(error)).strip().splitlines()[-1]
+            raise FedveilError(
+                f"cannot run Flower with {python}: {cause}\n"
+                "Run pip install 'flwr==1.42.*', or set FEDVEIL_FLOWER_PYTHON to a Python that has it."
+            ) from error
+        return np.load(target), float(done.stdout.split()[-1])
