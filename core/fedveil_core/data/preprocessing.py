@@ -4,6 +4,7 @@ The size is always `data.pixels`, so a model's own resizing, cropping and paddin
 """
 
 import json
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,8 @@ Preprocessing = Callable[[Tensor], Tensor]
 
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _LEFT_OUT = dict.fromkeys(["do_resize", "do_center_crop", "do_pad", "do_thumbnail", "apply_ocr"], False)
+
+_log = logging.getLogger("fedveil.data")
 
 
 def normalisation(files: Path) -> Preprocessing:
@@ -56,15 +59,19 @@ def _processor(files: Path) -> Any:
             if isinstance(own, PilBackend):
                 vars(own).update(_LEFT_OUT)
                 return own
+        _log.warning(
+            "warning: the image processor of %s has no form that fedveil can run. "
+            "Only the rescaling and normalisation that it states are applied.",
+            files,
+        )
     elif timm := _read(files / "config.json").get("pretrained_cfg"):
         stated = {"image_mean": timm["mean"], "image_std": timm["std"]}
     else:
         return None
-    # The processor needs torchvision, or is the model's own code. ViT's takes the usual settings.
-    usual = ("do_rescale", "rescale_factor", "do_normalize", *_IMAGENET)
-    return ViTImageProcessorPil(
-        **_IMAGENET | _LEFT_OUT | {key: stated[key] for key in usual if key in stated}
-    )
+    # ViT's processor applies the usual settings, and does nothing else.
+    usual = stated.keys() & {"do_rescale", "rescale_factor", "do_normalize", *_IMAGENET}
+    settings: dict[str, Any] = _IMAGENET | {key: stated[key] for key in usual}
+    return ViTImageProcessorPil(do_resize=False, **settings)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -91,10 +91,11 @@ def assert_model_sees(pixels, folder, network):
         ("Unknown", {"do_normalize": False}, UNIT),
     ],
 )
-def test_the_model_sees_what_its_image_processor_makes(tmp_path, kind, settings, pixels):
+def test_the_model_sees_what_its_image_processor_makes(tmp_path, kind, settings, pixels, caplog):
     network = save_resnet(tmp_path)
     state_processor(tmp_path, kind, **settings)
     assert_model_sees(pixels, tmp_path, network)
+    assert ("Only the rescaling and normalisation" in caplog.text) == (kind == "Unknown")
 
 
 def test_an_image_processor_saved_inside_a_processor_is_found(tmp_path):
