@@ -24,7 +24,7 @@ from fedveil_core.errors import InputError
 from fedveil_core.storage.files import require_format
 from fedveil_core.storage.text import printable
 
-FORMAT = 1
+FORMAT = 2
 
 _log = logging.getLogger("fedveil.data")
 
@@ -35,11 +35,21 @@ class Backbone:
 
     model: str
     pixels: int
+    processed: bool = False
+    """Whether images pass the model's own image processor. Release 0.1.0 only normalised them."""
+
+    @classmethod
+    def of(cls, model: str, pixels: int) -> "Backbone":
+        from fedveil_core.data.pretrained import needs_processor
+
+        return cls(model, pixels, needs_processor(model))
 
     def extract(self, images: NDArray[np.uint8]) -> Floats:
         from fedveil_core.data.pretrained import extract_features
 
-        return extract_features(images, model=self.model, pixels=self.pixels)
+        return extract_features(
+            images, model=self.model, pixels=self.pixels, normalise_only=not self.processed
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +162,11 @@ class Encoder:
 
     def to_bytes(self) -> bytes:
         """A safetensors file of the feature map, whose `description` holds the other fields as JSON text."""
-        description = {"format": FORMAT, **asdict(self)}
+        # Only a processed backbone needs format 2. Any other encoder keeps its bytes, and so its fingerprint.
+        processed = self.backbone is not None and self.backbone.processed
+        description = {"format": FORMAT if processed else 1, **asdict(self)}
+        if self.backbone and not processed:
+            del description["backbone"]["processed"]
         # Parties of release 0.1.0 hash these bytes too, so a schema that they can use has only their fields.
         del description["ranges"], description["dialect"]["case_sensitive"]
         del description["dialect"]["missing_labels"]

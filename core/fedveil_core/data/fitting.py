@@ -39,7 +39,7 @@ def fit_encoder(
         )
     values, notes = dataset.values[used], list(dataset.notes)
     schema: tuple[Column, ...] = ()
-    backbone = Backbone(data.pretrained, data.pixels) if data.features == "pretrained" else None
+    backbone = Backbone.of(data.pretrained, data.pixels) if data.features == "pretrained" else None
     if dataset.table:
         schema = fit_columns(dataset.table, values[validation], data, notes)
         values = read_columns(dataset.table, schema, values, notes)

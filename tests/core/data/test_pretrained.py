@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from fedveil_core.data import pretrained
+from fedveil_core.data.encoder import Backbone, Encoder
+from fedveil_core.data.features import FeatureMap
 from fedveil_core.data.pretrained import extract_features, needs_processor
 from fedveil_core.errors import InputError
 
@@ -157,6 +159,18 @@ def test_a_model_is_refused_if_its_random_numbers_reach_the_features(folder, mon
     add_noise(0)
     assert features(IMAGES, folder).shape == (10, 8)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_stored_encoder_prepares_pixels_as_it_did_when_it_was_fitted(tmp_path):
+    network = save_resnet(tmp_path)
+    state_processor(tmp_path, "MobileViT")
+    first_release = Backbone(str(tmp_path), 16), (UNIT - MEAN) / SPREAD, b'"format": 1'
+    today = Backbone.of(str(tmp_path), 16), UNIT[:, [2, 1, 0]], b'"format": 2'
+    for backbone, pixels, version in (first_release, today):
+        stored = Encoder("", ["a"], (), FeatureMap(np.zeros(8), np.ones(8)), (3, 16, 16), backbone).to_bytes()
+        assert version in stored and (b"processed" in stored) == backbone.processed
+        expected = network(pixels).pooler_output.detach().flatten(1)
+        np.testing.assert_allclose(Encoder.from_bytes(stored).backbone.extract(IMAGES), expected, atol=1e-5)
 
 
 def test_a_grey_image_is_treated_as_three_equal_channels(folder):
