@@ -11,6 +11,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from fedveil_client.dp.ledger import BudgetExhausted
+from fedveil_client.joint_encryption import JointEncryption
 from fedveil_client.key_history import KeyHistory
 from fedveil_client.spool import Spool
 from fedveil_client.training.local import Trainer
@@ -51,6 +52,7 @@ class Client:
     Attributes:
         authority: The certificate that must vouch for the key holder.
         parameters: The CKKS parameters, or None to send updates in the clear.
+        joint: Takes their place if the key holders verify.
         rounds: No later round is trained for.
         patience: Seconds for which an unreachable server is tried again.
         spent: Gives the ε used so far.
@@ -68,10 +70,12 @@ class Client:
     spent: Callable[[], float | None]
     observe: Observe
     key_history: KeyHistory = field(default_factory=KeyHistory)
+    joint: JointEncryption | None = None
 
     def __post_init__(self) -> None:
         self._meter = CostMeter()
         self._ckks: Ckks | None = None
+        self._has_key = False
         self._scope: pb.KeyScope | None = None
         self._uploads: Counter[int] = Counter()
         self._latest: tuple[int, bytes, Floats] | None = None
@@ -119,7 +123,7 @@ class Client:
         try:
             with self._meter.phase("training"):
                 update = self._update(task, model)
-            self._fill(upload, ciphertexts, update)
+            self._fill(task, upload, ciphertexts, update)
         except BudgetExhausted as refusal:
             _log.info("%s", refusal)
             upload.declined = pb.Upload.BUDGET_SPENT
@@ -129,7 +133,7 @@ class Client:
         self.observe(task.round, model, update, self._meter.take())
 
         seed = self._call("Submit", ciphertexts.payload(upload), pb.Challenge).seed
-        if ciphertexts.size:
+        if ciphertexts.size and self.joint is None:
             answer = pb.Answer(ticket=task.ticket, projections=answer_challenge(seed, update))
             self._call("Respond", answer, pb.Nothing)
 
@@ -147,11 +151,14 @@ class Client:
             self._latest = task.round, task.model, update
         return self._latest[2]
 
-    def _fill(self, upload: pb.Upload, ciphertexts: Spool, update: Floats) -> None:
+    def _fill(self, task: pb.Task, upload: pb.Upload, ciphertexts: Spool, update: Floats) -> None:
         if update.shape != (expected := (self.layout.size,)):
             raise FedveilError(f"the trainer gave an update of shape {update.shape}, not {expected}.")
         if not (np.abs(update).max() <= LARGEST_NORM and np.linalg.norm(update) <= LARGEST_NORM):
             upload.declined = pb.Upload.OUT_OF_RANGE
+        elif self.joint is not None:
+            with self._meter.phase("encryption"):
+                ciphertexts.extend(self.joint.encrypt(task, update, self.samples))
         elif self.parameters is not None:
             assert self._ckks is not None
             with self._meter.phase("encryption"):
@@ -161,18 +168,22 @@ class Client:
             upload.plaintext = pack_floats(update, "<f4")
 
     def _adopt_key(self, task: pb.Task, parameters: Parameters) -> None:
-        if self._ckks is not None and task.epoch == self.hello.epoch:
+        if self._has_key and task.epoch == self.hello.epoch:
             return
         if not task.HasField("key") or task.key.epoch != task.epoch:
             raise FedveilError("the server sent no public key, and this client's config requires encryption.")
-        public, scope = verified_public_key(task.key, self.authority)
-        if scope is None and self._ckks is None:
+        with as_input_error("the key holder's public key cannot be used", Malformed, ending="."):
+            scope = self.joint.adopt(task.key) if self.joint else self._adopt_single_key(task.key, parameters)
+        self.hello.epoch, self._scope, self._has_key = task.epoch, scope, True
+
+    def _adopt_single_key(self, key: pb.SignedKey, parameters: Parameters) -> pb.KeyScope | None:
+        public, scope = verified_public_key(key, self.authority)
+        if scope is None and not self._has_key:
             _log.warning(
                 "warning: the public key names no run, so an old one would pass. Upgrade the key holder."
             )
-        with as_input_error("the key holder's public key cannot be used", Malformed, ending="."):
-            self._ckks = Ckks(parameters, PublicKeys(public))
-        self.hello.epoch, self._scope = task.epoch, scope
+        self._ckks = Ckks(parameters, PublicKeys(public))
+        return scope
 
     def _call(self, method: str, request: Message | Payload, reply: type[M], limit: int = SMALL_BYTES) -> M:
         return patiently(lambda: self.link.call(method, request, reply, limit), patience=self.patience)

@@ -27,6 +27,12 @@ class Statistic:
         most = {"median": 0, "trimmed-mean": (clients - 1) // 2, "around-median": clients}
         return clients > 0 and self.kind in most and least <= self.count <= most[self.kind]
 
+    def is_mean(self, clients: int) -> bool:
+        """A statistic that leaves out no value is a sum, and must hide its terms like one."""
+        if self.kind == "median":
+            return clients <= 2
+        return self.count == (clients if self.kind == "around-median" else 0)
+
     def __call__(self, values: Floats) -> Floats:
         """Reduce (clients, coordinates) to (coordinates,)."""
         clients = len(values)

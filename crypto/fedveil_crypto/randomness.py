@@ -48,6 +48,11 @@ class SecureRandom:
         radius, angle = self.uniform(2, *shape)
         return np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)
 
+    def normal_pairs(self, count: int) -> Floats:
+        """As `normal`, for half the randomness, but not the same values under one key."""
+        radius, angle = self.uniform(2, (count + 1) // 2)
+        return (np.sqrt(-2 * np.log(radius)) * np.exp(2j * np.pi * angle)).view(float)[:count]
+
     def permutations(self, length: int, count: int) -> Ints:
         """`count` independent permutations of `range(length)`, one in each column."""
         return np.argsort(self.uniform(length, count), axis=0)

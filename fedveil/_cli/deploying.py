@@ -29,7 +29,7 @@ _AGAIN = "Start the same command again to go on where it stopped."
 
 @app.command()
 def provision(out: Out, config: ConfigArgument = None, settings: Settings = None) -> None:
-    """Write a kit for the key holder, the server and each client."""
+    """Write a kit for each key holder, the server and each client."""
     from fedveil._run.configs import resolve_config
     from fedveil_core.config import parse_settings
     from fedveil_core.config.data import DATA_SETS
@@ -42,8 +42,9 @@ def provision(out: Out, config: ConfigArgument = None, settings: Settings = None
     write_kits(resolved, out)
     own_file = " --data FILE" if resolved.data.path and resolved.data.name not in DATA_SETS else ""
     print("Give each party its own kit, over a private channel. They start in any order:")
-    for role in ("keyholder", "server") if resolved.encrypted else ("server",):
-        print(f"  fedveil {role} {shlex.quote(str(out / role))}  # at {getattr(resolved.network, role)}")
+    for name, address in resolved.keyholder_addresses.items() if resolved.encrypted else ():
+        print(f"  fedveil keyholder {shlex.quote(str(out / name))}  # at {address}")
+    print(f"  fedveil server {shlex.quote(str(out / 'server'))}  # at {resolved.network.server}")
     sites = {name: f"  # reads {printable(path)}, or --data FILE" for name, path in resolved.data.sites or ()}
     for name in resolved.client_names:
         print(f"  fedveil client {shlex.quote(str(out / name))}{sites.get(name, own_file)}")
@@ -51,7 +52,7 @@ def provision(out: Out, config: ConfigArgument = None, settings: Settings = None
 
 @app.command()
 def keyholder(kit: KitArgument, listen: Listen = None, settings: Settings = None) -> None:
-    """Hold the secret key until the run is over."""
+    """Hold the secret key, or a share of it, until the run is over."""
     with _party(kit, "keyholder", settings) as opened:
         from fedveil._deploy.keyholder import run_keyholder
 

@@ -62,7 +62,7 @@ def run_client(kit: Kit, loop: Hook | None = None) -> None:
         closing(connect(config, config.network.server, SERVER, kit.credentials)) as link,
     ):
         history = KeyHistory(kit.folder / KEY_HISTORY)
-        builder.client(trainer, len(rows), link, kit.credentials.authority, report, history).run()
+        builder.client(trainer, len(rows), link, kit.credentials, report, history).run()
     _log.info("the run is over")
 
 
@@ -86,4 +86,5 @@ def _policy(config: Config) -> str:
         return f"{encryption}, without differential privacy"
     for warning in plan.warnings:
         _log.warning("warning: %s", warning)
-    return f"{encryption}, with a budget of ε = {plan.epsilon:.4g} at δ = {plan.delta:g} for {plan.protects}"
+    budget = f"a budget of ε = {plan.epsilon:.4g} at δ = {plan.delta:g} for {plan.protects}"
+    return f"{encryption}, with {budget}" + ", if one key holder is honest" * config.dp.at_keyholders

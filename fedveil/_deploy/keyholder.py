@@ -1,11 +1,12 @@
-"""A deployed key holder. It makes its keys in memory, and writes nothing but its disclosure log."""
+"""A deployed key holder. It makes its keys in memory, and keeps only its disclosure log and its ledger."""
 
 import logging
 
 from fedveil._deploy.kit import Kit
 from fedveil._parties.serving import announce, listen_address, serve_keyholder
+from fedveil_core.errors import InputError
 from fedveil_core.storage.folders import DISCLOSURES
-from fedveil_crypto.keyholder.assembly import build_keyholder
+from fedveil_crypto.keyholder.assembly import keyholder_in
 
 _log = logging.getLogger(__name__)
 
@@ -14,7 +15,13 @@ def run_keyholder(kit: Kit, listen: str | None = None) -> None:
     if not kit.config.encrypted:
         _log.info('encryption.scheme = "none": this federation needs no key holder')
         return
-    address, log = listen_address(kit.config.network.keyholder, listen), kit.folder / DISCLOSURES
-    keyholder = build_keyholder(kit.config, kit.needs, kit.credentials, log)
+    name, addresses = kit.peer.name, kit.config.keyholder_addresses
+    if name not in addresses:
+        raise InputError(
+            f"this kit is for {name}, and encryption.keyholders = {len(addresses)} has no such key holder. "
+            "To change their number, provision new kits."
+        )
+    address, log = listen_address(addresses[name], listen), kit.folder / DISCLOSURES
+    keyholder = keyholder_in(kit.config, kit.needs, name, kit.credentials, kit.folder)
     serve_keyholder(keyholder, kit.credentials, address, announce("key holder", address))
     _log.info("the run is over and the secret key is gone; what was disclosed is in %s", log)

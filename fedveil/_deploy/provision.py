@@ -20,7 +20,7 @@ from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import load_scenario, load_servers_rows
 from fedveil_core.data.tables.records import Dialect
 from fedveil_core.data.verbatim import Schema
-from fedveil_core.errors import InputError
+from fedveil_core.errors import InputError, as_input_error
 from fedveil_core.storage.folders import claim_folder
 from fedveil_crypto.ckks.parameters import plan_keys
 from fedveil_crypto.pki.certificates import Authority
@@ -40,11 +40,8 @@ def provision(config: Config, out: Path) -> None:
     """`out` must be new or empty, and is left empty if anything fails."""
     needs = needs_of(config)
     kit.refuse_simulation(config, needs)
-    if config.encrypted and config.network.server == config.network.keyholder:
-        raise InputError(
-            f'network.server and network.keyholder are both "{config.network.server}". '
-            "Give each its own host or port."
-        )
+    if config.encrypted:
+        _check_addresses(config)
     config = build_config(config.model_dump(), {"transport": "grpc"})
     # The device is the clients' to have, and not this machine's.
     check_config(config.model_copy(update={"device": "cpu"}))
@@ -63,6 +60,22 @@ def provision(config: Config, out: Path) -> None:
             for written in out.iterdir():
                 shutil.rmtree(written, ignore_errors=True)
             raise
+
+
+def _check_addresses(config: Config) -> None:
+    key, taken = (
+        "network.keyholders" if config.network.keyholders else "network.keyholder",
+        {config.network.server: "network.server"},
+    )
+    for name, address in config.keyholder_addresses.items():
+        party = key if name == KEYHOLDER.name else f"{name} (by {key})"
+        if address in taken:
+            raise InputError(
+                f'{taken[address]} and {party} are both "{address}". Give each its own host or port.'
+            )
+        with as_input_error(f"the address of {party}", ValueError):
+            host_and_port(address)
+        taken[address] = party
 
 
 def _share_data(config: Config) -> tuple[Schema, Holdings]:
@@ -107,7 +120,8 @@ def _write_kits(config: Config, schema: Schema, holdings: Holdings, out: Path) -
         data = DataConfig(name=config.data.name, path=path, missing_labels=config.data.missing_labels)
         return config.model_copy(update={"data": data})
 
-    kit.write_kit(out / KEYHOLDER.name, KEYHOLDER, shared(), authority, host_and_port(network.keyholder)[0])
+    for name, address in config.keyholder_addresses.items():
+        kit.write_kit(out / name, Peer("keyholder", name), shared(), authority, host_and_port(address)[0])
     kit.write_kit(out / SERVER.name, SERVER, _for_server(config), authority, host_and_port(network.server)[0])
     store_schema(out / SERVER.name, schema)
     for name in config.client_names:

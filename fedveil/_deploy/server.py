@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from fedveil._deploy.kit import FORMAT, RUN, TEST, VALIDATION, Kit
@@ -28,7 +28,7 @@ from fedveil_crypto.pki.signed_keys import RUN_NAME_BYTES
 from fedveil_proto.transport.channels import GrpcLink
 from fedveil_proto.transport.errors import Refused, Unreachable, Untrusted
 from fedveil_proto.transport.retry import patiently
-from fedveil_proto.transport.service import KEYHOLDER
+from fedveil_proto.transport.service import Peer
 from fedveil_server.checkpoint import ROUNDS, add_missing_buffers, read_checkpoint, restore
 from fedveil_server.records import Record
 
@@ -94,26 +94,31 @@ def _play_rounds(kit: Kit, federation: Federation, network: Network, address: st
     done = restore(folder, network.vector()).round
     if done:
         _log.info("continuing after round %d of %d", done, config.rounds)
-    with closing(connect(config, config.network.keyholder, KEYHOLDER, kit.credentials)) as keyholder:
+    with ExitStack() as stack:
+        keyholders = {
+            name: stack.enter_context(closing(connect(config, at, Peer("keyholder", name), kit.credentials)))
+            for name, at in config.keyholder_addresses.items()
+        }
 
         def listening(port: int) -> None:
             announce("server", address)(port)
             if config.encrypted and done < config.rounds:
-                _await_keyholder(keyholder, config.network.patience)
+                for link in keyholders.values():
+                    _await_keyholder(link, config.network.patience, "s" * (len(keyholders) > 1))
 
         annotate = _Progress(config.rounds, network, validation, test)
-        server = build_server(federation, validation, folder, keyholder, annotate, run=run_name)
+        server = build_server(federation, validation, folder, keyholders, annotate, run=run_name)
         serve_rounds(server, kit.credentials, address, listening)
 
 
-def _await_keyholder(link: GrpcLink, patience: float) -> None:
+def _await_keyholder(link: GrpcLink, patience: float, plural: str) -> None:
     """A wrong address or kit shows now, and not only once the clients have come."""
     try:
         patiently(link.check, patience=patience)
     except Untrusted as error:
         raise InputError(str(error)) from None
     except (Unreachable, Refused) as error:
-        raise FedveilError(f"{error}.\nStart the key holder, and check network.keyholder.") from None
+        raise FedveilError(f"{error}.\nStart the key holder, and check network.keyholder{plural}.") from None
 
 
 class _Progress:

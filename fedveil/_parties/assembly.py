@@ -1,7 +1,7 @@
 """Assembles a server or a client from its config and its own data, for any transport."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,9 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import nn
 
+from fedveil._parties.serving import keyholders_of
 from fedveil_client.dp.trainer import PrivateTrainer
+from fedveil_client.joint_encryption import JointEncryption
 from fedveil_client.key_history import KeyHistory
 from fedveil_client.session import Client, Observe
 from fedveil_client.training.hook import Hook, HookTrainer
@@ -26,16 +28,22 @@ from fedveil_core.models import Network, build_network
 from fedveil_core.models.building import refuse_batch_statistics
 from fedveil_core.models.devices import CPU, seeded_torch, training_device
 from fedveil_core.privacy import plan_privacy
+from fedveil_core.privacy.keyholder_noise import update_bound
 from fedveil_core.storage.files import writing
 from fedveil_crypto.ckks.packing import Layout, plan_layout
 from fedveil_crypto.ckks.parameters import KeyPlan, plan_keys
 from fedveil_crypto.ckks.wire import SEAL_VERSION
+from fedveil_crypto.threshold.encoding import Encoding
+from fedveil_crypto.threshold.terms import terms_of
 from fedveil_proto import fedveil_pb2 as pb
+from fedveil_proto.transport.channels import Credentials
 from fedveil_proto.transport.service import PROTOCOL, Link
 from fedveil_server.backends.base import Backend
 from fedveil_server.backends.ckks.backend import EncryptedBackend
 from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient
 from fedveil_server.backends.plain import PlainBackend
+from fedveil_server.backends.threshold.backend import ThresholdBackend
+from fedveil_server.backends.threshold.holders import Holders
 from fedveil_server.cohort import RoundContext
 from fedveil_server.coordinator.sampling import ClientSampler
 from fedveil_server.coordinator.service import Coordinator
@@ -94,12 +102,14 @@ class Federation:
 
     def hello(self, network: Network) -> pb.Hello:
         encryption = self.key_plan.describe() if self.config.encrypted else "none"
+        if self.config.verified:
+            encryption = f"a joint key of {len(self.config.keyholder_names)}"
         shape = repr((self.config.model.name, network.tensor_sizes, encryption))
         return pb.Hello(
             protocol=PROTOCOL,
             schema=self.schema,
             model=hashlib.sha256(shape.encode()).hexdigest(),
-            seal=SEAL_VERSION if self.config.encrypted else "",
+            seal=SEAL_VERSION if self.config.encrypted and not self.config.verified else "",
         )
 
 
@@ -148,18 +158,24 @@ class ClientBuilder:
         trainer: Trainer,
         samples: int,
         link: Link,
-        authority: bytes,
+        credentials: Credentials,
         observe: Observe,
         key_history: KeyHistory | None = None,
     ) -> Client:
         federation, config = self.federation, self.federation.config
+        joint = None
+        if config.verified:
+            encoding = Encoding(self.network.size, self.network.predictor_size)
+            terms, bound = terms_of(config, federation.needs, encoding), partial(update_bound, config)
+            joint = JointEncryption(self.name, credentials, keyholders_of(config), encoding, terms, bound)
         return Client(
+            joint=joint,
             parameters=federation.key_plan.parameters if config.encrypted else None,
             rounds=config.rounds,
             patience=config.network.patience,
             link=link,
             hello=federation.hello(self.network),
-            authority=authority,
+            authority=credentials.authority,
             layout=federation.layout(self.network.size),
             trainer=trainer,
             samples=samples,
@@ -173,13 +189,13 @@ def build_server(
     federation: Federation,
     rows: Rows,
     folder: Path,
-    keyholder: Link | None,
+    keyholders: Mapping[str, Link],
     annotate: Annotate,
     drive: Callable[[Sequence[str]], None] | None = None,
     *,
     run: bytes | None = None,
 ) -> Server:
-    """`rows` are the validation rows; `keyholder` is None in a run without encryption.
+    """`rows` are the validation rows; `keyholders` are by name, and not used without encryption.
 
     `run` is the name that the keys are signed for. Only a server whose clients outlive it needs to keep one.
     """
@@ -197,15 +213,24 @@ def build_server(
     initial = validation.buffer_guard.start(initial, max_norm)
     layout = federation.layout(network.size)
     backend: Backend = PlainBackend(network.size, max_norm)
-    if config.encrypted:
-        assert keyholder is not None
+    parts = layout.chunks
+    if config.verified:
+        encoding, holders = (
+            Encoding(network.size, network.predictor_size),
+            Holders(keyholders, meter, config.network.patience),
+        )
+        terms, bound = terms_of(config, needs, encoding), partial(update_bound, config)
+        backend = ThresholdBackend(encoding, holders, terms, config.min_cohort, max_norm, bound, run)
+        parts = encoding.chunks + 1
+    elif config.encrypted:
+        [keyholder] = keyholders.values()
         inputs = validation.inputs() if layout.networks else {}
         holder = KeyHolderClient(keyholder, meter, config.network.patience)
         backend = EncryptedBackend(
             federation.key_plan, layout, inputs, holder, meter, config.encryption, max_norm, per_round, run
         )
     uploads = UploadStore(
-        folder, backend.upload_limit, layout.chunks, local_workers=config.encryption.scheduler is None
+        folder, backend.upload_limit, parts, local_workers=config.encryption.scheduler is None
     )
     privacy, names, hello = plan_privacy(config), config.client_names, federation.hello(network)
     with_cohort = f" with encryption.min_cohort = {config.min_cohort:g}" * config.encrypted

@@ -13,7 +13,7 @@ from fedveil_proto.transport.channels import CannotListen, Credentials, GrpcLink
 from fedveil_proto.transport.service import Peer, Service
 
 if TYPE_CHECKING:
-    from fedveil_crypto.keyholder.service import KeyHolder
+    from fedveil_crypto.keyholder.base import BaseKeyHolder
     from fedveil_server.rounds import Server
 
 Listening = Callable[[int], None]
@@ -23,6 +23,10 @@ _SHORTEST_TIMEOUT = 120.0
 
 
 _log = logging.getLogger(__name__)
+
+
+def keyholders_of(config: Config) -> list[Peer]:
+    return [Peer("keyholder", name) for name in config.keyholder_names]
 
 
 def listen_address(public: str, chosen: str | None) -> str:
@@ -47,7 +51,7 @@ def announce(party: str, address: str) -> Listening:
 
 
 def serve_keyholder(
-    keyholder: "KeyHolder", credentials: Credentials, address: str, listening: Listening
+    keyholder: "BaseKeyHolder", credentials: Credentials, address: str, listening: Listening
 ) -> None:
     with _listen(keyholder.service, address, credentials, 1, listening):
         keyholder.finished.wait()

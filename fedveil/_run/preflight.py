@@ -7,13 +7,14 @@ from typing import Any
 
 from fedveil._parties.assembly import Federation, check_private_training
 from fedveil_client.attacks.kinds import NEEDS_HONEST_UPDATES
-from fedveil_core.config import Config
+from fedveil_core.config import Config, Needs
 from fedveil_core.config.advice import Changes, Conflict, as_toml, refuse_conflicts
 from fedveil_core.config.data import GIVEN
 from fedveil_core.config.plugins import is_reference, load_plugin
 from fedveil_core.errors import InputError
 from fedveil_core.models.devices import training_device
 from fedveil_core.privacy import plan_privacy
+from fedveil_crypto.threshold.encoding import MOST_PARAMETERS
 from fedveil_proto.transport.chunks import UPLOAD_BYTES
 from fedveil_server.backends.ckks.backend import upload_limit
 from fedveil_server.rules import declared_needs, make_rule, more_clients, require_enough_clients
@@ -22,6 +23,8 @@ from fedveil_server.rules.plugin import call_rule
 # The private memory of a client's process between rounds, as measured. While it trains, it takes more.
 _PROCESS_BYTES, _CKKS_BYTES, _BYTES_PER_PARAMETER = 14e6, 26e6, 70
 _MUCH_MEMORY = 2e9
+_MOST_KEYHOLDER_SIGMA = 1000
+"""More would overflow a share."""
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +35,11 @@ def check_config(config: Config) -> None:
     if is_reference(config.attack.kind):
         load_plugin(config.attack.kind, "attack.kind")
     plan_privacy(config)
+    if config.verified and config.encryption.verify is False:
+        _log.warning(
+            "warning: encryption.verify = false has no effect, as key holders that share a key or add noise "
+            "always verify"
+        )
     training_device(config.device)
 
 
@@ -40,6 +48,12 @@ def check_model(federation: Federation) -> None:
     network = federation.network()
     check_private_training(federation, network)
     size = network.size
+    if federation.config.verified and size > MOST_PARAMETERS:
+        raise InputError(
+            f"an update has {size:,} parameters. Verifying key holders take at most {MOST_PARAMETERS:,}, as "
+            "beyond that under 30 bits of flooding noise fit.\nTrain fewer parameters, or use one key holder "
+            "that neither verifies nor adds noise."
+        )
     sent = (
         upload_limit(federation.key_plan, federation.layout(size))
         if federation.config.encrypted
@@ -94,6 +108,8 @@ def _check_combination(config: Config) -> None:
         )
     needs = config.needs(declared_needs(rule))
     call_rule(config.aggregation.rule, "check_needs(needs)", rule.check_needs, needs)
+    if config.dp.at_keyholders:
+        _check_keyholder_noise(config, needs)
     if needs.planes:
         _check_planes(config, *([] if rule.uses_planes else [{"planes.record": False}]))
     if config.attackers and config.attack.kind in NEEDS_HONEST_UPDATES and config.transport != "inprocess":
@@ -106,7 +122,35 @@ def _check_combination(config: Config) -> None:
         raise Conflict('attack.kind = "generator" needs a generator to poison.', {"model.generator": True})
 
 
+def _check_keyholder_noise(config: Config, needs: Needs) -> None:
+    rule, local = config.aggregation.rule, {"dp.noise_at": "client"}
+    if needs.distances or needs.statistic:
+        raise Conflict(
+            f'dp.noise_at = "keyholder" covers sums and inner products, and {rule} uses '
+            f"{'distances' if needs.distances else 'a coordinate-wise statistic'}.",
+            {"aggregation.rule": "fbs"},
+            {"aggregation.rule": "fedavg"},
+            local,
+            otherwise="set uses_distances and uses_statistic to False on its class" * is_reference(rule),
+        )
+    plan = plan_privacy(config)
+    if plan is not None and plan.sigma > _MOST_KEYHOLDER_SIGMA:
+        raise Conflict(
+            f"σ = {plan.sigma:g} is over {_MOST_KEYHOLDER_SIGMA:,}, the most that key holders can add.",
+            local,
+            otherwise="ask for less noise",
+        )
+
+
 def _check_planes(config: Config, *without_planes: Changes) -> None:
+    if config.verified and not config.first_order:
+        raise Conflict(
+            'planes.evaluation = "exact" multiplies ciphertexts, which leaves too few bits for the flooding '
+            "noise of verifying key holders.",
+            {"planes.evaluation": "first-order"},
+            *without_planes,
+            {"encryption.keyholders": 1, "encryption.verify": False},
+        )
     if not config.first_order and not config.can_evaluate_exactly:
         given = config.model.name == GIVEN
         model = "your model" if given else f'"{config.model.name}"'

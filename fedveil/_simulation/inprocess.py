@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Protocol
 
 from fedveil._parties.assembly import Federation, build_server
+from fedveil._parties.serving import keyholders_of
 from fedveil._simulation.counterfactuals import confinement
 from fedveil._simulation.simulator import Annotator, simulated_client
 from fedveil_core.arrays import Floats
 from fedveil_core.costs import CostMeter, Costs, unbilled
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
-from fedveil_core.storage.folders import DISCLOSURES
-from fedveil_crypto.keyholder.assembly import build_keyholder
-from fedveil_crypto.keyholder.service import KeyHolder
+from fedveil_core.storage.folders import keyholder_folder
+from fedveil_crypto.keyholder.assembly import keyholder_in
+from fedveil_crypto.keyholder.base import BaseKeyHolder
 from fedveil_crypto.pki.certificates import Authority
 from fedveil_proto.transport.chunks import Payload
-from fedveil_proto.transport.service import KEYHOLDER, SERVER, LocalLink, Peer, Service, Tap
+from fedveil_proto.transport.service import SERVER, LocalLink, Peer, Service, Tap
 from fedveil_server.records import Record
 
 
@@ -26,7 +27,7 @@ class Observer(Protocol):
 
     def message(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None: ...
     def update(self, client: str, round_number: int, model: Floats, update: Floats) -> None: ...
-    def keyholder(self, keyholder: KeyHolder) -> None: ...
+    def keyholder(self, keyholder: BaseKeyHolder) -> None: ...
 
 
 class _ServerLink(LocalLink):
@@ -54,16 +55,23 @@ class InProcess:
         config, authority = federation.config, Authority()
         self._observer, self._attackers = observer, set(config.attacker_names)
         self._honest_updates: dict[str, Floats] = {}
-        self.keyholder, link = None, None
         # A tap costs a whole copy of each message.
         tap = None if observer is None else self._tap
-        if config.encrypted:
-            self.keyholder = build_keyholder(
-                config, federation.needs, authority.issue(KEYHOLDER), folder / DISCLOSURES
+        self.keyholders = {
+            peer.name: keyholder_in(
+                config,
+                federation.needs,
+                peer.name,
+                authority.issue(peer),
+                keyholder_folder(folder, peer.name),
             )
-            link = LocalLink(self.keyholder.service, SERVER, tap)
-            if observer is not None:
-                observer.keyholder(self.keyholder)
+            for peer in keyholders_of(config)
+            if config.encrypted
+        }
+        self.links = {name: LocalLink(each.service, SERVER, tap) for name, each in self.keyholders.items()}
+        if observer is not None:
+            for keyholder in self.keyholders.values():
+                observer.keyholder(keyholder)
         confine = confinement(scenario.encoder, scenario.validation)
         annotator = Annotator(federation, scenario.validation, scenario.test, scratch, confine)
 
@@ -72,7 +80,7 @@ class InProcess:
             annotator(record, model)
             on_round(record)
 
-        self.server = build_server(federation, scenario.validation, folder, link, annotate, self._drive)
+        self.server = build_server(federation, scenario.validation, folder, self.links, annotate, self._drive)
         self.clients = {
             name: simulated_client(
                 federation,
@@ -81,7 +89,7 @@ class InProcess:
                 link=_ServerLink(
                     self.server.coordinator.service, Peer("client", name), tap, self.server.meter
                 ),
-                authority=authority.certificate,
+                credentials=authority.issue(Peer("client", name)),
                 folder=folder,
                 scratch=scratch,
                 validation=scenario.validation,
@@ -95,8 +103,9 @@ class InProcess:
         try:
             self.server.run()
         except FedveilError:
-            if self.keyholder is not None and self.keyholder.failure is not None:
-                raise self.keyholder.failure from None
+            for keyholder in self.keyholders.values():
+                if keyholder.failure is not None:
+                    raise keyholder.failure from None
             raise
 
     def _drive(self, asked: Sequence[str]) -> None:

@@ -10,13 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedveil._parties.assembly import Federation
+from fedveil._parties.serving import keyholders_of
 from fedveil._simulation.scratch import Scratch
 from fedveil_core.config.plugins import defined_in_main
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
 from fedveil_core.parallel.local import start_python
 from fedveil_crypto.pki.certificates import Authority
-from fedveil_proto.transport.service import KEYHOLDER, SERVER, Peer
+from fedveil_proto.transport.service import SERVER, Peer
 from fedveil_server import progress
 from fedveil_server.checkpoint import ROUNDS
 from fedveil_server.records import Record
@@ -38,7 +39,8 @@ def launch(
     handover.publish(
         (federation, defined_in_main(config.model.name, config.aggregation.rule, config.attack.kind))
     )
-    handover.hand_over(KEYHOLDER.name, authority.issue(KEYHOLDER))
+    for keyholder in keyholders_of(config):
+        handover.hand_over(keyholder.name, authority.issue(keyholder))
     handover.hand_over(
         SERVER.name, authority.issue(SERVER), validation=scenario.validation, test=scenario.test
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedveil._parties.assembly import Federation, build_server
 from fedveil._parties.private_files import load_credentials
-from fedveil._parties.serving import connect, serve_rounds
+from fedveil._parties.serving import connect, keyholders_of, serve_rounds
 from fedveil._run.run_folder import stored_schema
 from fedveil._simulation.counterfactuals import confinement
 from fedveil._simulation.scratch import Scratch
@@ -13,7 +13,7 @@ from fedveil._simulation.simulator import Annotator, simulated_client
 from fedveil_core.config import Config
 from fedveil_core.config.plugins import adopt_plugins
 from fedveil_core.errors import FedveilError
-from fedveil_proto.transport.service import KEYHOLDER, SERVER
+from fedveil_proto.transport.service import SERVER
 from fedveil_server.checkpoint import read_checkpoint
 from fedveil_server.progress import progress_to
 
@@ -21,13 +21,15 @@ from fedveil_server.progress import progress_to
 def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
     federation, name = _federation(scratch), SERVER.name
     credentials = load_credentials(scratch.path / name)
-    keyholder = (
-        connect(config, scratch.address(KEYHOLDER.name), KEYHOLDER, credentials) if config.encrypted else None
-    )
+    keyholders = {
+        peer.name: connect(config, scratch.address(peer.name), peer, credentials)
+        for peer in keyholders_of(config)
+        if config.encrypted
+    }
     validation = scratch.holding(name, "validation")
     confine = confinement(stored_schema(folder), validation)
     annotate = Annotator(federation, validation, scratch.holding(name, "test"), scratch.path, confine)
-    server = build_server(federation, validation, folder, keyholder, annotate)
+    server = build_server(federation, validation, folder, keyholders, annotate)
     with progress_to(scratch.report_progress):
         serve_rounds(server, credentials, scratch.address(name), partial(scratch.announce, name))
 
@@ -39,7 +41,7 @@ def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None
         name,
         scratch.holding(name, "rows"),
         link=connect(config, scratch.address(SERVER.name), SERVER, credentials),
-        authority=credentials.authority,
+        credentials=credentials,
         folder=folder,
         scratch=scratch.path,
     )

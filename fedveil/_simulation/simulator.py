@@ -24,6 +24,7 @@ from fedveil_core.arrays import Floats
 from fedveil_core.costs import CostMeter, Costs, unbilled
 from fedveil_core.data.rows import Rows
 from fedveil_core.storage.files import writing
+from fedveil_proto.transport.channels import Credentials
 from fedveil_proto.transport.service import Link
 from fedveil_server.records import Record, note_costs
 
@@ -36,7 +37,7 @@ def simulated_client(
     rows: Rows,
     *,
     link: Link,
-    authority: bytes,
+    credentials: Credentials,
     folder: Path,
     scratch: Path,
     validation: Rows | None = None,
@@ -81,7 +82,7 @@ def simulated_client(
         with training():
             return builder.spent()
 
-    client = builder.client(trainer, len(rows), link, authority, tell_simulator)
+    client = builder.client(trainer, len(rows), link, credentials, tell_simulator)
     client.spent = spent
     client.step = partial(notes.metered, client.step)  # type: ignore[method-assign]
     return client

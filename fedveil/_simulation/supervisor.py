@@ -29,8 +29,8 @@ from fedveil_core.config import Config, build_config, read_toml
 from fedveil_core.errors import FedveilError
 from fedveil_core.parallel.local import exit_with_parent
 from fedveil_core.privacy import plan_privacy
-from fedveil_core.storage.folders import CONFIG, DISCLOSURES
-from fedveil_proto.transport.service import KEYHOLDER, SERVER
+from fedveil_core.storage.folders import CONFIG, keyholder_folder
+from fedveil_proto.transport.service import SERVER
 
 _RESTARTS = 3
 _STOP_SECONDS = 5.0
@@ -40,6 +40,7 @@ _TICK = 0.02
 class Supervisor:
     def __init__(self, config: Config, folder: Path, scratch: Scratch, launcher: int) -> None:
         self._config, self._folder, self._scratch, self._launcher = config, folder, scratch, launcher
+        self._keyholders = config.keyholder_names if config.encrypted else []
         self._running: dict[int, str] = {}
         self._restarts: Counter[str] = Counter()
         self._done = self._told_to_stop = False
@@ -48,16 +49,16 @@ class Supervisor:
         signal.signal(signal.SIGTERM, self._on_terminate)
         config = self._config
         try:
-            if config.encrypted:
-                self._start(KEYHOLDER.name)
-            # Only now, so that the key holder's process has no torch in it.
+            for name in self._keyholders:
+                self._start(name)
+            # Only now, so that a key holder's process has no torch in it.
             importlib.import_module("fedveil._simulation.roles")
             # Once here, so that the forked parties inherit the accountant and its result.
             plan_privacy(config)
             if config.dp.mechanism == "dp-sgd" or not config.training.is_plain_sgd:
                 # Per-row gradients and optimisers import this, which would cost each client seconds.
                 importlib.import_module("torch._dynamo")
-            self._wait(lambda: not config.encrypted or self._listening(KEYHOLDER.name))
+            self._wait(lambda: all(map(self._listening, self._keyholders)))
             self._start(SERVER.name)
             self._wait(lambda: self._listening(SERVER.name))
             for name in config.client_names:
@@ -70,7 +71,7 @@ class Supervisor:
         """Do the party's work in this process, and end it."""
         status = 1
         try:
-            if forked and self._config.device == "mps" and party != KEYHOLDER.name:
+            if forked and self._config.device == "mps" and party not in self._keyholders:
                 # Metal does not work in a forked process, so the party starts over in a new interpreter.
                 os.execv(sys.executable, [*sys.orig_argv, party])
             # The server has workers to stop; the others keep nothing that an abrupt end could damage.
@@ -89,8 +90,8 @@ class Supervisor:
             os._exit(status)
 
     def _play(self, party: str) -> None:
-        if party == KEYHOLDER.name:
-            self._be_keyholder()
+        if party in self._keyholders:
+            self._be_keyholder(party)
             return
         from fedveil._simulation import roles
 
@@ -99,12 +100,12 @@ class Supervisor:
         else:
             roles.be_client(self._config, self._folder, self._scratch, party)
 
-    def _be_keyholder(self) -> None:
-        from fedveil_crypto.keyholder.assembly import build_keyholder
+    def _be_keyholder(self, name: str) -> None:
+        from fedveil_crypto.keyholder.assembly import keyholder_in
 
-        scratch, name = self._scratch, KEYHOLDER.name
+        scratch, folder = self._scratch, keyholder_folder(self._folder, name)
         credentials, needs = load_credentials(scratch.path / name), stored_needs(self._folder, self._config)
-        keyholder = build_keyholder(self._config, needs, credentials, self._folder / DISCLOSURES)
+        keyholder = keyholder_in(self._config, needs, name, credentials, folder)
         serve_keyholder(keyholder, credentials, scratch.address(name), partial(scratch.announce, name))
 
     def _listening(self, party: str) -> bool:

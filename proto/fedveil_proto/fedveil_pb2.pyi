@@ -62,20 +62,24 @@ class Task(_message.Message):
     def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., ticket: _Optional[bytes] = ..., model: _Optional[bytes] = ..., epoch: _Optional[bytes] = ..., key: _Optional[_Union[SignedKey, _Mapping]] = ...) -> None: ...
 
 class SignedKey(_message.Message):
-    __slots__ = ("epoch", "public_key", "certificate", "signature", "scope", "scope_signature")
+    __slots__ = ("epoch", "public_key", "certificate", "signature", "scope", "scope_signature", "terms", "endorsements")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PUBLIC_KEY_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     SCOPE_FIELD_NUMBER: _ClassVar[int]
     SCOPE_SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    ENDORSEMENTS_FIELD_NUMBER: _ClassVar[int]
     epoch: bytes
     public_key: bytes
     certificate: bytes
     signature: bytes
     scope: KeyScope
     scope_signature: bytes
-    def __init__(self, epoch: _Optional[bytes] = ..., public_key: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., scope: _Optional[_Union[KeyScope, _Mapping]] = ..., scope_signature: _Optional[bytes] = ...) -> None: ...
+    terms: str
+    endorsements: _containers.RepeatedCompositeFieldContainer[Signature]
+    def __init__(self, epoch: _Optional[bytes] = ..., public_key: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., scope: _Optional[_Union[KeyScope, _Mapping]] = ..., scope_signature: _Optional[bytes] = ..., terms: _Optional[str] = ..., endorsements: _Optional[_Iterable[_Union[Signature, _Mapping]]] = ...) -> None: ...
 
 class KeyScope(_message.Message):
     __slots__ = ("run", "first_round", "last_round")
@@ -296,3 +300,177 @@ class Costs(_message.Message):
     cpu: _containers.ScalarMap[str, float]
     peak_memory: int
     def __init__(self, wall: _Optional[_Mapping[str, float]] = ..., cpu: _Optional[_Mapping[str, float]] = ..., peak_memory: _Optional[int] = ...) -> None: ...
+
+class Signature(_message.Message):
+    __slots__ = ("certificate", "value")
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    certificate: bytes
+    value: bytes
+    def __init__(self, certificate: _Optional[bytes] = ..., value: _Optional[bytes] = ...) -> None: ...
+
+class RoundOpening(_message.Message):
+    __slots__ = ("protocol", "round", "run", "size", "predictor_size", "terms")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    PREDICTOR_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    round: int
+    run: bytes
+    size: int
+    predictor_size: int
+    terms: str
+    def __init__(self, protocol: _Optional[int] = ..., round: _Optional[int] = ..., run: _Optional[bytes] = ..., size: _Optional[int] = ..., predictor_size: _Optional[int] = ..., terms: _Optional[str] = ...) -> None: ...
+
+class KeyOffer(_message.Message):
+    __slots__ = ("epoch", "nonce", "spent")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    SPENT_FIELD_NUMBER: _ClassVar[int]
+    epoch: bytes
+    nonce: bytes
+    spent: bool
+    def __init__(self, epoch: _Optional[bytes] = ..., nonce: _Optional[bytes] = ..., spent: bool = ...) -> None: ...
+
+class KeyOffers(_message.Message):
+    __slots__ = ("offers",)
+    OFFERS_FIELD_NUMBER: _ClassVar[int]
+    offers: _containers.RepeatedCompositeFieldContainer[KeyOffer]
+    def __init__(self, offers: _Optional[_Iterable[_Union[KeyOffer, _Mapping]]] = ...) -> None: ...
+
+class KeyCommitment(_message.Message):
+    __slots__ = ("digest", "envelopes")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ENVELOPES_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    envelopes: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, digest: _Optional[bytes] = ..., envelopes: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class KeyCommitments(_message.Message):
+    __slots__ = ("commitments",)
+    COMMITMENTS_FIELD_NUMBER: _ClassVar[int]
+    commitments: _containers.RepeatedCompositeFieldContainer[KeyCommitment]
+    def __init__(self, commitments: _Optional[_Iterable[_Union[KeyCommitment, _Mapping]]] = ...) -> None: ...
+
+class KeyShare(_message.Message):
+    __slots__ = ("polynomials", "proof")
+    POLYNOMIALS_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    polynomials: bytes
+    proof: bytes
+    def __init__(self, polynomials: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class KeyShares(_message.Message):
+    __slots__ = ("shares",)
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    shares: _containers.RepeatedCompositeFieldContainer[KeyShare]
+    def __init__(self, shares: _Optional[_Iterable[_Union[KeyShare, _Mapping]]] = ...) -> None: ...
+
+class Attestation(_message.Message):
+    __slots__ = ("norm", "proof", "signature")
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    norm: float
+    proof: bytes
+    signature: Signature
+    def __init__(self, norm: _Optional[float] = ..., proof: _Optional[bytes] = ..., signature: _Optional[_Union[Signature, _Mapping]] = ...) -> None: ...
+
+class SignedUpload(_message.Message):
+    __slots__ = ("epoch", "client", "model", "samples", "parts")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    epoch: bytes
+    client: str
+    model: bytes
+    samples: int
+    parts: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, epoch: _Optional[bytes] = ..., client: _Optional[str] = ..., model: _Optional[bytes] = ..., samples: _Optional[int] = ..., parts: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class UploadVerdict(_message.Message):
+    __slots__ = ("failed", "share")
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    failed: str
+    share: bytes
+    def __init__(self, failed: _Optional[str] = ..., share: _Optional[bytes] = ...) -> None: ...
+
+class ProductRequest(_message.Message):
+    __slots__ = ("epoch", "names", "vectors", "planes", "tests")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    VECTORS_FIELD_NUMBER: _ClassVar[int]
+    PLANES_FIELD_NUMBER: _ClassVar[int]
+    TESTS_FIELD_NUMBER: _ClassVar[int]
+    epoch: bytes
+    names: _containers.RepeatedScalarFieldContainer[str]
+    vectors: _containers.RepeatedScalarFieldContainer[bytes]
+    planes: bool
+    tests: bytes
+    def __init__(self, epoch: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., vectors: _Optional[_Iterable[bytes]] = ..., planes: bool = ..., tests: _Optional[bytes] = ...) -> None: ...
+
+class SumRequest(_message.Message):
+    __slots__ = ("epoch", "names", "parts", "tests")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    TESTS_FIELD_NUMBER: _ClassVar[int]
+    epoch: bytes
+    names: _containers.RepeatedScalarFieldContainer[str]
+    parts: _containers.RepeatedCompositeFieldContainer[Weights]
+    tests: bytes
+    def __init__(self, epoch: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., parts: _Optional[_Iterable[_Union[Weights, _Mapping]]] = ..., tests: _Optional[bytes] = ...) -> None: ...
+
+class Weights(_message.Message):
+    __slots__ = ("chosen", "factors")
+    CHOSEN_FIELD_NUMBER: _ClassVar[int]
+    FACTORS_FIELD_NUMBER: _ClassVar[int]
+    chosen: _containers.RepeatedScalarFieldContainer[float]
+    factors: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, chosen: _Optional[_Iterable[float]] = ..., factors: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class StatisticRequest(_message.Message):
+    __slots__ = ("epoch", "names", "statistic", "count", "chunk")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    STATISTIC_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    epoch: bytes
+    names: _containers.RepeatedScalarFieldContainer[str]
+    statistic: str
+    count: int
+    chunk: int
+    def __init__(self, epoch: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., statistic: _Optional[str] = ..., count: _Optional[int] = ..., chunk: _Optional[int] = ...) -> None: ...
+
+class Shares(_message.Message):
+    __slots__ = ("values", "commitment", "noise")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    COMMITMENT_FIELD_NUMBER: _ClassVar[int]
+    NOISE_FIELD_NUMBER: _ClassVar[int]
+    values: bytes
+    commitment: bytes
+    noise: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, values: _Optional[bytes] = ..., commitment: _Optional[bytes] = ..., noise: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class TestSeed(_message.Message):
+    __slots__ = ("epoch", "seed")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    epoch: bytes
+    seed: bytes
+    def __init__(self, epoch: _Optional[bytes] = ..., seed: _Optional[bytes] = ...) -> None: ...
+
+class TestAnswer(_message.Message):
+    __slots__ = ("values", "salt")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    values: bytes
+    salt: bytes
+    def __init__(self, values: _Optional[bytes] = ..., salt: _Optional[bytes] = ...) -> None: ...

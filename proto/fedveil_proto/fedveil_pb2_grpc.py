@@ -837,3 +837,569 @@ class KeyHolder(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class VerifyingKeyHolderStub(object):
+    """A key holder that has one share of the key, and opens only what it has recomputed from signed uploads. It is
+    called by the server. docs/security/threshold.md specifies the steps. Polynomials are in coefficient form:
+    for each prime in turn, N residues as uint32.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.OpenRound = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/OpenRound',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.CommitKey = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/CommitKey',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.RevealKey = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/RevealKey',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.SignKey = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/SignKey',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.CheckUpload = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/CheckUpload',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.ShareProducts = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/ShareProducts',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.ShareDistances = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/ShareDistances',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.ShareSum = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/ShareSum',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.ShareStatistic = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/ShareStatistic',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.AnswerTest = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/AnswerTest',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.CloseRound = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/CloseRound',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.Leave = channel.stream_stream(
+                '/fedveil.v1.VerifyingKeyHolder/Leave',
+                request_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+                response_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                _registered_method=True)
+
+
+class VerifyingKeyHolderServicer(object):
+    """A key holder that has one share of the key, and opens only what it has recomputed from signed uploads. It is
+    called by the server. docs/security/threshold.md specifies the steps. Polynomials are in coefficient form:
+    for each prime in turn, N residues as uint32.
+    """
+
+    def OpenRound(self, request_iterator, context):
+        """RoundOpening -> KeyOffer
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CommitKey(self, request_iterator, context):
+        """KeyOffers -> KeyCommitment
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevealKey(self, request_iterator, context):
+        """KeyCommitments -> KeyShare
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignKey(self, request_iterator, context):
+        """KeyShares -> SignedKey
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckUpload(self, request_iterator, context):
+        """SignedUpload -> UploadVerdict
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ShareProducts(self, request_iterator, context):
+        """ProductRequest -> Shares
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ShareDistances(self, request_iterator, context):
+        """Clients -> Shares
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ShareSum(self, request_iterator, context):
+        """SumRequest -> Shares
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ShareStatistic(self, request_iterator, context):
+        """StatisticRequest -> Shares
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AnswerTest(self, request_iterator, context):
+        """TestSeed -> TestAnswer
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CloseRound(self, request_iterator, context):
+        """Epoch -> Costs
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Leave(self, request_iterator, context):
+        """Nothing -> Nothing
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_VerifyingKeyHolderServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'OpenRound': grpc.stream_stream_rpc_method_handler(
+                    servicer.OpenRound,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'CommitKey': grpc.stream_stream_rpc_method_handler(
+                    servicer.CommitKey,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'RevealKey': grpc.stream_stream_rpc_method_handler(
+                    servicer.RevealKey,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'SignKey': grpc.stream_stream_rpc_method_handler(
+                    servicer.SignKey,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'CheckUpload': grpc.stream_stream_rpc_method_handler(
+                    servicer.CheckUpload,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'ShareProducts': grpc.stream_stream_rpc_method_handler(
+                    servicer.ShareProducts,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'ShareDistances': grpc.stream_stream_rpc_method_handler(
+                    servicer.ShareDistances,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'ShareSum': grpc.stream_stream_rpc_method_handler(
+                    servicer.ShareSum,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'ShareStatistic': grpc.stream_stream_rpc_method_handler(
+                    servicer.ShareStatistic,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'AnswerTest': grpc.stream_stream_rpc_method_handler(
+                    servicer.AnswerTest,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'CloseRound': grpc.stream_stream_rpc_method_handler(
+                    servicer.CloseRound,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+            'Leave': grpc.stream_stream_rpc_method_handler(
+                    servicer.Leave,
+                    request_deserializer=fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+                    response_serializer=fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'fedveil.v1.VerifyingKeyHolder', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('fedveil.v1.VerifyingKeyHolder', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class VerifyingKeyHolder(object):
+    """A key holder that has one share of the key, and opens only what it has recomputed from signed uploads. It is
+    called by the server. docs/security/threshold.md specifies the steps. Polynomials are in coefficient form:
+    for each prime in turn, N residues as uint32.
+    """
+
+    @staticmethod
+    def OpenRound(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/OpenRound',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CommitKey(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/CommitKey',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevealKey(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/RevealKey',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignKey(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/SignKey',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckUpload(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/CheckUpload',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShareProducts(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/ShareProducts',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShareDistances(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/ShareDistances',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShareSum(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/ShareSum',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShareStatistic(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/ShareStatistic',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnswerTest(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/AnswerTest',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CloseRound(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/CloseRound',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Leave(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fedveil.v1.VerifyingKeyHolder/Leave',
+            fedveil__proto_dot_fedveil__pb2.Chunk.SerializeToString,
+            fedveil__proto_dot_fedveil__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

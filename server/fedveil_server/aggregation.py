@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.statistics import Statistic
+from fedveil_core.min_cohort import effective_size, levelled, reaches, shrink_factors
 from fedveil_server.cohort import Diverged, OpenableCohort
 from fedveil_server.guards.bounds import ImpossibleResult, check_aggregate, statistic_bound, sum_bound
-from fedveil_server.guards.min_cohort import effective_size, levelled, reaches, shrink_factors
 from fedveil_server.rules import Decision, Rule
 from fedveil_server.rules.plugin import decision_of, fallback_of, step_of
 
@@ -54,7 +53,7 @@ def aggregate_cohort(rule: Rule, cohort: OpenableCohort, quorum: int = 1) -> Out
     except Diverged as error:
         return _kept(undecided, f"{error}; start a new run with a lower training.learning_rate")
     except ImpossibleResult as error:
-        return _kept(undecided, f"{error}; an upload was forged, or a worker or the key holder is faulty")
+        return _kept(undecided, f"{error}; an upload was forged, or a worker or a key holder is faulty")
 
 
 def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcome:
@@ -66,14 +65,16 @@ def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcom
         weights = generator = _shares(np.sign(weights))
         scales = np.ones(size)
         dominated = (shrink_factors(weights, cohort.norms, cohort.min_cohort) < 1).any()
-        if dominated and _is_the_mean(statistic, int(np.count_nonzero(weights))):
+        if dominated and statistic.is_mean(int(np.count_nonzero(weights))):
             statistic = None
 
     why = "the rule gave no client any weight"
     shares, shut = [weights, generator], []
+    chosen = [np.zeros(size)] * 2
     for index, part in enumerate(("predictor", "generator")):
         try:
             shares[index] = _hidden_by_weight(rule, shares[index], scales, cohort, decision, part)
+            chosen[index] = shares[index] * scales
             if statistic is None:
                 shares[index] = _hidden_by_norm(shares[index], scales, cohort, decision)
         except _TooFew as refusal:
@@ -85,8 +86,8 @@ def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcom
     decision.warnings[:] = dict.fromkeys([*decision.warnings, *shut])
 
     if statistic is None:
-        aggregate = cohort.open_sum(weights * scales, generator * scales)
-        bound = sum_bound(weights * scales, generator * scales, cohort.norms)
+        aggregate = cohort.open_lowered_sum((weights * scales, generator * scales), chosen)
+        bound = sum_bound(weights * scales, generator * scales, cohort.norms) + cohort.noise_bound
     else:
         aggregate = cohort.open_statistic(np.flatnonzero(weights), statistic)
         bound = statistic_bound(statistic, cohort.norms[weights > 0])
@@ -98,13 +99,6 @@ def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcom
 def _kept(decision: Decision, why: str) -> Outcome:
     nobody = np.zeros(len(decision.weights))
     return Outcome(decision, nobody, nobody, kept=why)
-
-
-def _is_the_mean(statistic: Statistic, members: int) -> bool:
-    """A statistic that leaves out no value is a sum, and must hide its terms like one."""
-    if statistic.kind == "median":
-        return members <= 2
-    return statistic.count == (members if statistic.kind == "around-median" else 0)
 
 
 def _hidden_by_weight(

@@ -13,12 +13,12 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config.needs import MOST_INNER_PRODUCTS, MOST_PLANE_SUMS, Needs
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
+from fedveil_core.min_cohort import levelled
 from fedveil_core.planes.first_order import LinearForms
 from fedveil_core.planes.readouts import Behaviour, Outputs, Readout
 from fedveil_core.seeds import seeded
 from fedveil_core.statistics import Statistic
 from fedveil_server.guards.bounds import check_distances, check_products
-from fedveil_server.guards.min_cohort import levelled
 
 if TYPE_CHECKING:
     from fedveil_server.validation import Validation
@@ -27,6 +27,7 @@ SAMPLE_CAP = 4
 """No client counts for more than this many times the median sample count, which nobody can verify."""
 _NEGLIGIBLE = 0.1
 """Times the median norm."""
+_ONE_REQUEST = "With noise at the key holders, ask for all of them in one call. "
 
 
 class Diverged(FedveilError):
@@ -81,6 +82,9 @@ class Cohort(ABC):
         parameters: The length of one update.
     """
 
+    noisy = False
+    """Whether the key holders add noise for differential privacy. All norms are then the clip norm."""
+
     _resolution = 2.0**-46
     """Of a squared distance, relative to the largest that the two norms allow."""
     _norm_floor = 0.0
@@ -98,6 +102,8 @@ class Cohort(ABC):
         claimed = np.array(samples, dtype=float)
         self.samples: Floats = np.minimum(claimed, SAMPLE_CAP * np.sort(claimed)[(len(claimed) - 1) // 2])
         self.norms, self.parameters = norms, parameters
+        self.product_noise_bound: Floats = np.zeros(len(names))
+        """How far that noise may have moved each client's latest products with unit vectors."""
         self._products_left = MOST_INNER_PRODUCTS
         self._context = context
         self._meter = CostMeter()
@@ -156,8 +162,8 @@ class Cohort(ABC):
         if len(vectors) > self._products_left:
             raise FedveilError(
                 f"the rule asks for {len(vectors)} inner products, and has {self._products_left} left in "
-                f"this round.\nRaise uses_inner_products on its class, up to {MOST_INNER_PRODUCTS}. "
-                "A deployment then needs new kits."
+                f"this round.\n{_ONE_REQUEST * self.noisy}Raise uses_inner_products on its class, up to "
+                f"{MOST_INNER_PRODUCTS}. A deployment then needs new kits."
             )
         if not len(vectors):
             return np.zeros((len(self), 0))
@@ -166,7 +172,7 @@ class Cohort(ABC):
         lengths = np.hypot.reduce(np.abs(vectors), axis=1)
         with self._meter.phase("planes"):
             products = self._inner_products(vectors / np.where(lengths > 0, lengths, 1)[:, None])
-        check_products(products, self.norms, self.names)
+        check_products(products, self.norms + self.product_noise_bound, self.names)
         return products * lengths
 
     def behaviour(self, readouts: Sequence[Readout] = ()) -> Behaviour:
@@ -273,6 +279,8 @@ class OpenableCohort(Cohort):
     """A cohort as the round loop sees it: only the loop opens aggregates."""
 
     min_cohort = 1.0
+    noise_bound = 0.0
+    """The most that the key holders' noise adds to the norm of the opened sum."""
 
     def charge_to(self, meter: CostMeter) -> None:
         self._meter = meter
@@ -293,6 +301,10 @@ class OpenableCohort(Cohort):
     @abstractmethod
     def open_sum(self, predictor: Floats, generator: Floats) -> Floats:
         """Σ weight × update, with one weight for each client's predictor and one for its generator."""
+
+    def open_lowered_sum(self, weights: Sequence[Floats], chosen: Sequence[Floats]) -> Floats:
+        """`open_sum` of `weights` that `min_cohort` made of the `chosen` ones, for a holder to check."""
+        return self.open_sum(*weights)
 
     @abstractmethod
     def open_statistic(self, members: Ints, statistic: Statistic) -> Floats:

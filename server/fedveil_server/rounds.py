@@ -15,7 +15,7 @@ from fedveil_proto import fedveil_pb2 as pb
 from fedveil_server import records
 from fedveil_server.admission import Submission, screen
 from fedveil_server.aggregation import aggregate_cohort
-from fedveil_server.backends.base import Backend
+from fedveil_server.backends.base import Backend, RoundSpent
 from fedveil_server.backends.ckks.keyholder_client import RoundLost
 from fedveil_server.checkpoint import Checkpoint, commit, restore
 from fedveil_server.cohort import Diverged, OpenableCohort, RoundContext
@@ -122,8 +122,11 @@ class Server:
         context.validation.buffer_guard.round = state.round
         with self.meter.phase("admission"):
             self.backend.check_model(context)
-        with self.meter.phase("keys"):
-            key = self.backend.begin(state.round)
+        try:
+            with self.meter.phase("keys"):
+                key = self.backend.begin(state.round)
+        except RoundSpent as reason:
+            key, asked, record["kept"] = None, [], str(reason)
         with self.meter.phase("waiting"):
             submissions = self._collect(state, key, asked, present, strikes, record)
         with self.meter.phase("admission"):
@@ -175,7 +178,7 @@ class Server:
             short = sampler.needed - sum(each.has_update for each in submissions.values())
             if 0 < short <= len(unasked):
                 present = self.coordinator.gather(unasked, short, unasked)
-        if unasked or not present:
+        if (unasked or not present) and not record["kept"]:
             cause = "could give an update" if present else "are left after evictions"
             record["kept"] = f"fewer than {sampler.needed_text} clients {cause}"
         return dict(sorted(submissions.items()))

@@ -21,6 +21,7 @@ from fedveil_core.data.scenario import Scenario
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import read_records
 from fedveil_crypto.ckks.parameters import KeyPlan, plan_keys
+from fedveil_crypto.keyholder.base import BaseKeyHolder
 from fedveil_crypto.keyholder.service import KeyHolder
 from fedveil_proto.transport.service import Peer
 from fedveil_server.checkpoint import ROUNDS, read_checkpoint
@@ -101,7 +102,8 @@ class _Recorder(Observer):
         self.keyholder_calls = KeyHolderTranscript(lambda: self._holder.decryptor, plan)
         self.updates: dict[str, dict[int, Floats]] = {}
 
-    def keyholder(self, keyholder: KeyHolder) -> None:
+    def keyholder(self, keyholder: BaseKeyHolder) -> None:
+        assert isinstance(keyholder, KeyHolder)
         self._holder: KeyHolder = keyholder
 
     def update(self, client: str, round_number: int, model: Floats, update: Floats) -> None:

@@ -1,8 +1,6 @@
 """One client's durable record of the noisy updates that it has released."""
 
 import fcntl
-import hashlib
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -12,11 +10,10 @@ import numpy as np
 from fedveil_core.arrays import Floats
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.privacy import PrivacyPlan
-from fedveil_core.storage.files import read_json, require_format, write_atomically, writing
+from fedveil_core.storage.files import writing
+from fedveil_core.storage.ledgers import RESTORE, read_ledger, write_ledger
 
 FORMAT = 1
-
-_ADVICE = "Restore it from a backup: starting a new ledger on the same rows would spend the budget twice."
 
 
 class BudgetExhausted(FedveilError):
@@ -62,7 +59,7 @@ class Ledger:
                         f"its budget of ε = {self._plan.epsilon:.4g} at δ = {self._plan.delta:g} does not "
                         f"cover another at σ = {sigma:.4g}. A repeated round counts again."
                     )
-                self._write(releases)
+                write_ledger(self._path, {"format": FORMAT, **self._terms, "releases": releases})
         self._releases = releases
         return sigma
 
@@ -74,30 +71,14 @@ class Ledger:
             return False
         return bool(np.all(np.sort(_sigmas(releases)) >= scale * self._planned[: len(releases)]))
 
-    def _write(self, releases: list[dict[str, Any]]) -> None:
-        content = {"format": FORMAT, **self._terms, "releases": releases}
-        write_atomically(self._path, json.dumps({**content, "sha256": _digest(content)}) + "\n")
-        # Until the folder is on disk, a power cut could bring the shorter ledger back.
-        folder = os.open(self._path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
     def _refresh(self) -> None:
         releases = self._read() if os.path.lexists(self._path) else []
         if releases[: len(self._releases)] != self._releases:
-            raise InputError(f"the privacy ledger {self._path} has lost entries. {_ADVICE}")
+            raise InputError(f"the privacy ledger {self._path} has lost entries. {RESTORE}")
         self._releases = releases
 
     def _read(self) -> list[dict[str, Any]]:
-        try:
-            content = read_json(self._path)
-        except InputError as error:
-            raise InputError(f"{error} It is a privacy ledger. {_ADVICE}") from error
-        require_format(content.get("format"), FORMAT, f"the privacy ledger {self._path}")
-        if content.pop("sha256", None) != _digest(content):
-            raise InputError(f"the privacy ledger {self._path} is damaged: its checksum is wrong. {_ADVICE}")
+        content = read_ledger(self._path, FORMAT)
         for key, value in self._terms.items():
             if content.get(key) != value:
                 raise InputError(
@@ -109,7 +90,3 @@ class Ledger:
 
 def _sigmas(releases: list[dict[str, Any]]) -> Floats:
     return np.array([release["sigma"] for release in releases], dtype=np.float64)
-
-
-def _digest(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Local training whose every update is differentially private."""
+"""Local training whose every update is differentially private, or clipped for the key holders' noise."""
 
 import logging
 import math
@@ -68,6 +68,9 @@ class PrivateTrainer:
 
     def update(self, model: Floats, round_number: int) -> Floats:
         sigma = self._ledger.charge(round_number)
+        if self.dp.at_keyholders:
+            # The ledger still limits how many updates this client gives.
+            sigma = 0.0
         key = repr((self.seed, "dp", self.name, round_number)).encode()
         random = SecureRandom(key if self.dp.reproducible else None)
         if self._gradients is not None:

@@ -19,6 +19,11 @@ class DpConfig(Section):
     clip: float = Field(default=1.0, gt=0, le=1e6)
     sample_rate: float = Field(default=0.1, gt=0, le=1)
     reproducible: bool = False
+    noise_at: Annotated[str, one_of("client", "keyholder")] | None = None
+
+    @property
+    def at_keyholders(self) -> bool:
+        return self.mechanism != "none" and self.noise_at == "keyholder"
 
     @model_validator(mode="after")
     def _asks_for_one_amount_of_noise(self) -> Self:

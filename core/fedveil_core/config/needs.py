@@ -9,6 +9,8 @@ from fedveil_core.config.section import Section
 MOST_INNER_PRODUCTS = 256
 MOST_PLANE_SUMS = 27
 """For one client in a round: its plane coordinates, and the sums and sums of squares of a rule's readouts."""
+MOST_PLANE_PRODUCTS = 40
+"""The same where key holders verify. The server then gets each of a sketch's eight buckets."""
 
 
 class Needs(Section):

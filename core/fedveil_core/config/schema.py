@@ -40,6 +40,8 @@ class EncryptionConfig(Section):
     rotate_every: int = Field(default=50, ge=1)
     workers: int | None = Field(default=None, ge=0, le=256)
     scheduler: Annotated[str | None, AfterValidator(_private_scheduler)] = None
+    keyholders: int | None = Field(default=None, ge=1, le=8)
+    verify: bool | None = None
 
 
 class AggregationConfig(Section):
@@ -80,6 +82,7 @@ Address = Annotated[str, AfterValidator(lambda address: "{}:{}".format(*host_and
 class NetworkConfig(Section):
     server: Address = "127.0.0.1:7443"
     keyholder: Address = "127.0.0.1:7444"
+    keyholders: Annotated[tuple[Address, ...], Field(strict=False)] | None = None
     deadline: float = Field(default=600.0, gt=0, le=7 * 86_400)
     quorum: int = Field(default=1, ge=1)
     patience: float = Field(default=600.0, ge=0, le=30 * 86_400)
@@ -131,6 +134,16 @@ class Config(Section):
             raise ValueError(f"clients = {self.clients}, but {key} has {named}. Remove clients.")
         return self
 
+    @model_validator(mode="after")
+    def _places_each_keyholder(self) -> Self:
+        listed, count = self.network.keyholders, len(self.keyholder_names)
+        if listed is not None and len(listed) != count:
+            raise ValueError(
+                f"network.keyholders has {len(listed)} addresses, and encryption.keyholders = {count}. "
+                "Give one address for each key holder."
+            )
+        return self
+
     @property
     def attackers(self) -> int:
         """How many of the clients attack; they are the last ones."""
@@ -156,6 +169,26 @@ class Config(Section):
         return self.encryption.scheme == "ckks"
 
     @property
+    def keyholder_names(self) -> list[str]:
+        count = self.encryption.keyholders or 1
+        return ["keyholder"] if count == 1 else [f"keyholder-{number}" for number in range(1, count + 1)]
+
+    @property
+    def keyholder_addresses(self) -> dict[str, str]:
+        """By name. Unless they are listed, the holders take the ports from that of network.keyholder on."""
+        host, port = host_and_port(self.network.keyholder)
+        addresses = self.network.keyholders or [
+            f"{host}:{port + at}" for at in range(len(self.keyholder_names))
+        ]
+        return dict(zip(self.keyholder_names, addresses, strict=True))
+
+    @property
+    def verified(self) -> bool:
+        """Whether the key holders verify. One that shares a key or adds noise is of no use otherwise."""
+        asked = self.encryption.verify or len(self.keyholder_names) > 1 or self.dp.at_keyholders
+        return self.encrypted and bool(asked)
+
+    @property
     def min_cohort(self) -> float:
         """In the clear the server sees every update, so an aggregate has nothing to hide."""
         return self.encryption.min_cohort if self.encrypted else 1
@@ -163,7 +196,7 @@ class Config(Section):
     @property
     def can_evaluate_exactly(self) -> bool:
         """Whether the model can be run on an update at all: under encryption, only a polynomial can."""
-        return not self.encrypted or self.model.name == "quadratic"
+        return not self.encrypted or (self.model.name == "quadratic" and not self.verified)
 
     @property
     def first_order(self) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedveil_core.arrays import Floats
 from fedveil_core.config import Config
+from fedveil_core.config.advice import Conflict
 from fedveil_core.config.dp import MAX_SIGMA, MIN_SIGMA, DpConfig
 from fedveil_core.config.training import MOST_STEPS
 from fedveil_core.errors import InputError
@@ -39,6 +40,8 @@ class PrivacyPlan:
     steps: int
     """Gaussian releases in each update."""
     sample_rate: float
+    noise_at: str = "client"
+    """With "keyholder", the guarantee holds only if one key holder is honest."""
     warnings: list[str] = field(default_factory=list)
 
     def sigma_in(self, round_number: int) -> float:
@@ -77,8 +80,42 @@ def plan_privacy(config: Config) -> PrivacyPlan | None:
             f"training.epochs = {config.training.epochs:g} at dp.sample_rate = {config.dp.sample_rate:g} is "
             f"{steps:,} steps in a round, over the limit of {MOST_STEPS:,}. Raise dp.sample_rate."
         )
+    if config.dp.at_keyholders:
+        _check_noise_at_keyholders(config, steps)
     plan = _plan(config.dp, config.rounds, releases, steps)
     return replace(plan, warnings=_warnings(plan, config.dp))
+
+
+def _check_noise_at_keyholders(config: Config, steps: int) -> None:
+    problem, local, training = 'dp.noise_at = "keyholder"', {"dp.noise_at": "client"}, config.training
+    if not config.encrypted:
+        raise Conflict(
+            f"{problem} needs encryption, or the server would see updates without noise.",
+            {"encryption.scheme": "ckks"},
+            local,
+        )
+    if config.dp.reproducible:
+        raise Conflict(
+            f"{problem} draws secret noise, which no seed can give again.", {"dp.reproducible": False}, local
+        )
+    if steps > 1:
+        raise Conflict(
+            f"{problem} covers one step of DP-SGD in a round, and this run takes {steps}. A second step "
+            "would start from a model without noise.",
+            {"training.steps": 1} if training.epochs is None else {"training.epochs": config.dp.sample_rate},
+            local,
+        )
+    if config.dp.mechanism == "dp-sgd" and not training.is_plain_sgd:
+        plain = {"optimizer": "sgd", "momentum": 0.0, "weight_decay": 0.0}
+        raise Conflict(
+            f"{problem} covers a plain step of DP-SGD. Another optimiser would need noisy gradients.",
+            {
+                f"training.{key}": value
+                for key, value in plain.items()
+                if getattr(training, key) not in (None, value)
+            },
+            local,
+        )
 
 
 @lru_cache(maxsize=1024)
@@ -94,6 +131,7 @@ def _plan(dp: DpConfig, rounds: int, releases: int, steps: int) -> PrivacyPlan:
         releases=releases,
         steps=steps,
         sample_rate=dp.sample_rate if dp.mechanism == "dp-sgd" else 1.0,
+        noise_at=dp.noise_at or "client",
     )
     shape = unit.worst_sigmas()
     if (dp.sigma or MAX_SIGMA) * shape[0] < MIN_SIGMA:

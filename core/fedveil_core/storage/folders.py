@@ -11,6 +11,12 @@ from fedveil_core.errors import InputError
 CONFIG = "config.toml"
 SUMMARY = "summary.json"
 DISCLOSURES = "disclosures.jsonl"
+RELEASES = "releases.json"
+
+
+def keyholder_folder(run: Path, name: str) -> Path:
+    """Where a simulated key holder keeps its files. The only one has the run folder itself."""
+    return run if name == "keyholder" else run / "keyholders" / name
 
 
 @contextmanager

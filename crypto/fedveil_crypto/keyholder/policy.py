@@ -47,11 +47,6 @@ class Policy:
         self.admitted.clear()
         self._used.clear()
 
-    def key_rounds(self) -> tuple[int, int]:
-        """The first and the last round that share this round's key pair."""
-        before = (self.round - 1) // self.rotate_every * self.rotate_every
-        return before + 1, min(before + self.rotate_every, self.rounds)
-
     def allow_admission(self, client: str) -> None:
         require(client in self.clients, "no such client")
         self._spend("admission", 1, 1, client)
@@ -109,6 +104,12 @@ class Policy:
         if self._used[kind, client] + amount > quota:
             raise Refused(Code.PERMISSION_DENIED, f"this round's quota for {kind} is spent")
         self._used[kind, client] += amount
+
+
+def key_rounds(round_number: int, rotate_every: int, rounds: int) -> tuple[int, int]:
+    """The first and the last round that share this round's key pair."""
+    before = (round_number - 1) // rotate_every * rotate_every
+    return before + 1, min(before + rotate_every, rounds)
 
 
 def require(condition: bool, complaint: str) -> None:

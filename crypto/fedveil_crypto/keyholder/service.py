@@ -3,27 +3,24 @@
 import logging
 import math
 import os
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import Message
 
 from fedveil_core.arrays import Floats
 from fedveil_core.config.needs import MOST_INNER_PRODUCTS
-from fedveil_core.costs import CostMeter
-from fedveil_core.errors import FedveilError
 from fedveil_core.planes.first_order import BUCKETS, reduce_sketches
 from fedveil_core.planes.reduction import RowReduction, reduce_rows, sliced_wasserstein
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.ckks.parameters import KeyPlan
-from fedveil_crypto.ckks.wire import Malformed, seal_mismatch
+from fedveil_crypto.ckks.wire import seal_mismatch
+from fedveil_crypto.keyholder.base import BaseKeyHolder, Operations
 from fedveil_crypto.keyholder.decryptor import Decryptor
-from fedveil_crypto.keyholder.disclosure_log import VALUE_GRID, DisclosureLog, relative_grid, slot_noise
-from fedveil_crypto.keyholder.policy import ADMISSION_NUMBERS, NUMBERS_PER_CLIENT, Policy, require
+from fedveil_crypto.keyholder.disclosure_log import VALUE_GRID, relative_grid, slot_noise
+from fedveil_crypto.keyholder.policy import ADMISSION_NUMBERS, NUMBERS_PER_CLIENT, Policy, key_rounds, require
 from fedveil_crypto.pki.signed_keys import RUN_NAME_BYTES, sign_public_key
 from fedveil_crypto.protocol.admission import RANGE_SCALE, judge
 from fedveil_crypto.protocol.masking import random_mask, unpair
@@ -32,12 +29,12 @@ from fedveil_proto.transport.arrays import pack_floats, unpack_floats
 from fedveil_proto.transport.channels import Credentials
 from fedveil_proto.transport.chunks import TRANSFER_BYTES
 from fedveil_proto.transport.errors import Code, Refused
-from fedveil_proto.transport.service import REVISION, SMALL_BYTES, Endpoint, Peer, Service, require_protocol
+from fedveil_proto.transport.service import REVISION, SMALL_BYTES, require_protocol
 
 _log = logging.getLogger(__name__)
 
 
-class KeyHolder:
+class KeyHolder(BaseKeyHolder):
     """Serves the server's requests. `make_decryptor` is called for each new key pair."""
 
     def __init__(
@@ -49,20 +46,15 @@ class KeyHolder:
     ) -> None:
         self._policy, self._plan = policy, policy.plan
         self._make_decryptor, self._credentials = make_decryptor, credentials
-        self._disclosures = DisclosureLog(log)
-        self._meter = CostMeter()
-        self._lock = threading.Lock()
         self._decryptor: Decryptor | None = None
         self._scope = pb.KeyScope()
         self._unnamed_run = os.urandom(RUN_NAME_BYTES)
         self._warned = False
         self._embeddings: dict[str, Floats] = {}
-        self.finished = threading.Event()
-        self.failure: FedveilError | None = None
 
         ciphertext = 16 * self._plan.parameters.degree * len(self._plan.parameters.prime_bits)
         cohort_bytes = min(len(policy.clients) * ciphertext, TRANSFER_BYTES)
-        operations: dict[str, tuple[type[Message], Callable[[Any], Message], str, int]] = {
+        operations: Operations = {
             "BeginRound": (pb.Beginning, self._begin_round, "keys", SMALL_BYTES),
             "FetchKeys": (pb.Epoch, self._fetch_keys, "keys", SMALL_BYTES),
             "Admit": (pb.Probes, self._admit, "admission", 4 * ciphertext),
@@ -83,30 +75,10 @@ class KeyHolder:
             "EndRound": (pb.Epoch, self._end_round, "aggregation", SMALL_BYTES),
             "Finish": (pb.Nothing, self._finish, "aggregation", SMALL_BYTES),
         }
-        endpoints = {
-            name: Endpoint(request, self._guarded(operation, phase), limit)
-            for name, (request, operation, phase, limit) in operations.items()
-        }
-        self.service = Service("KeyHolder", "server", endpoints)
+        super().__init__("KeyHolder", operations, log)
 
-    def _guarded(self, operation: Callable[[Any], Message], phase: str) -> Callable[[Peer, Any], Message]:
-        def handle(_: Peer, request: Any) -> Message:
-            with self._lock, self._meter.phase(phase):
-                if hasattr(request, "epoch") and (
-                    self._decryptor is None or request.epoch != self._decryptor.epoch
-                ):
-                    raise Refused(Code.ABORTED, "the key holder has other keys now; begin the round again")
-                try:
-                    return operation(request)
-                except Malformed as error:
-                    raise Refused(Code.INVALID_ARGUMENT, f"bad ciphertext: {error}") from None
-                except FedveilError as error:
-                    # Nothing may be released that the disclosure log does not show.
-                    self.failure = error
-                    self.finished.set()
-                    raise Refused(Code.UNAVAILABLE, "the key holder cannot write to its disk") from None
-
-        return handle
+    def _epoch(self) -> bytes | None:
+        return None if self._decryptor is None else self._decryptor.epoch
 
     @property
     def decryptor(self) -> Decryptor:
@@ -124,7 +96,7 @@ class KeyHolder:
         self._policy.begin_round(request.round, request.chunks)
         self._disclosures = replace(self._disclosures, round=request.round, attempt=self._policy.attempt)
         self._embeddings.clear()
-        first, last = self._policy.key_rounds()
+        first, last = key_rounds(request.round, self._policy.rotate_every, self._policy.rounds)
         scope = pb.KeyScope(run=request.run or self._unnamed_run, first_round=first, last_round=last)
         if self._decryptor is None or scope != self._scope:
             # The old keys go first, or memory would have to hold both.
@@ -248,8 +220,7 @@ class KeyHolder:
     def _end_round(self, _: pb.Epoch) -> pb.Costs:
         self._policy.admitted.clear()
         self._embeddings.clear()
-        costs = self._meter.take()
-        return pb.Costs(wall=costs.wall, cpu=costs.cpu, peak_memory=costs.peak_memory)
+        return self._take_costs()
 
     def _finish(self, _: pb.Nothing) -> pb.Nothing:
         self._decryptor = None

@@ -4,31 +4,25 @@ import hashlib
 import struct
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedveil_core.errors import FedveilError
 from fedveil_crypto.pki.certificates import identify
-from fedveil_proto.fedveil_pb2 import KeyScope, SignedKey
+from fedveil_crypto.pki.signatures import is_signed_by, sign
+from fedveil_proto.fedveil_pb2 import KeyScope, Signature, SignedKey
 from fedveil_proto.transport.channels import Credentials
 from fedveil_proto.transport.service import KEYHOLDER
 
 RUN_NAME_BYTES = 16
 
-_ECDSA = ec.ECDSA(hashes.SHA256())
-
 
 def sign_public_key(epoch: bytes, public_key: bytes, scope: KeyScope, credentials: Credentials) -> SignedKey:
-    key = serialization.load_pem_private_key(credentials.key, None)
-    assert isinstance(key, ec.EllipticCurvePrivateKey)
     return SignedKey(
         epoch=epoch,
         public_key=public_key,
         certificate=credentials.certificate,
-        signature=key.sign(_statement(epoch, public_key, None), _ECDSA),
+        signature=sign(_statement(epoch, public_key, None), credentials).value,
         scope=scope,
-        scope_signature=key.sign(_statement(epoch, public_key, scope), _ECDSA),
+        scope_signature=sign(_statement(epoch, public_key, scope), credentials).value,
     )
 
 
@@ -47,13 +41,10 @@ def verified_public_key(signed: SignedKey, authority: bytes) -> tuple[bytes, Key
             "the public key names no run and no rounds; nothing was encrypted under it.\n"
             "The key holder must run a fedveil as new as the one that provisioned the kits."
         )
-    signer = certificate.public_key()
-    assert isinstance(signer, ec.EllipticCurvePublicKey)
-    signature = signed.signature if scope is None else signed.scope_signature
-    try:
-        signer.verify(signature, _statement(signed.epoch, signed.public_key, scope), _ECDSA)
-    except InvalidSignature:
-        raise FedveilError("the public key's signature is wrong; nothing was encrypted under it.") from None
+    value = signed.signature if scope is None else signed.scope_signature
+    signature = Signature(certificate=signed.certificate, value=value)
+    if not is_signed_by(KEYHOLDER, _statement(signed.epoch, signed.public_key, scope), signature, authority):
+        raise FedveilError("the public key's signature is wrong; nothing was encrypted under it.")
     return signed.public_key, scope
 
 

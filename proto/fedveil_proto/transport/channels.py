@@ -40,6 +40,10 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 5_000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
+_STUBS: dict[str, list[type]] = {
+    "server": [fedveil_pb2_grpc.FederationStub],
+    "keyholder": [fedveil_pb2_grpc.KeyHolderStub, fedveil_pb2_grpc.VerifyingKeyHolderStub],
+}
 _PASSING = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.DATA_LOSS, Code.RESOURCE_EXHAUSTED)
 _CERTIFICATE_TROUBLE = ("CERTIFICATE_VERIFY_FAILED", "is not in peer certificate", "Hostname Verification")
 
@@ -95,11 +99,12 @@ class GrpcLink(Link):
     """Calls the party at `address`, which must show a certificate for the role of `callee`."""
 
     def __init__(self, address: str, callee: Peer, credentials: Credentials, *, timeout: float) -> None:
-        self._where = f"the {callee.role} at {address}"
+        self._where = f"{'the ' * (callee.name == callee.role)}{callee.name} at {address}"
         self._timeout = timeout
         self._channel = secure_channel(address, callee, credentials)
-        stub = fedveil_pb2_grpc.FederationStub if callee.role == "server" else fedveil_pb2_grpc.KeyHolderStub
-        self._stub = stub(self._channel)
+        self._calls = {
+            name: call for stub in _STUBS[callee.role] for name, call in vars(stub(self._channel)).items()
+        }
 
     def close(self) -> None:
         self._channel.close()
@@ -114,7 +119,7 @@ class GrpcLink(Link):
             raise self._explain(error.code(), error.details() or "") from None
 
     def _exchange(self, method: str, request: chunks.Payload, limit: int) -> bytes:
-        replies = getattr(self._stub, method)(request.chunks(), timeout=self._timeout)
+        replies = self._calls[method](request.chunks(), timeout=self._timeout)
         try:
             return chunks.join(replies, limit)
         except grpc.RpcError as error:

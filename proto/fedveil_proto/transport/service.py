@@ -47,8 +47,8 @@ class Peer:
 
     @property
     def tls_name(self) -> str:
-        """The name that a caller demands of this role's certificate, at whatever host it runs."""
-        return f"{self.role}.fedveil.invalid"
+        """The name that a caller demands of this party's certificate, at whatever host it runs."""
+        return f"{self.name if self.role == 'keyholder' else self.role}.fedveil.invalid"
 
 
 SERVER = Peer("server", "server")

@@ -12,6 +12,10 @@ ENVELOPE_BYTES = 4096
 """What an upload may take beyond the update itself."""
 
 
+class RoundSpent(Exception):
+    """The key holders will not take part in this round again, so the run must go on with the next."""
+
+
 class Backend(ABC):
     """Turns submissions into a cohort. In the clear, only `admit` has anything to do."""
 

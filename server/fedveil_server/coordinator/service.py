@@ -313,7 +313,8 @@ class Coordinator:
                 self.uploads.release(received.slot)
 
     def _accept(self, turn: _Turn, received: Received) -> Submission:
-        challenged = self._key is not None and not received.envelope.declined
+        # Under a joint key, an upload brings its own proof.
+        challenged = self._key is not None and not self._key.endorsements and not received.envelope.declined
         turn.stage = _Stage.CHALLENGED if challenged else _Stage.DONE
         turn.sha256, turn.challenged_at = received.sha256, time.monotonic()
         self._changed.notify_all()

@@ -3,8 +3,8 @@
 import numpy as np
 
 from fedveil_core.arrays import Floats
+from fedveil_core.min_cohort import levelled, reaches
 from fedveil_server.cohort import Cohort
-from fedveil_server.guards.min_cohort import levelled, reaches
 from fedveil_server.rules.base import NEGLIGIBLE, BuiltInRule, Decision
 
 _MOST_WEIGHT = 0.501

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.errors import FedveilError
+from fedveil_core.min_cohort import NORM_FLOOR
 from fedveil_core.planes.first_order import LinearForms
 from fedveil_core.planes.readouts import Readout
 from fedveil_core.statistics import Statistic
@@ -22,7 +23,6 @@ from fedveil_server.backends.ckks.batches import SENT_CIPHERTEXTS, sum_over_span
 from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient
 from fedveil_server.backends.ckks.pool import EvaluatorPool
 from fedveil_server.cohort import OpenableCohort, RoundContext
-from fedveil_server.guards.min_cohort import NORM_FLOOR
 
 T = TypeVar("T")
 

@@ -52,6 +52,13 @@ def shrink_factors(weights: Floats, norms: Floats, size: float) -> Floats:
     return factors
 
 
+def hidden_weights(weights: Floats, norms: Floats, size: float) -> Floats:
+    """The weights, lowered by `shrink_factors`."""
+    factors = shrink_factors(weights, norms, size)
+    # If an update is left out, only very short ones remain, and their weights alone must hide them.
+    return weights * factors if factors.all() else levelled(weights * factors, size)
+
+
 def _cover(weights: Floats, norms: Floats, size: float) -> Floats:
     """For each update, the largest norm up to its own at which the updates as long reach `size` by weight."""
     order = np.argsort(-norms)
