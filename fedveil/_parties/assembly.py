@@ -24,7 +24,7 @@ from fedveil_core.data.rows import Rows, Task
 from fedveil_core.errors import InputError
 from fedveil_core.models import Network, build_network
 from fedveil_core.models.building import refuse_batch_statistics
-from fedveil_core.models.devices import CPU, seeded_torch, training_device
+from fedveil_core.models.devices import CPU, default_modes, seeded_torch, training_device
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import writing
 from fedveil_crypto.ckks.packing import Layout, plan_layout
@@ -119,6 +119,7 @@ def check_private_training(federation: Federation, network: Network) -> None:
 class ClientBuilder:
     """Builds one client and its trainers around one model. `state` is the folder for its privacy ledger."""
 
+    @default_modes()
     def __init__(self, federation: Federation, name: str, state: Path) -> None:
         self.federation, self.name, self.state = federation, name, state
         config = federation.config
@@ -126,6 +127,7 @@ class ClientBuilder:
         check_private_training(federation, self.network)
         self._private: list[PrivateTrainer] = []
 
+    @default_modes()
     def trainer(self, rows: Rows) -> Trainer:
         """The honest trainer, with the config's differential privacy."""
         config = self.federation.config
@@ -239,14 +241,15 @@ def build_server(
 
 @contextmanager
 def threads_for(config: Config) -> Iterator[None]:
-    """Small models run several times faster on one thread."""
+    """The setting of a party's work. Small models run several times faster on one thread."""
     if config.model.name not in ("quadratic", "mlp", "relu-cnn"):
-        yield
+        with default_modes():
+            yield
         return
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with threadpool_limits(1):
+        with default_modes(), threadpool_limits(1):
             yield
     finally:
         torch.set_num_threads(before)

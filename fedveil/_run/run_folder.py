@@ -65,7 +65,9 @@ def new_run(folder: Path, config: Config) -> Iterator[int]:
     """Claim a new or empty folder and store the config; yield a lock for the parties to inherit."""
     with claim_folder(folder):
         if any(not path.match(".*.part") for path in folder.iterdir()):
-            advice = f", or continue it with `fedveil resume {folder}`" if (folder / CONFIG).exists() else ""
+            way = "the call that began it" if config.data.name == GIVEN else f"`fedveil resume {folder}`"
+            advice = f", or continue it with {way}" if (folder / CONFIG).exists() else ""
+            advice *= config.data.name != GIVEN or not (folder / SUMMARY).exists()
             raise InputError(
                 f"{folder} is not empty, and a run never overwrites anything.\nChoose another folder{advice}."
             )
@@ -202,10 +204,9 @@ def _with_ranges(encoder: "Encoder", path: Path) -> "Encoder":
 def finish_run(folder: Path, network: "Network", summary: dict[str, Any]) -> None:
     from safetensors.torch import save
 
-    tensors = {
-        name: tensor.detach().cpu().clone().contiguous() for name, tensor in network.state_dict().items()
-    }
-    write_atomically(folder / MODEL, save(tensors, {"fedveil_format": str(MODEL_FORMAT)}))
+    from fedveil_core.models.saving import dense_state
+
+    write_atomically(folder / MODEL, save(dense_state(network), {"fedveil_format": str(MODEL_FORMAT)}))
     # Last, because a summary marks the run as finished.
     write_atomically(folder / SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
 
@@ -220,11 +221,13 @@ def stored_summary(folder: Path) -> dict[str, Any] | None:
 
 
 def load_model(folder: Path, network: "Network") -> None:
+    from fedveil_core.models.saving import load_dense_state
+
     path = folder / MODEL
     try:
         with safetensors.safe_open(path, "pt") as file:
             require_format(int((file.metadata() or {}).get("fedveil_format", 0)), MODEL_FORMAT, path)
-            network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+            load_dense_state(network, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     except InputError:
         raise
     except (safetensors.SafetensorError, OSError, ValueError) as error:

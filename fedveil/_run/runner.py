@@ -32,6 +32,7 @@ from fedveil_core.data.class_weights import with_class_weights
 from fedveil_core.data.scenario import Scenario, load_scenario
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.models import Network
+from fedveil_core.models.devices import default_modes
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import read_records, writing
 from fedveil_server.checkpoint import ROUNDS, add_missing_buffers, restore
@@ -113,6 +114,7 @@ def experiment(
         return _simulate(prepared, folder, lock, lambda _: None, observer)[0]
 
 
+@default_modes()
 def prepare(
     config: Config,
     scenario: Scenario | None = None,

@@ -1,5 +1,6 @@
 """`fedveil.simulate`: a federation on this machine, of a user's own model and data."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from fedveil._run import run_folder
+from fedveil._run import given_digest, run_folder
 from fedveil._run.configs import ConfigSource, config_layer
 from fedveil._run.runner import Result, complete, prepare
 from fedveil_client.training.hook import Hook
@@ -20,13 +21,15 @@ from fedveil_core.data.rows import Task
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.data.verbatim import Verbatim
 from fedveil_core.errors import InputError
-from fedveil_core.models.copies import copy_module
-from fedveil_core.models.devices import CPU, seeded_torch
+from fedveil_core.models.copies import Untouched, copy_module
+from fedveil_core.models.devices import CPU, default_modes, seeded_torch
 from fedveil_core.models.habits import classes_of
 from fedveil_core.storage.folders import CONFIG, SUMMARY
 
 _DEFAULTS = {"transport": "inprocess", "evaluation.baselines": False, "evaluation.local_accuracy": False}
 """Any model and Dataset work in one process. The extra measures would train and read several times more."""
+
+_log = logging.getLogger(__name__)
 
 
 def simulate(
@@ -50,7 +53,7 @@ def simulate(
         test: The rows that the model is measured on. Without any, the validation rows are used.
         config: A dict of nested or dotted keys, the path of a TOML file, or a preset's name.
         train: Called as `train(model, x, y)` for each client in each round, in place of built-in training.
-        out: A new or empty folder, by default under ./runs. An unfinished run of the same config continues.
+        out: A new or empty folder, by default under ./runs. An unfinished run of the same call continues.
     """
     if not isinstance(model, nn.Module):
         hint = " Give an instance, not the class." if isinstance(model, type) else ""
@@ -61,15 +64,23 @@ def simulate(
         raise InputError("clients must be a list, or a dict by name, with a Dataset or (x, y) for each.")
     resolved = _config(config, clients)
     # Reading a Dataset and starting a lazy layer both draw random numbers.
-    with seeded_torch(CPU, resolved.seed):
-        model = copy_module(model).cpu()
-        scenario = _scenario(resolved, model, clients, validation, test)
+    with default_modes(), seeded_torch(CPU, resolved.seed):
+        original, model = model, copy_module(model).cpu()
+        parts = _parts(clients, validation, test)
+        scenario = _scenario(resolved, model, original, parts)
+    _warn_of_missing_values(parts)
     prepared = prepare(resolved, scenario, model, train)
     folder = run_folder.fresh_folder() if out is None else Path(out)
     unfinished = (folder / CONFIG).is_file() and not (folder / SUMMARY).exists()
     again = unfinished and run_folder.stored_config(folder) == resolved
     with run_folder.existing_run(folder) if again else run_folder.new_run(folder, resolved) as lock:
-        return complete(prepared, folder, lock, progress)
+        trained_on = {what: part.rows for what, part in parts.items() if what != "test"}
+        given_digest.store_or_check(folder, model, trained_on, private=resolved.dp.mechanism != "none")
+        if again:
+            _log.warning("continuing the unfinished run in %s, from its last saved model.", folder)
+        # For the Datasets that are read to measure the model. DP draws its secrets from the system.
+        with seeded_torch(CPU, resolved.seed):
+            return complete(prepared, folder, lock, progress)
 
 
 def _config(source: ConfigSource, clients: Sequence[Any] | Mapping[Any, Any]) -> Config:
@@ -89,21 +100,35 @@ def _config(source: ConfigSource, clients: Sequence[Any] | Mapping[Any, Any]) ->
     return build_config(_DEFAULTS, {key: keys[key] for key in keys if key not in replaced}, own)
 
 
-def _scenario(
-    config: Config, model: nn.Module, clients: Sequence[Any] | Mapping[Any, Any], validation: Any, test: Any
-) -> Scenario:
+def _parts(clients: Sequence[Any] | Mapping[Any, Any], validation: Any, test: Any) -> dict[str, Given]:
+    """The rows of each source, by its name in a message."""
     keyed = clients.items() if isinstance(clients, Mapping) else enumerate(clients)
     sources = {"validation": validation, **{f"clients[{key!r}]": each for key, each in keyed}}
     if test is not None:
         sources["test"] = test
-    parts = {what: given_rows(source, what) for what, source in sources.items()}
+    return {what: given_rows(source, what) for what, source in sources.items()}
+
+
+def _warn_of_missing_values(parts: dict[str, Given]) -> None:
+    """Only in the log: under DP, the run folder must hold no fact about a private row."""
+    for what, part in parts.items():
+        if len(part.not_finite):
+            _log.warning(
+                "warning: row %d of %s holds NaN or an infinity (such rows: %d of %d). Unless the model deals "
+                "with them, fill them in, as with torch.nan_to_num, or leave those rows out.",
+                *(part.not_finite[0], what, len(part.not_finite), len(part.rows)),
+            )
+
+
+def _scenario(config: Config, model: nn.Module, original: nn.Module, parts: dict[str, Given]) -> Scenario:
     server = parts["validation"]
     if len(server.rows) < 2:
         raise InputError("validation has one row, and needs at least two.")
     task = Task(server.rows.x.shape[1:], 0, server.dtype, np.array(server.rows.x[:4]))
     for what, part in parts.items():
         _check_inputs(part, task, what)
-    task = replace(task, classes=classes_of(model, task))
+    with Untouched(original):
+        task = replace(task, classes=classes_of(model, task))
     for what, part in parts.items():
         if len(wrong := part.rows.y[(part.rows.y < 0) | (part.rows.y >= task.classes)]):
             raise InputError(
@@ -116,7 +141,7 @@ def _scenario(
         schema,
         dict(zip(config.client_names, own, strict=True)),
         server.rows,
-        parts["test"].rows if test is not None else None,
+        parts["test"].rows if "test" in parts else None,
         attackers=config.attackers,
     )
 

@@ -1,9 +1,11 @@
 """Local training by a user's own loop."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, ValuesView
 from contextlib import nullcontext
 from dataclasses import dataclass
+from types import GeneratorType
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +17,7 @@ from fedveil_core.data.rows import Rows
 from fedveil_core.errors import InputError, users_code
 from fedveil_core.models import Network
 from fedveil_core.models.buffers import same_values
-from fedveil_core.models.copies import copy_module
+from fedveil_core.models.copies import copy_module, named_tensors
 from fedveil_core.models.devices import seeded_torch
 from fedveil_core.seeds import seeded
 
@@ -63,15 +65,27 @@ class HookTrainer:
         return update
 
     def _train(self, round_number: int) -> Mapping[str, object]:
-        network, known = self.network, self.network.predictor.state_dict()
+        network = self.network
         x, y = network.inputs(self.rows.x), network.tensor(self.rows.y)
         seed = None if self.seed is None else seeded(self.seed, "hook", self.name, round_number)
         seeding = nullcontext() if seed is None else seeded_torch(network.device, int(seed.integers(2**32)))
         with users_code("the train hook"), seeding, torch.enable_grad():
-            self._model.load_state_dict(known)
-            self._model.train().zero_grad()
-            returned = self.hook(self._model, x, y)
-            return {**self._model.state_dict(), **_state_in(returned, list(known))}
+            self._reset()
+            returned = _state_in(self.hook(self._model, x, y), network.predictor)
+            return {**self._model.state_dict(), **_with_tied(returned, network.predictor)}
+
+    def _reset(self) -> None:
+        """Make the hook's model the global one again, in the same tensors, which an optimiser may hold."""
+        predictor, own = self.network.predictor, named_tensors(self._model)
+        self.network.habits.train(self._model, one_row=len(self.rows) == 1).zero_grad()
+        for name, wanted in named_tensors(predictor).items():
+            if (tensor := own.get(name)) is None:
+                continue
+            if (tensor.dtype, tensor.device) != (wanted.dtype, wanted.device):
+                tensor.data = wanted.detach().clone()
+            if isinstance(tensor, nn.Parameter):
+                tensor.requires_grad_(wanted.requires_grad)
+        self._model.load_state_dict(predictor.state_dict())
 
     @torch.no_grad()
     def _adopt(self, state: Mapping[str, object]) -> None:
@@ -103,11 +117,12 @@ class HookTrainer:
             _log.warning("warning: the train hook of %s %s.", self.name, problem)
 
 
-def _state_in(returned: object, names: list[str]) -> Mapping[str, object]:
+def _state_in(returned: object, model: nn.Module) -> Mapping[str, object]:
     """The trained state in what a hook returned. Anything else, such as a loss or metrics, is ignored."""
     if isinstance(returned, nn.Module):
         returned = returned.state_dict()
     if isinstance(returned, Mapping):
+        names = model.state_dict().keys()
         state = {
             key if key in names else _unwrapped(key): value
             for key, value in returned.items()
@@ -116,12 +131,31 @@ def _state_in(returned: object, names: list[str]) -> Mapping[str, object]:
         if any(name in state and hasattr(state[name], "shape") for name in names):
             return state
         returned = [each for each in returned.values() if isinstance(each, Mapping | nn.Module)]
-    if isinstance(returned, tuple | list):
-        # Flower's form: one array for each entry of the state dict, in order.
-        if len(returned) == len(names) and all(isinstance(each, np.ndarray) for each in returned):
-            return dict(zip(names, returned, strict=True))
-        return next(filter(None, (_state_in(each, names) for each in returned)), {})
+    if isinstance(returned, tuple | list | GeneratorType | ValuesView):
+        parts = list(returned)
+        return _named(parts, model) or next(filter(None, (_state_in(each, model) for each in parts)), {})
     return {}
+
+
+def _named(values: list[Any], model: nn.Module) -> Mapping[str, object]:
+    """Name arrays or tensors that stand for the state dict, all parameters or the trainable ones, in order."""
+    if not values or not all(isinstance(each, np.ndarray | Tensor) for each in values):
+        return {}
+    state = {name: each for name, each in model.state_dict().items() if isinstance(each, Tensor)}
+    trainable = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    for tensors in (state, dict(model.named_parameters()), trainable):
+        if [each.shape for each in values] == [each.shape for each in tensors.values()]:
+            return dict(zip(tensors, values, strict=True))
+    # Flower's form with a wrong shape, which will be named. Two tensors may as well be a loss and a metric.
+    is_flowers = len(values) == len(state) and all(isinstance(each, np.ndarray) for each in values)
+    return dict(zip(state, values, strict=True)) if is_flowers else {}
+
+
+def _with_tied(state: Mapping[str, object], model: nn.Module) -> Mapping[str, object]:
+    """`state` with every name of a tensor that has several, of which `named_parameters` gives only one."""
+    known = model.state_dict(keep_vars=True)
+    given = {id(each): state[name] for name, each in known.items() if name in state}
+    return {name: given[id(each)] for name, each in known.items() if id(each) in given}
 
 
 def _unwrapped(key: str) -> str:

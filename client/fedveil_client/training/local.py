@@ -19,6 +19,7 @@ from fedveil_core.data.class_weights import balanced_weights
 from fedveil_core.data.rows import Rows
 from fedveil_core.errors import users_code
 from fedveil_core.models import Network
+from fedveil_core.models.backward import gradients_of
 from fedveil_core.models.devices import seeded_torch
 from fedveil_core.seeds import seeded
 
@@ -100,7 +101,7 @@ class LocalTrainer:
         network = self.network
         network.load_vector(model)
         start = network.vector()
-        network.train()
+        network.train(one_row=len(self.rows) == 1)
         descend = _descent(network.predictor_parameters, self.settings, rate)
         if network.generator is not None:
             descend_generator = _descent(network.generator_parameters, self.settings, rate)
@@ -138,12 +139,16 @@ def _descent(
     parameters: list[nn.Parameter], settings: TrainingConfig, rate: float
 ) -> Callable[[Tensor], None]:
     """Return a function that takes one step down a loss, along its clipped gradient."""
+    optimizer, masters = None, {}
     # torch's optimisers take a second to import, which plain SGD can spare.
-    optimizer = None if settings.is_plain_sgd else make_optimizer(parameters, settings, rate)
+    if not settings.is_plain_sgd:
+        # In half precision Adam's squared gradients round to zero, so it works on float32 master weights.
+        masters = {each: each.detach().float() for each in parameters if each.element_size() < 4}
+        optimizer = make_optimizer([masters.get(each, each) for each in parameters], settings, rate)
 
     def descend(loss: Tensor) -> None:
         with users_code("the model's backward pass"):
-            found = torch.autograd.grad(loss, parameters, allow_unused=True)
+            found = gradients_of(loss, parameters)
         # An embedding may have a sparse gradient.
         used = [(p, each.to_dense()) for p, each in zip(parameters, found, strict=True) if each is not None]
         norm = float(torch.cat([gradient.flatten() for _, gradient in used]).float().norm())
@@ -153,9 +158,12 @@ def _descent(
                 if optimizer is None:
                     parameter.sub_(gradient, alpha=rate / excess)
                 else:
-                    parameter.grad = gradient / excess
+                    master = masters.get(parameter, parameter)
+                    master.grad = gradient.to(master.dtype) / excess
         if optimizer is not None:
             optimizer.step()
             optimizer.zero_grad()
+            for parameter, master in masters.items():
+                parameter.detach().copy_(master)
 
     return descend

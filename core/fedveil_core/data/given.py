@@ -1,5 +1,6 @@
 """Turns a user's torch `Dataset`, or pair of arrays, into rows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from fedveil_core.arrays import Ints
-from fedveil_core.data.lazy import LazyInputs
+from fedveil_core.data.lazy import Inputs, LazyInputs
 from fedveil_core.data.rows import Rows
 from fedveil_core.errors import InputError, users_code
 
@@ -21,10 +22,16 @@ _SCANNED_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Given:
-    """`dtype` is torch's name for the type of the inputs. `rows.y` are the labels as they were given."""
+    """`rows.y` are the labels as they were given.
+
+    Attributes:
+        dtype: torch's name for the type of the inputs.
+        not_finite: The positions of the rows that hold NaN or an infinity.
+    """
 
     rows: Rows
     dtype: str
+    not_finite: Ints
 
 
 def given_rows(source: object, what: str) -> Given:
@@ -55,7 +62,7 @@ def _from_arrays(inputs: object, labels: object, what: str) -> Given:
         raise InputError(f"{what} has {len(y):,} labels, and inputs of shape {x.shape}.")
     if not len(y):
         raise InputError(f"{what} has no rows.")
-    return Given(Rows(x, y), dtype)
+    return Given(Rows(x, y), dtype, _not_finite(x))
 
 
 def _from_dataset(dataset: Any, what: str) -> Given:
@@ -70,16 +77,25 @@ def _from_dataset(dataset: Any, what: str) -> Given:
         # Rows are then picked with one indexing operation, not one call each.
         x, dtype = _array(dataset.tensors[0], f"x of {what}")
         y = _labels(dataset.tensors[1][positions], what)
-        return Given(Rows(LazyInputs(x.__getitem__, positions, x.shape[1:], x.dtype), y), dtype)
+        lazy = LazyInputs(x.__getitem__, positions, x.shape[1:], x.dtype)
+        return Given(Rows(lazy, y), dtype, _not_finite(lazy))
 
     first, dtype = _array(_items(dataset, what, positions[:1])[0][0], f"the input of item 0 of {what}")
-    size, labels = max(1, min(_SCANNED_BYTES // max(first.nbytes, 1), 256)), []
+    size, labels, not_finite = max(1, min(_SCANNED_BYTES // max(first.nbytes, 1), 256)), [], []
     for start in range(0, count, size):
         items = _items(dataset, what, positions[start : start + size])
-        _stacked(items, positions[start : start + size], first, what)
+        not_finite.append(start + _not_finite(_stacked(items, positions[start : start + size], first, what)))
         labels.append(_labels([_array(item[1], f"a label of {what}")[0] for item in items], what))
     lazy = LazyInputs(partial(_read, dataset, first, what), positions, first.shape, first.dtype)
-    return Given(Rows(lazy, np.concatenate(labels)), dtype)
+    return Given(Rows(lazy, np.concatenate(labels)), dtype, np.concatenate(not_finite))
+
+
+def _not_finite(x: Inputs) -> Ints:
+    """A stretch at a time, since `x` may be mapped from a file that is larger than memory."""
+    size = max(1, _SCANNED_BYTES // max(math.prod(x.shape[1:]) * x.dtype.itemsize, 1))
+    axes = tuple(range(1, len(x.shape)))
+    finite = [np.isfinite(np.asarray(x[at : at + size])).all(axes) for at in range(0, len(x), size)]
+    return np.flatnonzero(~np.concatenate(finite))
 
 
 def _read(dataset: Any, first: NDArray[Any], what: str, positions: Ints) -> NDArray[Any]:

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from torch import Tensor, nn
 
 from fedveil_core.arrays import Floats
 from fedveil_core.errors import InputError
-from fedveil_core.models.copies import copy_module
 
 _UNIT = 32
 """Times a buffer's size. Honest changes then add little to an update's norm, and gross ones much."""
 _COUNTER_UNIT = 1024
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_TRIAL_PASSES = 8
+"""A model may skip a layer at random, as with stochastic depth."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,11 @@ class RunningBuffers:
 
     def __init__(self, module: nn.Module, names: Sequence[str]) -> None:
         self._module, self.names = module, list(names)
-        self.sizes = [module.get_buffer(name).numel() for name in names]
+        self.sizes = [each.numel() for each in self.tensors()]
         self.size = sum(self.sizes)
         ends = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
         self.places = dict(zip(names, itertools.starmap(slice, ends), strict=True))
-        self.counters = [name for name in names if not module.get_buffer(name).is_floating_point()]
+        self.counters = [name for name in names if not self._buffer(name).is_floating_point()]
         self._constants = (dict(module.named_buffers()).keys() & module.state_dict().keys()) - set(names)
         self.norm_layers = [
             NormLayer(
@@ -58,20 +61,24 @@ class RunningBuffers:
                 layer.momentum,
             )
             for path, layer in module.named_modules()
-            if isinstance(layer, nn.modules.batchnorm._NormBase)
+            if _tracks_statistics(layer)
             and {_join(path, "running_mean"), _join(path, "running_var")} <= self.places.keys()
         ]
 
     def tensors(self) -> list[Tensor]:
-        # Found anew each time, as a layer may replace its buffer instead of writing into it.
-        return [self._module.get_buffer(name) for name in self.names]
+        return [self._buffer(name) for name in self.names]
+
+    def _buffer(self, name: str) -> Tensor:
+        # Found anew each time, as a layer may replace its buffer. TorchScript has no `get_buffer`.
+        return attrgetter(name)(self._module)
 
     def load(self, values: Tensor) -> None:
         for name, old in zip(self.names, self.tensors(), strict=True):
             new = values[self.places[name]].view(old.shape)
             owner, _, attribute = name.rpartition(".")
             new = new.round() if name in self.counters else new
-            setattr(self._module.get_submodule(owner), attribute, new.to(old.dtype, copy=True))
+            layer = attrgetter(owner)(self._module) if owner else self._module
+            setattr(layer, attribute, new.to(old.dtype, copy=True))
 
     def units(self, values: Floats) -> Floats:
         """What 1 in an update stands for, for each number, when the global model has these `values`."""
@@ -98,10 +105,10 @@ class RunningBuffers:
     @contextmanager
     def others_constant(self) -> Iterator[None]:
         """Refuse a change to a saved buffer that is not exchanged, since it would be lost."""
-        before = {name: self._module.get_buffer(name).clone() for name in self._constants}
+        before = {name: self._buffer(name).clone() for name in self._constants}
         yield
         for name, value in before.items():
-            if not same_values(value, self._module.get_buffer(name)):
+            if not same_values(value, self._buffer(name)):
                 raise InputError(
                     f'training changed the buffer "{name}", which stayed the same in trial passes and so is '
                     "not exchanged.\nUpdate it in every training pass, or register it with persistent=False "
@@ -115,39 +122,57 @@ def padded_variance(variance: Floats, eps: float) -> Floats:
     return variance + 0.05 * np.median(variance) + eps
 
 
-def find_running_buffers(module: nn.Module, run: Callable[[nn.Module, int], object]) -> list[str]:
+def find_running_buffers(module: nn.Module, trained: Callable[[int, int], nn.Module]) -> list[str]:
     """The names of the buffers that change in training mode.
 
     Args:
-        run: Calls a copy of the module on the batch of the given number, 0 or 1.
+        trained: Takes the number of a batch, 0 or 1, and a count of passes. Returns a copy of the module
+            that has made those passes in training mode.
     """
     if not any(layer._buffers for layer in module.modules()):
         return []
     start, saved = dict(module.named_buffers()), module.state_dict().keys()
-    ends = []
-    for batch in (0, 1):
-        trial = copy_module(module).train()
-        run(trial, batch)
-        run(trial, batch)
-        ends.append(dict(trial.named_buffers()))
+    passes = 2 if all(name.endswith(_STATISTICS) for name in start) else _TRIAL_PASSES
+    other = dict(trained(1, passes).named_buffers())
+    trial = trained(0, passes)
+    # These count even if no trial pass reached their layer.
+    statistics = {
+        _join(path, name)
+        for path, layer in trial.named_modules()
+        if _tracks_statistics(layer) and layer.training
+        for name in _STATISTICS
+    }
     names = []
-    for name, end in ends[0].items():
-        if name in start and same_values(start[name], end) and same_values(start[name], ends[1][name]):
+    for name, end in trial.named_buffers():
+        if name in statistics and name in saved:
+            names.append(name)
+            continue
+        if name in start and same_values(start[name], end) and same_values(start[name], other[name]):
             continue
         # A buffer that is not saved, and is the same whatever the rows, is a cache.
-        if name not in trial.state_dict() and same_values(end, ends[1][name]):
+        if name not in trial.state_dict() and same_values(end, other.get(name, end)):
             continue
-        if name not in saved or start[name].shape != end.shape or not start[name].isfinite().all():
+        fits = name in saved and start[name].shape == end.shape and end.layout == torch.strided
+        if not fits or not start[name].isfinite().all():
             raise InputError(
                 f'training changes the buffer "{name}", which cannot be exchanged.\nRegister it as '
-                "persistent, with finite values, in the shape that it will keep."
+                "persistent and dense, with finite values, in the shape that it will keep."
             )
         names.append(name)
     return names
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
+    if a.layout != torch.strided or b.layout != torch.strided:
+        a, b = a.to_sparse_coo().coalesce(), b.to_sparse_coo().coalesce()
+        return a.shape == b.shape and a.indices().equal(b.indices()) and same_values(a.values(), b.values())
     return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _tracks_statistics(layer: nn.Module) -> bool:
+    # TorchScript keeps a layer's attributes, but not its class.
+    kinds = nn.modules.batchnorm._NormBase | torch.jit.ScriptModule
+    return isinstance(layer, kinds) and getattr(layer, "track_running_stats", False)
 
 
 def _join(path: str, name: str) -> str:

@@ -12,12 +12,13 @@ from fedveil_core.errors import InputError, users_code
 from fedveil_core.models.cnn import groupnorm_cnn
 from fedveil_core.models.copies import copy_module
 from fedveil_core.models.dense import Quadratic
-from fedveil_core.models.devices import CPU, seeded_torch
+from fedveil_core.models.devices import CPU, default_modes, seeded_torch
 from fedveil_core.models.habits import find_habits
 from fedveil_core.models.network import Network
 from fedveil_core.models.relu_cnn import ReluCnn
 
 
+@default_modes()
 def build_network(
     model: ModelConfig, task: Task, *, seed: int, generator: bool, given: nn.Module | None = None
 ) -> Network:
@@ -31,7 +32,7 @@ def build_network(
     with seeded_torch(CPU, seed):
         predictor = _predictor(model, task) if given is None else copy_module(given).cpu()
         what = f'model.name = "{model.name}"' if given is None else "the model"
-        habits = find_habits(predictor, task, what)
+        habits = find_habits(predictor, task, what, keep_modes=given is not None)
         shifts = Quadratic(features + task.classes, model.hidden, features) if generator else None
     return Network(task, predictor, shifts, habits)
 
@@ -42,8 +43,9 @@ def refuse_batch_statistics(network: Network) -> None:
     # Opacus's validator passes frozen and affine=False BatchNorm, which still learn from private rows.
     for path, layer in network.predictor.named_modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(layer, "track_running_stats", False):
+            kind = getattr(layer, "original_name", type(layer).__name__)
             raise InputError(
-                f'layer "{path}" is a {type(layer).__name__}, whose statistics mix private rows, so dp-sgd '
+                f'layer "{path}" is a {kind}, whose statistics mix private rows, so dp-sgd '
                 f"cannot bound a row's influence.\nReplace it with torch.nn.GroupNorm, {advice}."
             )
     for name in network.running.names:

@@ -1,8 +1,10 @@
-"""The device that a model runs on, and the random numbers that it draws there."""
+"""The device and the modes that a model runs in, and the random numbers that it draws."""
 
+import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 
 from fedveil_core.errors import InputError
@@ -24,10 +26,29 @@ def training_device(name: str) -> torch.device:
 
 
 @contextmanager
+def default_modes() -> Iterator[None]:
+    """Leave a caller's `inference_mode` or `no_grad`, which stop training, and `autocast`, whose cached
+    weights would hide it."""
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@contextmanager
 def seeded_torch(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed dropout and the like, on the CPU and on `device`, and afterwards put both generators back."""
+    """Seed dropout and augmentations, and afterwards put the generators back.
+
+    Those are torch's on the CPU and on `device`, and the global ones of NumPy and Python.
+    """
     accelerators = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+    fork = torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda")
+    with fork, ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        # All three are Mersenne Twisters, so each takes the seed in another form.
+        random.seed(str(seed))
+        np.random.seed(divmod(seed % 2**64, 2**32))
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             with torch.cuda.device(device):

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.lazy import Inputs
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.errors import users_code
+from fedveil_core.models.backward import gradients_of
 from fedveil_core.models.buffers import RunningBuffers
 from fedveil_core.models.habits import Habits
 from fedveil_core.models.outputs import as_logits
@@ -48,6 +50,12 @@ class Network(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.predictor_parameters[0].device
+
+    def train(self, mode: bool = True, *, one_row: bool = False) -> Self:
+        super().train(mode)
+        if mode:
+            self.habits.train(self.predictor, one_row=one_row)
+        return self
 
     def tensor(self, array: Floats | Ints) -> Tensor:
         """Copy an array to the model's device, as float32 or int64."""
@@ -142,9 +150,7 @@ class Network(nn.Module):
                     continue
                 factors = self.tensor(each[batch]).view(outputs.shape).to(outputs.dtype)
                 with users_code("the model's backward pass"):
-                    terms = torch.autograd.grad(
-                        outputs, parameters, factors, retain_graph=True, allow_unused=True
-                    )
+                    terms = gradients_of(outputs, parameters, factors, retain_graph=True)
                 for term, (start, stop) in zip(terms, itertools.pairwise(ends), strict=True):
                     if term is not None:
                         yield place, slice(start, stop), term.to_dense().float().cpu().numpy().ravel()

@@ -1,6 +1,6 @@
 """Finds the logits in whatever a user's model returns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +57,18 @@ def ends_in_sigmoid(output: object) -> bool:
     while step is not None and step.name().startswith(_RESHAPES):
         step = step.next_functions[0][0]
     return step is not None and step.name().startswith("Sigmoid")
+
+
+def are_probabilities(outputs: Iterable[Tensor]) -> bool:
+    """Whether the `outputs` vary, and never leave the range from 0 to 1. It stops at the first that does."""
+    seen: set[float] = set()
+    for output in outputs:
+        values = output[~output.isnan()]
+        # A little may be added, to keep a logarithm finite.
+        if ((values < 0) | (values > 1.001)).any():
+            return False
+        seen.update(values.tolist())
+    return len(seen) > 1
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

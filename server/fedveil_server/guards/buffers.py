@@ -5,6 +5,7 @@ and one channel that is divided by nearly zero swamps all others. So the server 
 against its own validation rows. That asks nothing of the ciphertexts, and works under every rule.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedveil_core.arrays import Floats
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
 from fedveil_core.models.buffers import NormLayer, padded_variance
+from fedveil_core.models.devices import seeded_torch
 from fedveil_core.models.network import batches
 from fedveil_core.planes.reduction import brier_scores
 
@@ -34,6 +36,9 @@ REMEASURED = (
     "own on the validation rows"
 )
 KEPT = "the clients' buffers did harm on the validation rows, so the model kept its own"
+RERUN = (
+    "the clients' buffers did harm, so the server made its own in training passes over the validation rows"
+)
 
 
 class BufferGuard:
@@ -48,6 +53,8 @@ class BufferGuard:
         self._network, self._rows, self._place = network, rows, network.buffer_place
         self.robust, self.round = True, 1
         self._initial = network.vector()[self._place].copy()
+        # The rows may be sorted by class, and a batch must not be.
+        self._order = np.random.default_rng(0).permutation(len(rows))
         self._layers = network.running.norm_layers
         self._statistics, self._batch_counts = np.zeros((2, network.running.size), bool)
         for layer in self._layers:
@@ -74,9 +81,7 @@ class BufferGuard:
         buffers[counts] = np.maximum(buffers[counts], before[counts])
         # What these buffers mean is unknown, so all that can be asked is whether they work.
         if (others := ~(self._statistics | self._batch_counts)).any():
-            fallback = self._with(model, others, before)
-            if self._is_worse(self.measured(model, before), self.measured(fallback, before)):
-                model, warnings = fallback, [KEPT]
+            model, warnings = self._best(model, others, before)
         if self._layers:
             measured = self.measured(model, before)
             ever = np.concatenate([self._stray(layer, model, measured, (0, 1)) for layer in self._layers])
@@ -85,6 +90,34 @@ class BufferGuard:
             if counted_down or not ever.max() < _ABSURD or (unusual and self._is_worse(model, measured)):
                 model, warnings = measured, [*warnings, REMEASURED]
         return model, warnings
+
+    def _best(self, model: Floats, others: NDArray[np.bool_], before: Floats) -> tuple[Floats, list[str]]:
+        """`model`, unless the old values of the `others` buffers, or the server's own, are clearly better."""
+
+        def score(candidate: Floats) -> float:
+            return self._brier(self.measured(candidate, before))
+
+        kept = self._with(model, others, before)
+        proposed, old = score(model), score(kept)
+        if not self.robust and proposed <= old + _HARM:
+            return model, []
+        # With the old values as the only choice, one client could hold them at their start for ever.
+        own = self._after_training_passes(kept)
+        rerun = self._with(kept, others & np.isfinite(own), own)
+        if proposed <= min(old, new := score(rerun)) + _HARM:
+            return model, []
+        return (rerun, [RERUN]) if new < old else (kept, [KEPT])
+
+    @torch.no_grad()
+    def _after_training_passes(self, model: Floats) -> Floats:
+        """The buffers that a client with the validation rows would get, if it moved no parameter."""
+        network, x = self._network, self._rows.x
+        network.load_vector(model)
+        network.train()
+        with seeded_torch(network.device, self.round):
+            for batch in itertools.islice(itertools.cycle(batches(x)), _FEWEST_BATCHES):
+                network.predict(network.inputs(x[self._order[batch]]))
+        return network.vector()[self._place]
 
     @torch.no_grad()
     def measured(self, model: Floats, fallback: Floats | None = None) -> Floats:
@@ -97,21 +130,34 @@ class BufferGuard:
             return model
         network, x, seen = self._network, self._rows.x, 0
         start = model if fallback is None else self._with(model, self._statistics, fallback)
-        network.load_vector(start)
+        # TorchScript fixes a layer's momentum, so its averages start from zero and are corrected for that.
+        scripted = [layer for layer in self._layers if isinstance(layer.module, torch.jit.ScriptModule)]
+        eager, zeroed = [layer for layer in self._layers if layer not in scripted], start.copy()
+        for layer in scripted:
+            for place in (layer.mean, layer.variance, layer.batches or slice(0)):
+                zeroed[self._place][place] = 0
+        network.load_vector(zeroed)
         network.eval()
-        # The rows may be sorted by class, and a batch must not be.
-        order = np.random.default_rng(0).permutation(len(x))
+        for layer in self._layers:
+            layer.module.training = True
         try:
-            for batch in batches(x):
-                seen += len(order[batch])
-                for layer in self._layers:
-                    layer.module.training = True
-                    layer.module.momentum = len(order[batch]) / seen
-                network.predict(network.inputs(x[order[batch]]))
+            for rows in (passes := [self._order[batch] for batch in batches(x)]):
+                seen += len(rows)
+                for layer in eager:
+                    layer.module.momentum = len(rows) / seen
+                network.predict(network.inputs(x[rows]))
         finally:
-            for layer in self._layers:
+            for layer in eager:
                 layer.module.momentum = layer.momentum
         found = network.vector()[self._place]
+        for layer in scripted:
+            count = found[layer.batches or slice(0)].sum() or len(passes)
+            reached = found[layer.variance].any()
+            share = 1 - (1 - (layer.momentum or 1)) ** count if reached else np.nan
+            found[layer.mean], found[layer.variance] = (
+                found[layer.mean] / share,
+                found[layer.variance] / share,
+            )
         return self._with(start, self._statistics & np.isfinite(found), found)
 
     def _lags(self, layer: NormLayer, model: Floats) -> tuple[float, float]:

@@ -1,0 +1,81 @@
+"""given.json: digests of what `simulate` was given, so that a run continues only with the same."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fedveil_core.data.rows import Rows
+from fedveil_core.errors import InputError
+from fedveil_core.models.copies import named_tensors
+from fedveil_core.storage.files import read_json, require_format, write_atomically
+
+GIVEN_DIGESTS = "given.json"
+FORMAT = 1
+
+_log = logging.getLogger(__name__)
+
+
+def store_or_check(folder: Path, model: nn.Module, rows: Mapping[str, Rows], *, private: bool) -> None:
+    """Store the digests, or refuse others than those stored.
+
+    Initial weights are left out, as a script may draw others each time, and so are inputs, which a Dataset
+    may augment.
+
+    Args:
+        rows: Those of the server and each client, by their name in an error.
+        private: Leave out the clients' labels, since a digest would confirm a guess of them.
+    """
+    digests = {"the model's layers": _digest(repr(_structure(model)).encode())}
+    for what, part in rows.items():
+        digests[f"the number of rows of {what}"] = str(len(part))
+        if what == "validation" or not private:
+            digests[f"the labels of {what}"] = _digest(part.y.tobytes())
+    path, frozen = folder / GIVEN_DIGESTS, _frozen_weights(model)
+    if not path.exists():
+        content = {"format": FORMAT, "digests": digests, "frozen": frozen}
+        write_atomically(path, json.dumps(content, indent=2) + "\n")
+        return
+    stored = read_json(path)
+    require_format(stored.get("format"), FORMAT, path)
+    if not isinstance(before := stored.get("digests"), dict):
+        raise InputError(f"{path} is damaged. Delete it to continue without this check.")
+    if changed := [what for what, digest in digests.items() if before.get(what) != digest]:
+        raise InputError(
+            f"{folder} holds an unfinished run, and {changed[0]} changed since it began.\n"
+            "Give the same model and rows to continue it, or another `out` to start afresh. A random split "
+            "needs a seed to come out the same."
+        )
+    if stored.get("frozen") != frozen:
+        _log.warning(
+            "warning: the model's frozen weights are not those that the rounds in %s were trained on.", folder
+        )
+
+
+def _structure(model: nn.Module) -> list[object]:
+    # A user's own `extra_repr` may show an address or a weight.
+    layers = [
+        (path, type(layer).__name__, type(layer).__module__.startswith("torch.nn") and layer.extra_repr())
+        for path, layer in model.named_modules()
+    ]
+    saved = model.state_dict().keys()
+    tensors = [
+        (name, tuple(each.shape), str(each.dtype), each.requires_grad)
+        for name, each in named_tensors(model).items()
+        if name in saved
+    ]
+    return [*layers, *tensors]
+
+
+def _frozen_weights(model: nn.Module) -> str:
+    """No checkpoint holds them."""
+    frozen = (each.detach().to_dense().flatten() for each in model.parameters() if not each.requires_grad)
+    return _digest(" ".join(_digest(each.view(torch.uint8).numpy().tobytes()) for each in frozen).encode())
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
