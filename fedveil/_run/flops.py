@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from fedveil_core.models import Network
+from fedveil_core.models.backward import gradients_of
 
 _ROWS = 2
 """The batch on which every model is known to work."""
@@ -22,11 +23,11 @@ def count_flops(network: Network) -> dict[str, int]:
 
     def train_predictor() -> None:
         loss = cross_entropy(network.predict(x), labels)
-        torch.autograd.grad(loss, network.predictor_parameters, allow_unused=True)
+        gradients_of(loss, network.predictor_parameters)
 
     def train_generator() -> None:
         loss = cross_entropy(network.predict(x + network.shift(x, labels)), labels)
-        torch.autograd.grad(loss, network.generator_parameters)
+        gradients_of(loss, network.generator_parameters)
 
     training, inference = _count(train_predictor), _count(lambda: network.predict(x))
     has_generator = network.generator is not None

@@ -6,16 +6,19 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
 from fedveil_core.data.rows import Rows
 from fedveil_core.errors import InputError
 from fedveil_core.models.copies import named_tensors
+from fedveil_core.models.devices import CPU, seeded_torch
 from fedveil_core.storage.files import read_json, require_format, write_atomically
 
 GIVEN_DIGESTS = "given.json"
 FORMAT = 1
+_SAMPLED_ROWS = 64
 
 _log = logging.getLogger(__name__)
 
@@ -23,18 +26,20 @@ _log = logging.getLogger(__name__)
 def store_or_check(folder: Path, model: nn.Module, rows: Mapping[str, Rows], *, private: bool) -> None:
     """Store the digests, or refuse others than those stored.
 
-    Initial weights are left out, as a script may draw others each time, and so are inputs, which a Dataset
-    may augment.
+    Initial weights are left out, as a script may draw others each time.
 
     Args:
         rows: Those of the server and each client, by their name in an error.
-        private: Leave out the clients' labels, since a digest would confirm a guess of them.
+        private: Leave out the clients' labels and inputs, since a digest would confirm a guess of them.
     """
     digests = {"the model's layers": _digest(repr(_structure(model)).encode())}
     for what, part in rows.items():
         digests[f"the number of rows of {what}"] = str(len(part))
         if what == "validation" or not private:
             digests[f"the labels of {what}"] = _digest(part.y.tobytes())
+            # A Dataset that augments with a generator of its own gives other inputs each time.
+            if (sample := _sample(part)) == _sample(part):
+                digests[f"the inputs of {what}"] = sample
     path, frozen = folder / GIVEN_DIGESTS, _frozen_weights(model)
     if not path.exists():
         content = {"format": FORMAT, "digests": digests, "frozen": frozen}
@@ -44,7 +49,7 @@ def store_or_check(folder: Path, model: nn.Module, rows: Mapping[str, Rows], *, 
     require_format(stored.get("format"), FORMAT, path)
     if not isinstance(before := stored.get("digests"), dict):
         raise InputError(f"{path} is damaged. Delete it to continue without this check.")
-    if changed := [what for what, digest in digests.items() if before.get(what) != digest]:
+    if changed := [what for what, digest in digests.items() if before.get(what, digest) != digest]:
         raise InputError(
             f"{folder} holds an unfinished run, and {changed[0]} changed since it began.\n"
             "Give the same model and rows to continue it, or another `out` to start afresh. A random split "
@@ -54,6 +59,11 @@ def store_or_check(folder: Path, model: nn.Module, rows: Mapping[str, Rows], *, 
         _log.warning(
             "warning: the model's frozen weights are not those that the rounds in %s were trained on.", folder
         )
+
+
+def _sample(rows: Rows) -> str:
+    with seeded_torch(CPU, 0):
+        return _digest(np.asarray(rows.x[:: -(-len(rows) // _SAMPLED_ROWS)]).tobytes())
 
 
 def _structure(model: nn.Module) -> list[object]:

@@ -65,9 +65,10 @@ def new_run(folder: Path, config: Config) -> Iterator[int]:
     """Claim a new or empty folder and store the config; yield a lock for the parties to inherit."""
     with claim_folder(folder):
         if any(not path.match(".*.part") for path in folder.iterdir()):
-            way = "the call that began it" if config.data.name == GIVEN else f"`fedveil resume {folder}`"
-            advice = f", or continue it with {way}" if (folder / CONFIG).exists() else ""
-            advice *= config.data.name != GIVEN or not (folder / SUMMARY).exists()
+            given = config.data.name == GIVEN
+            way = "the call that began it" if given else f"`fedveil resume {folder}`"
+            continues = (folder / CONFIG).exists() and not (given and (folder / SUMMARY).exists())
+            advice = f", or continue it with {way}" if continues else ""
             raise InputError(
                 f"{folder} is not empty, and a run never overwrites anything.\nChoose another folder{advice}."
             )

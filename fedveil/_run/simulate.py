@@ -114,8 +114,8 @@ def _warn_of_missing_values(parts: dict[str, Given]) -> None:
     for what, part in parts.items():
         if len(part.not_finite):
             _log.warning(
-                "warning: row %d of %s holds NaN or an infinity (such rows: %d of %d). Unless the model deals "
-                "with them, fill them in, as with torch.nan_to_num, or leave those rows out.",
+                "warning: row %d of %s holds NaN or an infinity (such rows: %d of %d). Unless the model "
+                "deals with them, fill them in, as with torch.nan_to_num, or leave those rows out.",
                 *(part.not_finite[0], what, len(part.not_finite), len(part.rows)),
             )
 

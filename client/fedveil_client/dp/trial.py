@@ -1,6 +1,5 @@
 """Tries a model on rows that are nobody's secret, to choose how its per-row gradients are computed."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -90,10 +89,5 @@ class Trial:
                 layer.p = 0.0
             elif isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
                 layer.dropout = 0.0
-        python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-        try:
-            with seeded_torch(network.device, 0):
-                yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)  # noqa: NPY002
+        with seeded_torch(network.device, 0):
+            yield

@@ -138,7 +138,7 @@ def _state_in(returned: object, model: nn.Module) -> Mapping[str, object]:
 
 
 def _named(values: list[Any], model: nn.Module) -> Mapping[str, object]:
-    """Name arrays or tensors that stand for the state dict, all parameters or the trainable ones, in order."""
+    """Name arrays or tensors that are the state dict, all parameters or the trainable ones, in order."""
     if not values or not all(isinstance(each, np.ndarray | Tensor) for each in values):
         return {}
     state = {name: each for name, each in model.state_dict().items() if isinstance(each, Tensor)}

@@ -49,9 +49,14 @@ def refuse_batch_statistics(network: Network) -> None:
                 f"cannot bound a row's influence.\nReplace it with torch.nn.GroupNorm, {advice}."
             )
     for name in network.running.names:
+        # The vectors of the power iteration, by their names in torch's two forms of spectral_norm.
+        fix = (
+            "If it belongs to spectral_norm, leave that out"
+            if name.endswith(("_u", "_v"))
+            else "Make it a constant or a parameter, normalise with torch.nn.GroupNorm"
+        )
         raise InputError(
-            f'training changes the buffer "{name}", and dp-sgd protects gradients only.\n'
-            f"Make it a constant or a parameter, normalise with torch.nn.GroupNorm, {advice}."
+            f'training changes the buffer "{name}", and dp-sgd protects gradients only.\n{fix}, {advice}.'
         )
 
 

@@ -35,7 +35,7 @@ def copy_module(module: M) -> M:
 
 
 class Untouched(TorchDispatchMode):
-    """A context that refuses any operation on the tensors of `original`, which a copy has no business with."""
+    """A context that refuses any operation on the tensors of `original`, which no copy may use."""
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Untouched(TorchDispatchMode):
             if name := self._names.get(id(each)):
                 raise InputError(
                     f'a copy of the model still uses "{name}" of the original, through a global variable or '
-                    "another object.\nReach it through `self` in forward(), or through a hook's first argument."
+                    "another object.\nReach it through `self` in forward(), or a hook's first argument."
                 )
         return func(*args, **(kwargs or {}))
 
@@ -73,7 +73,7 @@ def _special_tensors(module: nn.Module) -> dict[int, Any]:
 
 
 def _copy_with_closures(module: M, closures: list[FunctionType], parts: Container[int]) -> M:
-    """Give each of the `closures` copies of the `parts` that it holds. All else, such as a log, stays shared."""
+    """Give each of the `closures` copies of the `parts` that it holds. The rest stays shared."""
     memo = _special_tensors(module)
     cells = {id(cell): cell for each in closures for cell in each.__closure__ or () if _holds(cell, parts)}
     memo |= {key: CellType() for key in cells}

@@ -45,10 +45,10 @@ def seeded_torch(device: torch.device, seed: int) -> Iterator[None]:
     fork = torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda")
     with fork, ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))  # noqa: NPY002
         # All three are Mersenne Twisters, so each takes the seed in another form.
         random.seed(str(seed))
-        np.random.seed(divmod(seed % 2**64, 2**32))
+        np.random.seed(divmod(seed % 2**64, 2**32))  # noqa: NPY002
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             with torch.cuda.device(device):

@@ -1,5 +1,6 @@
 """Tries a model on a few rows, to learn how it must be called."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,12 +21,15 @@ from fedveil_core.models.outputs import (
     as_logits,
     count_classes,
     ends_in_sigmoid,
+    ends_in_softmax,
     output_tensor,
 )
 
 _TRIAL_ROWS = 4
 _SPREADS = (0.3, 1, 3, 10) * 6
 """Standard deviations of random parameters. With one of them, log-odds all but surely leave 0 to 1."""
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,13 @@ def classes_of(predictor: nn.Module, task: Task) -> int:
     predictor.train(modes[predictor])
     for layer, mode in modes.items():
         layer.training = mode
-    return count_classes(output, len(x))
+    classes = count_classes(output, len(x))
+    if ends_in_softmax(output):
+        _log.warning(
+            "warning: the model's outputs add up to 1, and fedveil takes them for logits, as cross_entropy "
+            "does. Remove the last softmax, or make it log_softmax."
+        )
+    return classes
 
 
 def _perturbed_outputs(predictor: nn.Module, x: Tensor) -> Iterator[Tensor]:

@@ -59,6 +59,12 @@ def ends_in_sigmoid(output: object) -> bool:
     return step is not None and step.name().startswith("Sigmoid")
 
 
+def ends_in_softmax(output: object) -> bool:
+    """Whether each row of `output` is a distribution over several classes."""
+    rows = output_tensor(output).float().unsqueeze(-1).flatten(1)
+    return rows.shape[1] > 1 and bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.01).all())
+
+
 def are_probabilities(outputs: Iterable[Tensor]) -> bool:
     """Whether the `outputs` vary, and never leave the range from 0 to 1. It stops at the first that does."""
     seen: set[float] = set()

@@ -99,7 +99,7 @@ class BufferGuard:
 
         kept = self._with(model, others, before)
         proposed, old = score(model), score(kept)
-        if not self.robust and proposed <= old + _HARM:
+        if not self.robust and self.round <= _SLOW_ROUNDS and proposed <= old + _HARM:
             return model, []
         # With the old values as the only choice, one client could hold them at their start for ever.
         own = self._after_training_passes(kept)

@@ -12,7 +12,7 @@ from torch import nn
 import fedveil
 from fedveil_core.storage.files import read_records
 from fedveil_server.checkpoint import amend, read_checkpoint
-from fedveil_server.guards.buffers import KEPT, REMEASURED
+from fedveil_server.guards.buffers import KEPT, REMEASURED, RERUN
 from support.own_models import (
     CLIENTS,
     FULL_BATCH,
@@ -157,7 +157,8 @@ def test_the_log_says_when_the_server_measured_and_honest_lag_is_left_alone():
 def test_a_users_own_poisoned_buffer_is_not_taken():
     train = last_of_five(lambda layer: layer.square.fill_(-50))
     result = simulate(mlp(Running()), {"rounds": 3}, FIVE, train=train)
-    assert warnings_of(result) == {KEPT} and result.summary["test_accuracy"] > 0.7
+    assert (result.model[1].square > 0).all()
+    assert {RERUN} <= warnings_of(result) <= {KEPT, RERUN} and result.summary["test_accuracy"] > 0.7
 
 
 @pytest.mark.parametrize("rule", ["fedavg", "fbs"])
@@ -209,3 +210,84 @@ def test_a_checkpoint_without_buffers_resumes():
     result = simulate(mlp(Running()), settings, train=lambda model, x, y: None, out="a")
     assert result.model[1].square.tolist() == [1] * 8
     assert result.model[0].weight.flatten().tolist() == state.model[:48].tolist()
+
+
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(6))
+
+    def forward(self, x):
+        if self.training:
+            self.mean.lerp_(x.mean(0), 0.5)
+        return x - (x.mean(0) if self.training else self.mean)
+
+
+@pytest.mark.parametrize("rule", ["fedavg", "fbs"])
+def test_one_client_cannot_hold_a_buffer_at_its_start(rule):
+    model = nn.Sequential(nn.Identity(), Centring(), mlp())
+    *clients, validation, test = ((x + 5, y) for x, y in (*FIVE, VALIDATION, TEST))
+    train = last_of_five(lambda layer: layer.mean.fill_(-20))
+    result = simulate(model, {"aggregation.rule": rule, "rounds": 6}, clients, validation, test, train=train)
+    assert result.summary["test_accuracy"] > 0.8
+    torch.testing.assert_close(result.model[1].mean, validation[0].mean(0), atol=1, rtol=0)
+
+
+@pytest.mark.parametrize("train", [None, descend()])
+def test_a_layer_that_was_left_in_evaluation_mode_stays_so(train):
+    found = simulate(mlp(nn.BatchNorm1d(8).eval(), nn.Dropout().eval()), FULL_BATCH, train=train).model
+    expected = mlp(nn.BatchNorm1d(8), nn.Identity())
+    expected[1].eval().train = lambda mode: None
+    assert found[1].running_var.tolist() == [1] * 8
+    assert_same(found, fedavg_by_hand(expected, [descend()]))
+
+
+def test_a_model_that_is_wholly_in_evaluation_mode_trains_as_any_other():
+    model = mlp(nn.BatchNorm1d(8))
+    assert_same(simulate(model.eval(), FULL_BATCH).model, fedavg_by_hand(model, [descend()]))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("train", [None, descend()])
+@pytest.mark.parametrize("rule", ["fedavg", "fbs"])
+def test_torchscript_with_buffers_trains_like_its_source(rule, train):
+    model, settings = mlp(nn.BatchNorm1d(8)), {"aggregation.rule": rule, "rounds": 2}
+    found, expected = (simulate(each, settings, train=train) for each in (torch.jit.script(model), model))
+    assert_same(found.model, expected.model)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_server_measures_the_statistics_of_torchscript_too():
+    def train(model, x, y):
+        model.state_dict()["1.running_var"].fill_(-1)
+
+    model = mlp(nn.BatchNorm1d(8))
+    found = simulate(torch.jit.script(model), train=train).model.state_dict()
+    torch.testing.assert_close(found["1.running_var"], model[0](VALIDATION[0]).var(0), atol=1e-4, rtol=0)
+
+
+class StochasticDepth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(8)
+
+    def forward(self, x):
+        # Skipped in every trial pass, which has few rows.
+        return x if self.training and (len(x) < 20 or torch.rand(()) < 0.5) else x + self.norm(x)
+
+
+def test_batch_norm_in_a_block_that_is_skipped_at_random_is_exchanged():
+    result = simulate(mlp(StochasticDepth()), {"rounds": 2})
+    assert 0 < result.model[1].norm.num_batches_tracked < 16 and result.summary["test_accuracy"] > 0.8
+
+
+@pytest.mark.parametrize("training", [{"epochs": 1, "batch_size": 29}, {"steps": 1}])
+def test_a_client_with_one_row_trains_on_the_running_statistics(training):
+    model, one = mlp(nn.BatchNorm1d(8)), tuple(part[:1] for part in CLIENTS[0])
+    settings = {"training": training | {"clip": 1e9}}
+    expected = mlp(nn.BatchNorm1d(8)).eval()
+    descend(steps=1)(expected, *one)
+    assert_same(simulate(model, settings, [one]).model, expected)
+    assert_same(
+        simulate(model, settings, CLIENTS[:1]).model, fedavg_by_hand(model, [descend(steps=1)], CLIENTS[:1])
+    )

@@ -1,14 +1,31 @@
 """Habits of ordinary PyTorch models. Each must train as plain autograd trains it."""
 
+import warnings
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits
+from torch.utils.checkpoint import checkpoint
 
 import fedveil
-from support.own_models import FULL_BATCH, assert_same, blobs, descend, fedavg_by_hand, mlp, seeded, simulate
+from fedveil._run.run_folder import load_model
+from fedveil_core.config.schema import ModelConfig
+from fedveil_core.data.rows import Task
+from fedveil_core.models import build_network
+from support.own_models import (
+    FULL_BATCH,
+    TEST,
+    assert_same,
+    blobs,
+    descend,
+    fedavg_by_hand,
+    mlp,
+    seeded,
+    simulate,
+)
 
 FIRST_ORDER = {"aggregation.rule": "fbs", "planes.evaluation": "first-order"}
 
@@ -44,6 +61,9 @@ def test_any_form_of_output_trains_like_bare_logits_even_on_single_rows(finish):
         (lambda logit: logit.squeeze(), binary_cross_entropy_with_logits),
         (lambda logit: logit.sigmoid(), binary_cross_entropy),
         (lambda logit: logit.sigmoid()[:, 0], binary_cross_entropy),
+        (lambda logit: logit.sigmoid().clamp(1e-6, 1 - 1e-6), binary_cross_entropy),
+        (lambda logit: logit.double().sigmoid().float(), binary_cross_entropy),
+        (lambda logit: 1 / (1 + (-logit).exp()), binary_cross_entropy),
     ],
 )
 def test_one_output_is_the_log_odds_or_after_a_sigmoid_the_probability_of_class_1(finish, loss):
@@ -96,3 +116,113 @@ def test_lazy_layers_and_weight_norm_work():
 def test_a_faulty_model_is_named_with_the_cause(finish, message):
     with pytest.raises(fedveil.InputError, match=message):
         simulate(ending(mlp(), finish))
+
+
+def test_log_odds_that_start_between_0_and_1_are_no_probability():
+    model, rows = (
+        ending(seeded(lambda: nn.Linear(6, 1)), lambda logit: logit / 20 + 0.5),
+        blobs(40, classes=2),
+    )
+    train = descend(loss=lambda output, y: binary_cross_entropy_with_logits(output.flatten(), y.float()))
+    assert_same(simulate(model, FULL_BATCH, [rows], rows, rows).model, fedavg_by_hand(model, [train], [rows]))
+
+
+def test_a_last_softmax_is_warned_of(caplog):
+    simulate(ending(mlp(), lambda logits: logits.log_softmax(1)))
+    assert not caplog.text
+    simulate(ending(mlp(), lambda logits: logits.softmax(1)))
+    assert caplog.text.count("Remove the last softmax") == 1
+
+
+class Calling(nn.Module):
+    """It runs `layers` by way of `call(self, x)`."""
+
+    def __init__(self, layers, call):
+        super().__init__()
+        self.layers, self.run = layers, lambda x: call(self, x)
+
+    def forward(self, x):
+        return self.run(x)
+
+
+@pytest.mark.parametrize("train", [None, descend()])
+def test_a_lambda_over_self_trains_the_copy_and_not_the_original(train):
+    model = Calling(mlp(nn.BatchNorm1d(8)), lambda self, x: self.layers(x))
+    result = simulate(model, FULL_BATCH, train=train)
+    assert_same(model.layers, mlp(nn.BatchNorm1d(8)), 0)
+    assert_same(result.model.layers, fedavg_by_hand(model.layers, [descend()]))
+
+
+def test_a_layer_that_is_reached_past_the_copy_is_refused_before_it_changes():
+    outside = SimpleNamespace(layers=mlp())
+    with pytest.raises(fedveil.InputError, match=r'still uses "layers\.0\.weight" of the original'):
+        simulate(Calling(outside.layers, lambda self, x: outside.layers(x)))
+
+
+@pytest.mark.parametrize("settings", [{}, FIRST_ORDER | {"model.generator": True}])
+def test_reentrant_checkpointing_changes_nothing(settings):
+    def call(self, x):
+        return checkpoint(self.layers[1:], self.layers[0](x), use_reentrant=True)
+
+    with warnings.catch_warnings(action="ignore"):
+        found = simulate(Calling(mlp(), call), settings)
+    assert_same(found.model.layers, simulate(mlp(), settings).model)
+
+
+def test_float16_trains_with_adam_as_float32_does():
+    settings, (x, y) = {"training": {"optimizer": "adam", "learning_rate": 0.01}}, blobs(30)
+    half, full = (
+        simulate(mlp().to(kind), settings, [(x.to(kind), y)], (x.to(kind), y), None).model
+        for kind in (torch.float16, torch.float32)
+    )
+    assert half[0].weight.dtype == torch.float16
+    assert_same(half.float(), full, 2e-3)
+
+
+def test_the_advice_for_float64_inputs_works():
+    x, y = blobs(30)[0].double().numpy(), blobs(30)[1]
+    with pytest.raises(fedveil.InputError, match="cast every x with ") as refusal:
+        simulate(mlp(), None, [(x, y)], (x, y), None)
+    cast = eval(
+        str(refusal.value).partition("cast every x with ")[2][:-1], {"torch": torch, "np": np, "x": x}
+    )
+    assert simulate(mlp(), None, [(cast, y)], (cast, y), None).summary["validation_accuracy"] > 0.7
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norm_trains_and_dp_sgd_names_it(wrap):
+    model = mlp(seeded(lambda: wrap(nn.Linear(8, 8))))
+    assert simulate(model, {"rounds": 2}).summary["test_accuracy"] > 0.7
+    with pytest.raises(fedveil.InputError, match=r"spectral_norm, leave that out, or use dp\.mechanism"):
+        simulate(model, {"dp.mechanism": "dp-sgd", "dp.sigma": 1.0})
+
+
+class Noted(nn.Identity):
+    note = "as built"
+
+    def get_extra_state(self):
+        return {"note": self.note}
+
+    def set_extra_state(self, state):
+        self.note = state["note"]
+
+
+class Mixing(nn.Module):
+    def __init__(self, layout):
+        super().__init__()
+        self.register_buffer("matrix", torch.eye(8).to_sparse(layout=layout))
+
+    def forward(self, x):
+        return (self.matrix @ x.T).T
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("train", [None, descend()])
+@pytest.mark.parametrize("make", [Noted, lambda: Mixing(torch.sparse_coo), lambda: Mixing(torch.sparse_csr)])
+def test_extra_state_and_sparse_buffers_train_save_and_load(make, train):
+    result = simulate(mlp(make()), FULL_BATCH, train=train)
+    loaded = build_network(ModelConfig(), Task((6,), 3), seed=0, generator=False, given=mlp(make()))
+    load_model(result.folder, loaded)
+    expected = fedavg_by_hand(mlp(), [descend()])(TEST[0])
+    for model in (result.model, loaded.predictor):
+        torch.testing.assert_close(model(TEST[0]), expected)

@@ -170,3 +170,35 @@ def test_a_hook_whose_work_would_be_lost_is_warned_of(caplog):
 def test_a_faulty_hook_is_named_with_the_cause(train, message):
     with pytest.raises(fedveil.InputError, match=message):
         simulate(mlp(), train=train)
+
+
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda model: dict(model.named_parameters()),
+        lambda model: {name: value for name, value in model.state_dict().items() if name != "1.weight"},
+        lambda model: [each.detach().numpy() for each in model.parameters()],
+        lambda model: model.parameters(),
+    ],
+)
+def test_a_hook_may_return_only_the_parameters_and_a_tied_one_once(give):
+    def train(model, x, y):
+        descend()(own := copy.deepcopy(model), x, y)
+        return give(own)
+
+    model = mlp(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[2].weight = model[1].weight
+    model.register_buffer("constant", torch.ones(2))
+    assert_same(simulate(model, train=train).model, fedavg_by_hand(model, [descend()]))
+
+
+def test_a_hooks_cast_or_freezing_lasts_for_that_call_only():
+    def train(model, x, y):
+        seen.append({(each.dtype, each.requires_grad) for each in model.parameters()})
+        descend()(model, x, y)
+        model.half().requires_grad_(False).eval()
+
+    seen, model = [], mlp(nn.BatchNorm1d(8))
+    result = simulate(model, {"rounds": 2}, train=train)
+    assert seen == [{(torch.float32, True)}] * 6
+    assert_same(result.model, fedavg_by_hand(model, [descend()] * 2), 2e-3)

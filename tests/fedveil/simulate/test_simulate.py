@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 import subprocess
 import sys
 import threading
@@ -20,6 +21,7 @@ from fedveil_core.storage.files import read_records
 from support.own_models import (
     CLIENTS,
     FULL_BATCH,
+    PLAIN,
     TEST,
     VALIDATION,
     assert_same,
@@ -45,9 +47,9 @@ class OneByOne(Dataset):
 
 def test_fedavg_gives_the_model_of_a_hand_written_loop_and_leaves_the_given_one_alone():
     model = mlp(nn.BatchNorm1d(8))
-    before, random = copy.deepcopy(model), torch.get_rng_state()
+    before, state = copy.deepcopy(model), torch.get_rng_state()
     result = simulate(model, FULL_BATCH | {"rounds": 4})
-    assert torch.equal(torch.get_rng_state(), random)
+    assert torch.equal(torch.get_rng_state(), state)
     assert_same(model, before, 0)
     assert model.training and not result.model.training and type(result.model) is nn.Sequential
     assert_same(result.model, fedavg_by_hand(model, [descend()] * 4))
@@ -269,3 +271,83 @@ def test_token_ids_get_no_generator():
         simulate(model, settings, [rows] * 2, rows, rows)
     settings |= {"model.generator": False, "aggregation.planes": "error"}
     assert simulate(model, settings, [rows] * 2, rows, rows).summary["untrained"] is None
+
+
+def interrupted(settings=None, clients=CLIENTS):
+    with pytest.raises(fedveil.InputError, match="ZeroDivisionError"):
+        simulate(mlp(), settings, clients, train=lambda *_: 1 / 0, out="run")
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"model": mlp(nn.ReLU())}, "the model's layers"),
+        ({"clients": [(X[1:], Y[1:]), *CLIENTS[1:]]}, r"the number of rows of clients\[0\]"),
+        ({"clients": [(X, Y.flip(0)), *CLIENTS[1:]]}, r"the labels of clients\[0\]"),
+        ({"clients": [OneByOne(2 * X, Y), *CLIENTS[1:]]}, r"the inputs of clients\[0\]"),
+        ({"validation": blobs(90, 12)}, "the inputs of validation"),
+    ],
+)
+def test_an_unfinished_run_is_not_continued_with_another_model_or_other_rows(other, message, caplog):
+    interrupted()
+    with pytest.raises(fedveil.InputError, match=f"{message} changed"):
+        simulate(**{"model": mlp()} | other, out="run")
+    assert "continuing" not in caplog.text
+    other_weights = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+    assert simulate(other_weights, out="run").summary["untrained"] is None
+    assert "continuing the unfinished run in run" in caplog.text
+
+
+def test_under_dp_no_digest_of_a_clients_rows_is_stored_and_a_newer_format_is_refused(tmp_path):
+    interrupted(settings := {"dp.mechanism": "update", "dp.sigma": 1.0})
+    stored = json.loads((path := tmp_path / "run/given.json").read_text())
+    assert [value for what, value in stored["digests"].items() if "clients" in what] == ["30", "45", "60"]
+    path.write_text(json.dumps(stored | {"format": 2}))
+    with pytest.raises(fedveil.InputError, match=r"given\.json"):
+        simulate(mlp(), settings, out="run")
+
+
+class Jittered(OneByOne):
+    def __init__(self, draw):
+        super().__init__(X, Y)
+        self.draw = draw
+
+    def __getitem__(self, at):
+        return self.x[at] + self.draw(), self.y[at]
+
+
+def test_a_dataset_with_a_generator_of_its_own_continues():
+    clients = [Jittered(np.random.default_rng().random)]
+    interrupted(clients=clients)
+    assert simulate(mlp(), clients=clients, out="run").summary["untrained"] is None
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: torch.rand(())])
+def test_augmentation_from_a_global_generator_repeats(draw):
+    first = simulate(mlp(), None, [Jittered(draw)], Jittered(draw), Jittered(draw))
+    draw()
+    second = simulate(mlp(), None, [Jittered(draw)], Jittered(draw), Jittered(draw))
+    assert_same(first.model, second.model, 0)
+    assert first.summary["test_accuracy"] == second.summary["test_accuracy"]
+    assert not torch.equal(first.model[0].weight, simulate(mlp(), None, [(X, Y)]).model[0].weight)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_autograd_and_autocast_modes_change_nothing(mode):
+    def models():
+        own = simulate(mlp(nn.BatchNorm1d(8)), {"aggregation.rule": "fbs"}).model
+        built_in = fedveil.run(PLAIN | {"model.name": "mlp", "transport": "inprocess"}).model
+        return nn.ModuleList([own, simulate(mlp(), train=descend()).model, built_in])
+
+    with mode():
+        found = models()
+    assert_same(found, models(), 0)
+
+
+@pytest.mark.parametrize("form", [lambda x, y: (x, y), TensorDataset, OneByOne])
+def test_a_row_that_is_not_finite_is_named(form, caplog):
+    x, y = blobs(600)
+    x[[300, 599], 2] = torch.tensor([torch.nan, torch.inf])
+    simulate(mlp(), clients={"a": CLIENTS[0], "b": form(x, y)})
+    assert "row 300 of clients['b'] holds NaN or an infinity (such rows: 2 of 600)" in caplog.text
+    assert caplog.text.count("holds NaN") == 1
