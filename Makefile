@@ -9,7 +9,7 @@ GRPC_TOOLS := 1.75.1
 GENERATOR := $(VENV)/grpcio-tools-$(GRPC_TOOLS)
 PROTOC := PYTHONPATH=$(GENERATOR) $(BIN)/python -m grpc_tools.protoc -Iproto proto/fedveil_proto/fedveil.proto
 
-.PHONY: run test test-releases lint stubs
+.PHONY: run test test-examples test-releases lint stubs
 
 run: $(VENV)/.installed
 	$(BIN)/fedveil run cnn
@@ -18,6 +18,9 @@ run: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q fedveil bench server client crypto proto core
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-examples: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest .ci/test_examples.py
 
 test-releases: $(VENV)/.installed
 	$(BIN)/python .ci/mixed_releases.py

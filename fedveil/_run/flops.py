@@ -10,6 +10,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fedveil_core.models import Network
 from fedveil_core.models.backward import gradients_of
+from fedveil_core.models.devices import uncompiled
 
 _ROWS = 2
 """The batch on which every model is known to work."""
@@ -40,7 +41,7 @@ def count_flops(network: Network) -> dict[str, int]:
 
 
 def _count(work: Callable[[], object]) -> int:
-    with torch.enable_grad(), _Counter() as counter:
+    with torch.enable_grad(), uncompiled(), _Counter() as counter:
         work()
     return counter.total // _ROWS
 

@@ -22,7 +22,7 @@ from fedveil_core.data.scenario import Scenario
 from fedveil_core.data.verbatim import Verbatim
 from fedveil_core.errors import InputError
 from fedveil_core.models.copies import Untouched, copy_module
-from fedveil_core.models.devices import CPU, default_modes, seeded_torch
+from fedveil_core.models.devices import CPU, default_modes, seeded_torch, uncompiled
 from fedveil_core.models.habits import classes_of
 from fedveil_core.storage.folders import CONFIG, SUMMARY
 
@@ -127,7 +127,7 @@ def _scenario(config: Config, model: nn.Module, original: nn.Module, parts: dict
     task = Task(server.rows.x.shape[1:], 0, server.dtype, np.array(server.rows.x[:4]))
     for what, part in parts.items():
         _check_inputs(part, task, what)
-    with Untouched(original):
+    with uncompiled(), Untouched(original):
         task = replace(task, classes=classes_of(model, task))
     for what, part in parts.items():
         if len(wrong := part.rows.y[(part.rows.y < 0) | (part.rows.y >= task.classes)]):

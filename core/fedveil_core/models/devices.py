@@ -1,8 +1,9 @@
 """The device and the modes that a model runs in, and the random numbers that it draws."""
 
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -33,6 +34,12 @@ def default_modes() -> Iterator[None]:
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Run a `torch.compile`d model as written, so that a dispatch mode sees each of its operations."""
+    # Without the compiler nothing is compiled, and it takes a second to import.
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @contextmanager

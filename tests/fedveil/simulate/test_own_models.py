@@ -127,6 +127,16 @@ def test_log_odds_that_start_between_0_and_1_are_no_probability():
     assert_same(simulate(model, FULL_BATCH, [rows], rows, rows).model, fedavg_by_hand(model, [train], [rows]))
 
 
+def test_a_compiled_model_gives_a_probability_as_its_source_does():
+    model, rows = seeded(lambda: nn.Sequential(nn.Linear(6, 1), nn.Sigmoid())), blobs(40, classes=2)
+    found, expected = (
+        simulate(each, FULL_BATCH, [rows], rows, rows)
+        for each in (torch.compile(model, backend="aot_eager"), model)
+    )
+    assert_same(found.model._orig_mod, expected.model)
+    assert found.summary["flops"] == expected.summary["flops"]
+
+
 def test_a_last_softmax_is_warned_of(caplog):
     simulate(ending(mlp(), lambda logits: logits.log_softmax(1)))
     assert not caplog.text
