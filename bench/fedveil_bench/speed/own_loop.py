@@ -45,8 +45,10 @@ def measure(
         return run
 
     # After one round, since training amplifies rounding from each round to the next.
-    states = (torch.cat([*map(torch.flatten, side(1).state_dict().values())]) for side in (ours, by_hand))
-    error = checked_error("fedveil's model", *(state.numpy() for state in states), tolerance=1e-4)
+    found, expected = (
+        torch.cat([*map(torch.flatten, side(1).state_dict().values())]) for side in (ours, by_hand)
+    )
+    error = checked_error("fedveil's model", found.numpy(), expected.numpy(), tolerance=1e-4)
     fedveil, peer = fastest_of_each(side(ours), side(by_hand), turns=turns)
     return {
         "fedveil": fedveil | {"error": error},

@@ -66,7 +66,8 @@ def _special_tensors(module: nn.Module) -> dict[int, Any]:
     for layer in module.modules():
         for value in (*vars(layer).values(), *layer.buffers(recurse=False)):
             if isinstance(value, nn.UninitializedBuffer):
-                copies[id(value)] = nn.UninitializedBuffer(device=value.device, dtype=value.dtype)
+                like: dict[str, Any] = {"device": value.device, "dtype": value.dtype}
+                copies[id(value)] = nn.UninitializedBuffer(**like)
             elif isinstance(value, Tensor) and (not value.is_leaf or value.layout != torch.strided):
                 copies[id(value)] = value.detach().clone()
     return copies

@@ -74,7 +74,8 @@ class BufferGuard:
         """Return the model `proposed` with buffers that can be trusted, and warnings if those are others."""
         if not self._initial.size:
             return proposed, []
-        model, warnings = proposed.copy(), []
+        model = proposed.copy()
+        warnings: list[str] = []
         buffers, before = model[self._place], previous[self._place]
         counts = self._batch_counts
         counted_down = (buffers[counts] < before[counts] - 0.5).any()
