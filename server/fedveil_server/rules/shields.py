@@ -9,6 +9,7 @@ from fedveil_core.arrays import Floats
 from fedveil_server.cohort import Cohort
 from fedveil_server.rules.base import BuiltInRule, Decision
 from fedveil_server.rules.shields_evidence import gather_evidence, spread
+from fedveil_server.rules.shields_rare import is_neglected
 from fedveil_server.rules.shields_step import step_size
 
 # These three are multiples of the median norm.
@@ -37,7 +38,8 @@ class Shields(BuiltInRule):
     """Weigh each client by two reputations between −1 and 1, one for each behavioural plane.
 
     `reputation` follows whether its steps correct the global model's errors, and `plausibility` whether its
-    counterfactuals move toward their target class as far as the others' do.
+    counterfactuals move toward their target class as far as the others' do. If a class is rare, `teaching`
+    follows whether it holds that class, which excuses a long update that opposes the others.
     """
 
     uses_planes = True
@@ -47,11 +49,20 @@ class Shields(BuiltInRule):
     def decide(self, cohort: Cohort) -> Decision:
         names, evidence = cohort.names, gather_evidence(cohort)
         length = cohort.norms / _typical_norm(cohort.norms)
-        scales, modest = _CLIP / np.maximum(length, _CLIP), length <= _GATE
         scores = {"correction": evidence.help[0]}
+        trusted = self._recall("reputation", names, 1.0) > 0
+        teaching, lesson = np.zeros(len(cohort)), np.full(len(cohort), -np.inf)
+        if (rare := evidence.rare) is not None:
+            record = self._accrue("teaching", names, rare.teaching, newcomer=0.0)
+            scores |= {"separation": rare.separation, "teaching": record}
+            teaching, lesson = rare.credit(record, trusted)
+            if is_neglected(cohort.context.outputs.logits, cohort.context.validation.axes.labels):
+                length = length / _room(teaching, length)
+
+        scales, modest = _CLIP / np.maximum(length, _CLIP), length <= _GATE
         if evidence.advance is not None:
             scores["advance"] = evidence.advance * scales / _typical_norm(cohort.norms)
-            modest &= ~_retreats(scores["advance"])
+            modest &= ~_retreats(scores["advance"]) | (teaching > 0)
 
         vouched = np.zeros(len(cohort))
         if evidence.shortfall is not None:
@@ -62,14 +73,15 @@ class Shields(BuiltInRule):
             scores |= {"shortfall": evidence.shortfall, "plausibility": plausibility}
 
         # An excluded attacker does little visible harm, so the benefit of the doubt would let it back in.
-        benefit = evidence.doubt * vouched * (self._recall("reputation", names, 1.0) > 0)
+        benefit = evidence.doubt * vouched * trusted
         expected = _EXPECTED * np.maximum(np.median(evidence.help, axis=1, keepdims=True), 0)
-        helps = (evidence.help - expected + benefit).min(axis=0) + _GOODWILL
+        helps = np.maximum((evidence.help - expected + benefit).min(axis=0), lesson) + _GOODWILL
         reputation = self._accrue("reputation", names, np.where(modest, helps, -1))
         scores["reputation"] = reputation
 
         trust = np.maximum(reputation, 0) * modest
         generator_trust = trust if evidence.shortfall is None else np.minimum(trust, vouched)
+        correction = np.maximum(evidence.help[0], lesson)
         return Decision(
             cohort.samples * trust,
             None if evidence.shortfall is None else cohort.samples * generator_trust,
@@ -79,7 +91,7 @@ class Shields(BuiltInRule):
                 for i in np.flatnonzero(generator_trust == 0)
             },
             scores=scores,
-            warnings=_thin_classes(cohort) + self._uncovered(names, evidence.help[0], generator_trust),
+            warnings=_thin_classes(cohort) + self._uncovered(names, correction, generator_trust),
         )
 
     def step(self, cohort: Cohort, aggregate: Floats) -> tuple[Floats, dict[str, float]]:
@@ -99,8 +111,8 @@ class Shields(BuiltInRule):
             for i in np.flatnonzero(lagging & (trust > 0.5)).tolist()
         ]
 
-    def _accrue(self, key: str, names: Sequence[str], evidence: Floats) -> Floats:
-        values = np.clip(self._recall(key, names, 1.0) + _RATE * evidence, -1, 1)
+    def _accrue(self, key: str, names: Sequence[str], evidence: Floats, newcomer: float = 1.0) -> Floats:
+        values = np.clip(self._recall(key, names, newcomer) + _RATE * evidence, -1, 1)
         self._remember(key, names, values)
         return values
 
@@ -109,6 +121,15 @@ class Shields(BuiltInRule):
 
     def _remember(self, key: str, names: Sequence[str], values: Floats) -> None:
         self.state.setdefault(key, {}).update(zip(names, values.tolist(), strict=True))
+
+
+def _room(teaching: Floats, length: Floats) -> Floats:
+    """By what factor each client's limits on length widen.
+
+    The only holder of a class has to outweigh all the others, so its update is about as long as theirs
+    together. Clients that need this room share it.
+    """
+    return 1 + (len(length) - 1) * teaching / max(float(teaching[length > _CLIP].sum()), 1)
 
 
 def _retreats(advance: Floats) -> NDArray[np.bool_]:

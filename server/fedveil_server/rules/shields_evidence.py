@@ -8,6 +8,13 @@ from fedveil_core.arrays import Floats
 from fedveil_core.planes.readouts import Readout
 from fedveil_core.planes.reduction import softmax
 from fedveil_server.cohort import Cohort, RoundContext
+from fedveil_server.rules.shields_rare import (
+    RareEvidence,
+    is_neglected,
+    rare_classes,
+    row_weights,
+    separation_weights,
+)
 
 # A t-value is Σy / √Σy² over the validation rows: about ±1 by chance, whatever the scale of y.
 _OVERCONFIDENT = 2.0
@@ -17,6 +24,8 @@ _USUAL_HARM = 3.0
 _USUAL_SHORTFALL = 6.0
 _LEAST_SHORTFALL = 0.3
 """Over the number of clients, the share of the median progress that a client may always fall short by."""
+_STANDS_OUT = 2.0
+"""Times the median client's separation for each unit of length, which its mirror image would match."""
 _NOISE = 1e-2
 """Sums under this are rounding or encryption noise, and are evidence of nothing."""
 
@@ -33,11 +42,14 @@ class Evidence:
     """How far its counterfactuals lag behind the median client's, 1 being the most that is usual."""
     advance: Floats | None
     """How far its update goes on in the direction of the global model's last step."""
+    rare: RareEvidence | None = None
+    """Only if a class is rare."""
 
 
 def gather_evidence(cohort: Cohort) -> Evidence:
     context = cohort.context
-    tests = _error_tests(context)
+    errors, separation = _error_tests(context), _separation(context)
+    tests = [*errors, *separation]
     progress = [_progress(context)] if context.validation.has_generator else []
     seen = cohort.behaviour_sparingly([*tests, *progress], len(tests), _last_direction(context))
 
@@ -45,7 +57,13 @@ def gather_evidence(cohort: Cohort) -> Evidence:
     scale = np.sqrt(seen.squares.T[: len(tests)] + _NOISE**2)
     usual_harm = np.array([_USUAL_HARM * spread(row) - np.median(row) for row in sums])
     doubt = np.clip(usual_harm[:, None] / scale, 0, _MOST_DOUBT)
-    return Evidence(sums / scale, doubt, _shortfall(seen.sums[:, -1]) if progress else None, seen.along)
+    shortfall, t = _shortfall(seen.sums[:, -1]) if progress else None, sums / scale
+    rare = None
+    if separation:
+        gain = sums[-1] / np.maximum(cohort.norms, _NOISE)
+        stands_out = gain > _STANDS_OUT * np.median(np.abs(gain))
+        rare = RareEvidence(t[-1], stands_out, (sums + usual_harm[:, None] >= 0)[:-1].all(axis=0))
+    return Evidence(t[: len(errors)], doubt[: len(errors)], shortfall, seen.along, rare)
 
 
 def _last_direction(context: RoundContext) -> Floats | None:
@@ -58,13 +76,26 @@ def _error_tests(context: RoundContext) -> list[Readout]:
     """Does a step correct the global model's errors? And if those mislead, does it widen the margins?"""
     validation, logits = context.validation, context.outputs.logits
     truth = np.eye(validation.classes)[validation.axes.labels]
-    errors = truth - softmax(logits)
+    rare = np.isin(np.arange(validation.classes), rare_classes(validation.axes.labels))
+    # A neglected class's logit should rise, at first on all rows. What counts is the choice among the rest.
+    spared = rare & (np.sum(~rare) > 1 and is_neglected(logits, validation.axes.labels))
+    errors = truth - softmax(np.where(spared, -np.inf, logits))
     directions = [errors]
     # Anything that shrinks the logits corrects an overconfident model, and a label flip does just that.
     sharpening = np.einsum("kc,kc->k", errors, logits)
     if sharpening.sum() < -_OVERCONFIDENT * np.linalg.norm(sharpening):
-        directions.append(truth - 1 / validation.classes)
-    return [Readout.change("predictor", direction, context.outputs) for direction in directions]
+        directions.append(truth - ~spared / np.sum(~spared))
+    # A client that lacks a rare class cannot help but raise the error on its rows.
+    common = ~rare[validation.axes.labels, None]
+    return [Readout.change("predictor", direction * common, context.outputs) for direction in directions]
+
+
+def _separation(context: RoundContext) -> list[Readout]:
+    labels = context.validation.axes.labels
+    if not len(rare_classes(labels)):
+        return []
+    weights = separation_weights(labels, context.validation.classes)
+    return [Readout.change("predictor", weights, context.outputs)]
 
 
 def _progress(context: RoundContext) -> Readout:
@@ -73,7 +104,10 @@ def _progress(context: RoundContext) -> Readout:
     centres = np.tile(axes.x.mean(axis=0), (context.validation.classes, 1))
     for label in np.unique(axes.labels):
         centres[label] = axes.x[axes.labels == label].mean(axis=0)
-    return Readout("generator", centres[axes.targets] - centres[axes.labels], np.zeros(len(axes.x)))
+    weights = row_weights(axes.labels, context.validation.classes)[:, None]
+    return Readout(
+        "generator", weights * (centres[axes.targets] - centres[axes.labels]), np.zeros(len(axes.x))
+    )
 
 
 def _shortfall(progress: Floats) -> Floats:

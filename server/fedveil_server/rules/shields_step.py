@@ -5,6 +5,7 @@ import numpy as np
 from fedveil_core.arrays import Floats
 from fedveil_core.planes.reduction import brier_scores
 from fedveil_server.cohort import RoundContext
+from fedveil_server.rules.shields_rare import row_weights
 
 _SIZES = (1.0, 0.5, 0.25)
 _STANDARD_ERRORS = 2
@@ -24,7 +25,10 @@ def step_size(context: RoundContext, aggregate: Floats, history: list[float]) ->
         size: brier_scores(validation.logits(validation.after(context.model, size * aggregate)[0]), labels)
         for size in _SIZES
     }
-    best = min(_SIZES, key=lambda size: float(rows[size].sum()))
+    # Learning a rare class costs a little on many rows, so the score that weighs classes equally has a say.
+    weights = row_weights(labels, validation.classes)
+    views = [rows, {size: weights * scores for size, scores in rows.items()}]
+    best = max(min(_SIZES, key=lambda size: float(view[size].sum())) for view in views)
     if not context.first_order:
         return best
     history[:] = [*history[-_PLATEAU_ROUNDS:], float(brier_scores(context.outputs.logits, labels).mean())]
@@ -32,8 +36,9 @@ def step_size(context: RoundContext, aggregate: Floats, history: list[float]) ->
         return best
     return max(
         size
+        for view in views
         for size in _SIZES
-        if not any(_clearly_better(rows[shorter], rows[size]) for shorter in _SIZES if shorter < size)
+        if not any(_clearly_better(view[shorter], view[size]) for shorter in _SIZES if shorter < size)
     )
 
 
