@@ -8,6 +8,7 @@ from typing import Any
 
 from fedveil._cli.sweep_checks import CellCheck
 from fedveil._report import units, write_report
+from fedveil._report.sweep.terminal import terminal_table
 from fedveil._run.display import console, progress_bar
 from fedveil._run.runner import experiment
 from fedveil_bench.sweep.data_files import pack_data
@@ -60,6 +61,7 @@ def run_sweep(
                 _run(left, folder, errors, jobs or usable_cores(), scheduler)
         finally:
             write_results(folder, cells, errors)
+        console().print(terminal_table(folder))
         console().print(f"Report: {write_report(folder)}", soft_wrap=True)
     print(folder / RESULTS)
     if errors:

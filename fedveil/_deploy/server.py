@@ -13,9 +13,11 @@ from fedveil._parties.private_files import load_rows
 from fedveil._parties.serving import announce, connect, listen_address, serve_rounds
 from fedveil._report import write_report
 from fedveil._run import run_folder
+from fedveil._run.display import accuracies
+from fedveil._run.metrics import round_scores
 from fedveil._run.needs import NEEDS
 from fedveil._run.preflight import check_config
-from fedveil._run.summary import Summary, summarise
+from fedveil._run.summary import Summary, final_metrics, note_guessing, summarise
 from fedveil_core.arrays import Floats
 from fedveil_core.config import dump_config, flatten
 from fedveil_core.data.rows import Rows
@@ -51,9 +53,14 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
             run_folder.store_schema(folder, encoder)
             initial = network.vector()
             add_missing_buffers(folder, initial, network.buffer_place)
-            _play_rounds(kit, federation, network, address, run_name)
+            validation = load_rows(kit.folder / VALIDATION)
+            test = load_rows(kit.folder / TEST) if (kit.folder / TEST).exists() else None
+            progress = _Progress(config.rounds, network, validation, test)
+            _play_rounds(kit, federation, progress, address, run_name)
             network.load_vector(restore(folder, initial).model)
             summary = _summarise(federation, read_records(folder / ROUNDS), network, initial)
+            summary["metrics"] = final_metrics(federation, network, validation, test, encoder.class_names)
+            note_guessing(summary)
             run_folder.finish_run(folder, network, summary)
         write_report(folder)
     return summary
@@ -87,11 +94,11 @@ def _run_name(folder: Path) -> bytes:
     return bytes.fromhex(str(name))
 
 
-def _play_rounds(kit: Kit, federation: Federation, network: Network, address: str, run_name: bytes) -> None:
+def _play_rounds(
+    kit: Kit, federation: Federation, progress: "_Progress", address: str, run_name: bytes
+) -> None:
     config, folder = kit.config, kit.folder / RUN
-    validation = load_rows(kit.folder / VALIDATION)
-    test = load_rows(kit.folder / TEST) if (kit.folder / TEST).exists() else None
-    done = restore(folder, network.vector()).round
+    done = restore(folder, progress.network.vector()).round
     if done:
         _log.info("continuing after round %d of %d", done, config.rounds)
     with closing(connect(config, config.network.keyholder, KEYHOLDER, kit.credentials)) as keyholder:
@@ -101,8 +108,7 @@ def _play_rounds(kit: Kit, federation: Federation, network: Network, address: st
             if config.encrypted and done < config.rounds:
                 _await_keyholder(keyholder, config.network.patience)
 
-        annotate = _Progress(config.rounds, network, validation, test)
-        server = build_server(federation, validation, folder, keyholder, annotate, run=run_name)
+        server = build_server(federation, progress.validation, folder, keyholder, progress, run=run_name)
         serve_rounds(server, kit.credentials, address, listening)
 
 
@@ -120,16 +126,15 @@ class _Progress:
     """Adds the new model's accuracy to each round's record, and tells the operator."""
 
     def __init__(self, rounds: int, network: Network, validation: Rows, test: Rows | None) -> None:
-        self._rounds, self._network, self._validation, self._test = rounds, network, validation, test
+        self._rounds, self.network, self.validation, self._test = rounds, network, validation, test
 
     def __call__(self, record: Record, model: Floats) -> None:
-        self._network.load_vector(model)
-        record["validation_accuracy"] = self._network.accuracy(self._validation)
+        self.network.load_vector(model)
         parts = [f"round {record['round']}/{self._rounds}"]
-        parts.append(f"validation accuracy {record['validation_accuracy']:.1%}")
-        if self._test is not None:
-            record["test_accuracy"] = self._network.accuracy(self._test)
-            parts.append(f"test accuracy {record['test_accuracy']:.1%}")
+        for which, rows in (("validation", self.validation), ("test", self._test)):
+            if rows is not None:
+                record.update(round_scores(self.network, rows, which))
+                parts.append(f"{which} accuracy {accuracies(record, which).lstrip()}")
         parts.append(f"{record['wall_seconds']:.1f} s")
         if record["kept"]:
             parts.append(f"model kept: {record['kept']}")

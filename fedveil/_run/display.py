@@ -10,13 +10,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
 
+from fedveil._report import units
 from fedveil_core.config import Config
+from fedveil_core.config.data import GIVEN
 from fedveil_core.privacy import plan_privacy
 from fedveil_server.progress import progress_to
 
 Record = dict[str, Any]
 
 _NAMED = 3
+_MOST_CLASSES = 12
 
 
 def console(*, stderr: bool = True) -> Console:
@@ -46,8 +49,9 @@ def showing_progress(config: Config, folder: Path, *, enabled: bool) -> Iterator
         return
     attack = f" ({config.attackers} attacking by {config.attack.kind})" if config.attackers else ""
     encryption = "CKKS" if config.encrypted else "no encryption"
+    data = "your data" if config.data.name == GIVEN else config.data.name
     console().print(
-        f"{config.data.name}, {config.clients} clients{attack}, {config.aggregation.rule}, {encryption}, "
+        f"{data}, {config.clients} clients{attack}, {config.aggregation.rule}, {encryption}, "
         f"{config.transport} -> {folder}",
         soft_wrap=True,
     )
@@ -75,10 +79,18 @@ def print_summary(summary: Record, folder: Path) -> None:
     screen.print(f"\nReport: {folder / 'report.html'}", soft_wrap=True)
 
 
+def accuracies(record: Record, which: str) -> str:
+    """A round's accuracy on the "test" or "validation" rows, with balanced accuracy if a class is rare."""
+    balanced = record.get(f"{which}_balanced_accuracy")
+    return f"{record[f'{which}_accuracy']:6.1%}" + ("" if balanced is None else f" (balanced {balanced:.1%})")
+
+
 def _round_line(record: Record, rounds: int) -> str:
     parts = [f"round {record['round']:>{len(str(rounds))}}/{rounds}"]
     if record["test_accuracy"] is not None:
-        parts.append(f"accuracy {record['test_accuracy']:6.1%}")
+        parts.append(f"accuracy {accuracies(record, 'test')}")
+    elif "validation_accuracy" in record:
+        parts.append(f"validation accuracy {accuracies(record, 'validation')}")
     clients = record["clients"]
     if any(entry["attacker"] for entry in clients.values()):
         parts.append(f"attackers' weight {sum(e['weight'] for e in clients.values() if e['attacker']):5.1%}")
@@ -93,8 +105,14 @@ def _round_line(record: Record, rounds: int) -> str:
 
 
 def _results(summary: Record) -> Iterator[tuple[str, str]]:
+    after = f"after {summary['rounds_completed']} rounds"
     if summary["test_accuracy"] is not None:
-        yield "Test accuracy", f"{summary['test_accuracy']:.1%} after {summary['rounds_completed']} rounds"
+        yield "Test accuracy", f"{summary['test_accuracy']:.1%} {after}"
+    elif "validation_accuracy" in summary:
+        caveat = "there are no test rows, and these flatter a rule that uses them"
+        yield "Validation accuracy", f"{summary['validation_accuracy']:.1%} {after}; {caveat}"
+    if metrics := summary.get("metrics"):
+        yield from _metrics(metrics)
     if alone := summary.get("baselines"):
         yield (
             "Without federating",
@@ -108,6 +126,19 @@ def _results(summary: Record) -> Iterator[tuple[str, str]]:
         yield "Backdoor success", f"{summary['backdoor_success']:.1%}"
     if quality := summary.get("counterfactuals"):
         yield "Counterfactuals", "{validity:.1%} valid, {sparsity:.1f} features changed".format(**quality)
+
+
+def _metrics(metrics: Record) -> Iterator[tuple[str, str]]:
+    yield (
+        f"{metrics['measured_on'].capitalize()} metrics",
+        f"balanced accuracy {metrics['balanced_accuracy']:.1%}, macro F1 {metrics['macro_f1']:.1%}, "
+        f"AUC {units.auc(metrics['auc'])}",
+    )
+    recall = {name: share for name, share in metrics["recall"].items() if share is not None}
+    many = len(recall) > _MOST_CLASSES
+    names = sorted(recall, key=recall.__getitem__)[:_MOST_CLASSES] if many else recall
+    listed = ", ".join(f"{units.printable(name)}: {recall[name]:.1%}" for name in names)
+    yield "Lowest recalls" if many else "Recall by class", listed
 
 
 def _protection(summary: Record) -> Iterator[tuple[str, str]]:

@@ -16,9 +16,15 @@ RESULTS = "results.csv"
 UNTRAINED = "untrained"
 FINISHED = ("ok", UNTRAINED)
 """The statuses of cells that ran to their end. Leaving the untrained out of a mean would flatter it."""
+RECALL = "recall."
+"""Begins the name of a class's column."""
 
 _MEASURES = {
     "test_accuracy": "test_accuracy",
+    "validation_accuracy": "validation_accuracy",
+    "balanced_accuracy": "metrics.balanced_accuracy",
+    "macro_f1": "metrics.macro_f1",
+    "auc": "metrics.auc",
     "epsilon": "epsilon",
     "delta": "privacy.delta",
     "private": "privacy.private",
@@ -53,7 +59,11 @@ def write_results(folder: Path, cells: Sequence[Cell], errors: Mapping[str, str]
     """Write a row for each cell, finished or not. `errors` says, by digest, why a cell failed."""
     summaries = finished_cells(folder)
     varied = list(dict.fromkeys(key for cell in cells for key in cell.settings))
-    rows: list[list[Any]] = [[*varied, "status", *_MEASURES, "error", "digest", "format"]]
+    measures = dict(_MEASURES)
+    for cell in cells:
+        for name in summaries.get(cell.digest, {}).get("metrics", {}).get("recall", ()):
+            measures[RECALL + (name if name.isprintable() else repr(name))] = f"metrics.recall.{name}"
+    rows: list[list[Any]] = [[*varied, "status", *measures, "error", "digest", "format"]]
     for cell in cells:
         values = flatten(cell.config.model_dump()) if cell.config else cell.settings
         stored, error = summaries.get(cell.digest, {}), cell.refusal or errors.get(cell.digest, "")
@@ -61,7 +71,7 @@ def write_results(folder: Path, cells: Sequence[Cell], errors: Mapping[str, str]
         status = "ok" if summary else "impossible" if cell.refusal else "failed" if error else "pending"
         if (reason := why_untrained(stored)) is not None:
             status, error = UNTRAINED, reason
-        row = [*map(values.get, varied), status, *map(summary.get, _MEASURES.values()), error]
+        row = [*map(values.get, varied), status, *map(summary.get, measures.values()), error]
         rows.append([*map(_escape_formula, row), cell.digest, FORMAT])
     write_csv(folder / RESULTS, rows)
 

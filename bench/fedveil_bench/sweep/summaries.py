@@ -18,6 +18,10 @@ from fedveil_core.storage.files import require_format
 
 SUMMARIES = "summary.csv"
 ACCURACY, GAP = "test_accuracy", "oracle_gap"
+VALIDATION_ACCURACY = "validation_accuracy"
+"""Stands in for `ACCURACY` in a run without test rows."""
+GAPS = {ACCURACY: GAP} | {name: f"{name}_{GAP}" for name in ("balanced_accuracy", "macro_f1", "auc")}
+"""The metrics, and the name of each one's gap to the oracle. Cells of release 0.1.0 have only the first."""
 RULE, ATTACK = "aggregation.rule", "attack.kind"
 
 _REPEATS = ("seed", "data.fold")
@@ -35,6 +39,10 @@ class Row:
     private: bool | None = None
     error: str = ""
     digest: str = ""
+
+    def metric(self, name: str) -> float | None:
+        stand_in = self.measures.get(VALIDATION_ACCURACY) if name == ACCURACY else None
+        return self.measures.get(name, stand_in)
 
 
 @dataclass(frozen=True)
@@ -95,7 +103,7 @@ def summarise(rows: Sequence[Row]) -> list[Group]:
     oracles: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in rows:
         pooled[tuple(item for item in row.settings.items() if item[0] not in _REPEATS)].append(row)
-        if row.settings.get(RULE) == "oracle" and ACCURACY in row.measures:
+        if row.settings.get(RULE) == "oracle" and row.metric(ACCURACY) is not None:
             oracles[_oracle_key(row)].append(row)
 
     groups = []
@@ -107,7 +115,10 @@ def summarise(rows: Sequence[Row]) -> list[Group]:
                 values[name].append(value)
             if peers := oracles.get(_oracle_key(run)):
                 nearest = max(peers, key=lambda peer: len(peer.settings.items() & run.settings.items()))
-                values[GAP].append(run.measures[ACCURACY] - nearest.measures[ACCURACY])
+                for name, gap in GAPS.items():
+                    own, best = run.metric(name), nearest.metric(name)
+                    if own is not None and best is not None:
+                        values[gap].append(own - best)
         if runs:
             estimates = {name: Estimate.of(each) for name, each in values.items()}
             groups.append(Group(dict(settings), runs, len(planned) - len(runs), estimates))
@@ -129,7 +140,7 @@ def _row(header: list[str], line: list[str], where: str) -> Row:
     require_format(int(cells["format"]) if cells["format"].isdecimal() else None, FORMAT, where)
     measures = {}
     for name, text in cells.items():
-        required = name == ACCURACY and cells["status"] in FINISHED
+        required = name == ACCURACY and cells["status"] in FINISHED and not cells.get(VALIDATION_ACCURACY)
         if name in varied or name in _NOT_MEASURES or not (text or required):
             continue
         try:
@@ -157,10 +168,10 @@ def _columns(group: Group, measures: list[str]) -> dict[str, Any]:
         row[f"{name}_mean"] = found and found.mean
         row[f"{name}_low"] = found.mean - found.margin if found and found.margin is not None else None
         row[f"{name}_high"] = found.mean + found.margin if found and found.margin is not None else None
-        if name in (ACCURACY, GAP):
+        if name in (*GAPS, *GAPS.values(), VALIDATION_ACCURACY):
             row[f"{name}_worst"] = found and found.least
-        if name == GAP:
-            row["oracle_pairs"] = found.count if found else 0
+            if name not in (ACCURACY, VALIDATION_ACCURACY):
+                row["oracle_pairs" if name == GAP else f"{name}_runs"] = found.count if found else 0
     for name in ("epsilon", "delta"):
         row[name] = group.estimates[name].most if name in group.estimates else None
     return row | {"private": group.private, "format": FORMAT, "untrained": group.untrained}

@@ -8,14 +8,17 @@ from fedveil._report.page import Block, Listing, write_page
 from fedveil._report.run import costs, disclosures, overview, planes, progress, weights
 from fedveil._report.run.folder import read_run
 from fedveil_core.config import dump_config
+from fedveil_core.config.data import GIVEN
 
 
 def write_run_report(folder: Path) -> Path:
     run = read_run(folder)
     config = run.config
     attack = f", {config.attackers} attacking by {config.attack.kind}" if config.attackers else ""
+    data = "your own data" if config.data.name == GIVEN else config.data.name
+    model = "your own" if config.model.name == GIVEN else config.model.name
     subtitle = (
-        f"{units.count(config.clients, 'client')}{attack} · {config.model.name} model · "
+        f"{units.count(config.clients, 'client')}{attack} · {model} model · "
         f"{units.count(config.rounds, 'round')} · seed {config.seed}"
     )
     sections: dict[str, Iterable[Block]] = {"Overview": overview.blocks(run)}
@@ -26,4 +29,4 @@ def write_run_report(folder: Path) -> Path:
         sections["Counterfactuals"] = overview.counterfactuals(run.summary)
         sections["Costs"] = costs.blocks(run)
     sections |= {"Disclosures": disclosures.blocks(run), "Config": [Listing(dump_config(config))]}
-    return write_page(folder, f"Run: {config.aggregation.rule} on {config.data.name}", subtitle, sections)
+    return write_page(folder, f"Run: {config.aggregation.rule} on {data}", subtitle, sections)

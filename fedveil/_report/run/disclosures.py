@@ -40,6 +40,8 @@ def blocks(run: Run) -> Iterator[Block]:
             " Test results, baselines, examples and who attacks are known only to the simulator, and no "
             "privacy guarantee covers them."
         )
+    elif run.attackers:
+        note += " Who attacks is known only to the simulator."
     yield Text(note, "aside")
 
 

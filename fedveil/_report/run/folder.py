@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -55,6 +55,8 @@ class Round(Stored):
     counterfactual_distances: Distances | None = None
     test_accuracy: float | None = None
     validation_accuracy: float | None = None
+    test_balanced_accuracy: float | None = None
+    validation_balanced_accuracy: float | None = None
     validity: float | None = None
     kept: str | None = None
     warnings: list[str] = Field(default_factory=list)
@@ -111,8 +113,18 @@ class Uncovered(Stored):
     fair_weight: float
 
 
+class Metrics(Stored):
+    balanced_accuracy: float
+    macro_f1: float
+    auc: float | None
+    recall: dict[str, float | None]
+    rows: dict[str, int]
+    measured_on: Literal["test", "validation"]
+
+
 class Summary(Stored):
     rounds_completed: int
+    metrics: Metrics | None = None
     epsilon: float | None = None
     encryption: str | None = None
     privacy: Privacy | None = None

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from fedveil._report import units
 from fedveil._report.page import Beside, Block, Fact, Facts, Table, Text
-from fedveil._report.run.folder import Example, Run, Summary
+from fedveil._report.run.folder import Example, Metrics, Run, Summary
 
 
 def blocks(run: Run) -> Iterator[Block]:
@@ -16,6 +16,8 @@ def blocks(run: Run) -> Iterator[Block]:
         yield Text("NOT PRIVATE: the noise follows from the seed, so no ε on this page holds.", "warning")
     yield Facts([*_results(run), *_protection(run), *_costs(run)] if run.rounds else [*_protection(run)])
     yield from _remarks(run.summary)
+    if run.summary.metrics:
+        yield _recall(run.summary.metrics)
 
 
 def counterfactuals(summary: Summary) -> Iterator[Block]:
@@ -52,7 +54,13 @@ def _results(run: Run) -> Iterator[Fact]:
         detail = f"{after}; optimistic if the rule uses these rows"
         yield Fact("Validation accuracy", units.percent(last.validation_accuracy), detail)
     else:
-        yield Fact("Test accuracy", "not measured", f"{after}; only a simulation has test rows")
+        yield Fact("Accuracy", "not measured", after)
+    if metrics := run.summary.metrics:
+        where = f"on the {metrics.measured_on} rows"
+        yield Fact("Balanced accuracy", units.percent(metrics.balanced_accuracy), f"mean recall, {where}")
+        yield Fact("Macro F1", units.percent(metrics.macro_f1), where)
+        undefined = "needs two classes and finite outputs"
+        yield Fact("AUC", units.auc(metrics.auc), undefined if metrics.auc is None else where)
     if run.attackers:
         mean = fmean(each.attacker_weight for each in run.rounds)
         detail = f"in the last round; {units.percent(mean)} on average"
@@ -60,6 +68,12 @@ def _results(run: Run) -> Iterator[Fact]:
     if run.summary.backdoor_success is not None:
         success = units.percent(run.summary.backdoor_success)
         yield Fact("Backdoor success", success, "of triggered rows get the attacker's class")
+
+
+def _recall(metrics: Metrics) -> Table:
+    rows = [[name, f"{n:,}", units.percent(metrics.recall.get(name))] for name, n in metrics.rows.items()]
+    columns = ["Class", f"{metrics.measured_on.capitalize()} rows", "Recall"]
+    return Table("Recall by class", columns, rows, "The share of a class's rows that the final model finds.")
 
 
 def _protection(run: Run) -> Iterator[Fact]:
@@ -92,8 +106,9 @@ def _remarks(summary: Summary) -> Iterator[Text]:
     for warning in summary.warnings:
         yield Text(f"Warning: {warning}", "warning")
     if alone := summary.baselines:
+        which = summary.metrics.measured_on if summary.metrics else "test"
         yield Text(
-            f"Without federating, test accuracy is {units.percent(alone.centralised)} on all rows in one "
+            f"Without federating, {which} accuracy is {units.percent(alone.centralised)} on all rows in one "
             f"place, {units.percent(alone.client_alone_mean)} for the average client alone, and "
             f"{units.percent(alone.validation_alone)} on the server's validation rows alone."
         )

@@ -8,6 +8,8 @@ from fedveil._report.page import Beside, Block, Figure
 from fedveil._report.run.folder import Run
 
 _MARKED_ROUNDS = 40
+_SHARES = {"clipmin": -0.02, "clipmax": 1.02}
+"""Around a flat line, plotly would draw an axis that goes far past 100%."""
 
 
 def blocks(run: Run) -> list[Block]:
@@ -19,6 +21,8 @@ def _figures(run: Run) -> Iterator[Figure]:
     series = {
         "test accuracy": [each.test_accuracy for each in run.rounds],
         "validation accuracy": [each.validation_accuracy for each in run.rounds],
+        "balanced test accuracy": [each.test_balanced_accuracy for each in run.rounds],
+        "balanced validation accuracy": [each.validation_balanced_accuracy for each in run.rounds],
         "counterfactual validity": [each.validity for each in run.rounds],
     }
     known = {name: values for name, values in series.items() if set(values) != {None}}
@@ -27,7 +31,8 @@ def _figures(run: Run) -> Iterator[Figure]:
         caption = "Of the global model after each round."
         if "test accuracy" in known:
             caption += " Test rows are used neither for training nor for validation."
-        yield Figure(f"{measures} by round", lines, _layout(run, "share of rows", tickformat=".1~%"), caption)
+        layout = _layout(run, "share of rows", tickformat=".1~%", autorangeoptions=_SHARES)
+        yield Figure(f"{measures} by round", lines, layout, caption)
     if run.attackers:
         weight = _line(0, "attackers' weight", [each.attacker_weight for each in run.rounds])
         share = _reference_line(run, "their share of the clients", len(run.attackers) / len(run.entries))

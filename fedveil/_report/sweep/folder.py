@@ -1,6 +1,7 @@
 """Reads a sweep folder: results.csv says which cells count, and cells.jsonl adds their details."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import Field
@@ -9,8 +10,24 @@ from fedveil._report import units
 from fedveil._report.stored import Privacy, Stored
 from fedveil_bench.sweep.results import RESULTS
 from fedveil_bench.sweep.runner import CELLS
-from fedveil_bench.sweep.summaries import ACCURACY, RULE, Estimate, Group, Row, read_results, summarise
+from fedveil_bench.sweep.summaries import (
+    ACCURACY,
+    RULE,
+    VALIDATION_ACCURACY,
+    Estimate,
+    Group,
+    Row,
+    read_results,
+    summarise,
+)
 from fedveil_core.errors import InputError
+
+METRICS = {
+    ACCURACY: "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "macro F1",
+    "auc": "AUC",
+}
 
 
 class KeyCosts(Stored):
@@ -48,8 +65,14 @@ class Setup:
     summaries: list[Summary]
 
     @property
-    def accuracy(self) -> Estimate:
-        return self.group.estimates[ACCURACY]
+    def measured_on(self) -> str:
+        return "test" if ACCURACY in self.group.estimates else "validation"
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """The group's, where `ACCURACY` is on the rows that the setup is `measured_on`."""
+        own = self.group.estimates
+        return own if ACCURACY in own else own | {ACCURACY: own[VALIDATION_ACCURACY]}
 
     @property
     def privacy(self) -> Privacy | None:
@@ -65,17 +88,20 @@ class Setup:
         return self.group.settings.get(RULE) == "oracle"
 
     def has(self, measure: str) -> bool:
-        return measure in self.group.estimates
+        return measure in self.estimates
 
     def mean(self, measure: str) -> float | None:
-        return self.group.estimates[measure].mean if self.has(measure) else None
+        return self.estimates[measure].mean if self.has(measure) else None
 
     def formatted(self, measure: str, places: int = 1, scale: float = 100, sign: str = "") -> str:
         """The mean ± the margin of its interval; by default, of a share in per cent."""
-        if (found := self.group.estimates.get(measure)) is None:
+        if (found := self.estimates.get(measure)) is None:
             return units.MISSING
-        mean = f"{scale * found.mean:{sign}z.{places}f}"
-        return mean if found.margin is None else f"{mean} ± {scale * found.margin:.{places}f}"
+        text = f"{scale * found.mean:{sign}z.{places}f}"
+        if found.margin is not None:
+            text += f" ± {scale * found.margin:.{places}f}"
+        # Cells of release 0.1.0 have accuracy alone.
+        return text if found.count == len(self.group.runs) else f"{text} ({units.count(found.count, 'run')})"
 
 
 def read_sweep(folder: Path) -> tuple[list[Row], list[Setup]]:

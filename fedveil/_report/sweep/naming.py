@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from fedveil._report.sweep.folder import Setup
+from fedveil._report.sweep.folder import METRICS, Setup
 
 # A value of one of these keys is shown without its key. The value "none" is shown as the words given here.
 _SELF_EVIDENT = {
@@ -56,7 +56,18 @@ def describe(settings: Mapping[str, str], keys: Sequence[str]) -> str:
 
 def name(setup: Setup, keys: Sequence[str]) -> str:
     described = describe(setup.group.settings, keys) or "base config"
+    if setup.measured_on != "test":
+        described += " (on validation rows)"
     return f"{described} (NOT PRIVATE)" if setup.group.private is False else described
+
+
+def measured_on(setups: Sequence[Setup]) -> str:
+    return " or ".join(sorted({setup.measured_on for setup in setups}))
+
+
+def metric(setups: Sequence[Setup], measure: str) -> str:
+    """Such as "test macro F1"."""
+    return f"{measured_on(setups)} {METRICS[measure]}"
 
 
 def split(setups: Sequence[Setup], keys: Sequence[str]) -> dict[str, list[Setup]]:
@@ -65,6 +76,10 @@ def split(setups: Sequence[Setup], keys: Sequence[str]) -> dict[str, list[Setup]
     for setup in setups:
         parts[describe(setup.group.settings, keys)].append(setup)
     return dict(parts)
+
+
+def heading(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def as_typed(cell: str) -> str:

@@ -7,11 +7,12 @@ from functools import partial
 from fedveil._report import units
 from fedveil._report.page import Block, Choice, Fact, Facts, Table, Text
 from fedveil._report.sweep import naming
-from fedveil._report.sweep.folder import Setup
-from fedveil_bench.sweep.results import UNTRAINED
-from fedveil_bench.sweep.summaries import ACCURACY, GAP, Row
+from fedveil._report.sweep.folder import METRICS, Setup
+from fedveil_bench.sweep.results import RECALL, UNTRAINED
+from fedveil_bench.sweep.summaries import ACCURACY, GAP, GAPS, Row
 
 _MOST_WARNINGS = 8
+_MOST_CLASSES = 20
 _RULE_KEYS = ("aggregation.", "model.generator")
 """Only some rules need a generator, and they belong in one table with those that do not."""
 _OPTIONAL = {
@@ -67,15 +68,20 @@ def overview(rows: Sequence[Row], setups: Sequence[Setup]) -> Iterator[Block]:
         yield Table("Warnings", ["Runs", "Warning"], top, caption if len(warnings) > len(top) else "", [0])
 
 
-def rules_by_attacks(setups: Sequence[Setup]) -> list[Block]:
+def rules_by_attacks(setups: Sequence[Setup], metric: str) -> list[Block]:
     """Tables for each combination of the other settings under which several attacks were run."""
     others = naming.differing(setups, lambda key: not key.startswith((*_RULE_KEYS, "attack.")))
     options = {
-        title: list(_cross_tables(members))
+        title: list(_cross_tables(members, metric))
         for title, members in naming.split(setups, others).items()
         if naming.differing(members, lambda key: key.startswith("attack."))
     }
     return [Choice("Setting", options)] if options else []
+
+
+def metric_columns(setups: Sequence[Setup]) -> Columns:
+    titles = {measure: f"{naming.heading(title)}, %" for measure, title in METRICS.items()}
+    return _columns(setups, titles, Setup.formatted)
 
 
 def summaries(setups: Sequence[Setup]) -> Iterator[Table]:
@@ -83,9 +89,9 @@ def summaries(setups: Sequence[Setup]) -> Iterator[Table]:
     columns = {
         "Setup": [naming.name(setup, keys) for setup in setups],
         "Runs": [_runs(setup) for setup in setups],
-        "Accuracy, %": [setup.formatted(ACCURACY) for setup in setups],
-        "Worst run, %": [f"{100 * setup.accuracy.least:.1f}" for setup in setups],
-        **_columns(setups, {GAP: "Gap to oracle, points"}, partial(Setup.formatted, sign="+")),
+        **metric_columns(setups),
+        "Worst run's accuracy, %": [f"{100 * setup.estimates[ACCURACY].least:.1f}" for setup in setups],
+        **_columns(setups, {GAP: "Accuracy gap to oracle, points"}, partial(Setup.formatted, sign="+")),
         **_columns(setups, _OPTIONAL, lambda setup, measure: units.percent(setup.mean(measure))),
         "CPU": [units.seconds(setup.mean("cpu_seconds")) for setup in setups],
         "Traffic": [units.size(setup.mean("bytes")) for setup in setups],
@@ -97,6 +103,10 @@ def summaries(setups: Sequence[Setup]) -> Iterator[Table]:
     if any(setup.has("attacker_weight_share") for setup in setups):
         caption += " Under a coordinate-wise rule such as the median, a weight says only who took part."
     yield Table("Every setup", list(columns), list(zip(*columns.values(), strict=True)), caption, numeric)
+    classes = {key: key.removeprefix(RECALL) for s in setups for key in s.estimates if key.startswith(RECALL)}
+    if 0 < len(classes) <= _MOST_CLASSES:
+        columns = _columns(setups, {key: f"Class {name}" for key, name in classes.items()}, Setup.formatted)
+        yield from _by_setup("Recall by class, %", list(setups), keys, columns, "")
 
 
 def scores(setups: Sequence[Setup]) -> list[Table]:
@@ -135,7 +145,7 @@ def unfinished(rows: Sequence[Row]) -> list[Block]:
     return [Table("By reason", columns, listed, numeric=[1])] if listed else []
 
 
-def _cross_tables(setups: list[Setup]) -> Iterator[Block]:
+def _cross_tables(setups: list[Setup], metric: str) -> Iterator[Block]:
     attack_keys = naming.differing(setups, lambda key: key.startswith("attack."))
     rule_keys = naming.differing(setups, lambda key: key.startswith(_RULE_KEYS))
     attacks = [attack or "default" for attack in naming.split(setups, attack_keys)]
@@ -153,14 +163,15 @@ def _cross_tables(setups: list[Setup]) -> Iterator[Block]:
             rows.append([rule, *(cells.get(attack, units.MISSING) for attack in attacks), worst])
         return Table(title, ["Rule", *attacks, "Worst mean"], rows, caption)
 
-    yield table("Test accuracy, %", grid, ACCURACY, "", "A dash was not run, or did not finish.")
-    if any(setup.has(GAP) and not setup.is_oracle for setup in setups):
+    title = f"{naming.heading(naming.metric(setups, metric))}, %"
+    yield table(title, grid, metric, "", "A dash was not run, or did not finish.")
+    if any(setup.has(GAPS[metric]) and not setup.is_oracle for setup in setups):
         caption = (
             "Each run minus the oracle's run with the same seed, data, protection and number of attackers. "
             "The oracle averages the honest clients alone."
         )
         rules = [rule for rule, row in grid.items() if not any(setup.is_oracle for setup in row.values())]
-        yield table("Paired gap to the oracle, points", rules, GAP, "+", caption)
+        yield table("Paired gap to the oracle, points", rules, GAPS[metric], "+", caption)
     if setups[0].privacy:
         weakest = max(setups, key=lambda setup: setup.epsilon or 0)
         yield Text(f"Differential privacy: {_privacy(weakest)}.", "aside")

@@ -1,4 +1,4 @@
-"""Accuracy against ε, CPU time and bytes, each with its Pareto front."""
+"""A metric against ε, CPU time and bytes, each with its Pareto front."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,8 +7,8 @@ from typing import Any
 from fedveil._report import charts, units
 from fedveil._report.page import Block, Choice, Figure, Text
 from fedveil._report.sweep import naming
-from fedveil._report.sweep.folder import Setup
-from fedveil_bench.sweep.summaries import RULE
+from fedveil._report.sweep.folder import METRICS, Setup
+from fedveil_bench.sweep.summaries import RULE, Estimate
 
 _OWN_STYLES = 20
 """With more setups than this, the legend lists rules."""
@@ -20,7 +20,7 @@ _COSTS = {
 }
 
 
-def blocks(setups: Sequence[Setup]) -> list[Block]:
+def blocks(setups: Sequence[Setup], metric: str) -> list[Block]:
     problem = naming.differing(setups, lambda key: key == "clients" or key.startswith(("data.", "attack.")))
     problems = sorted(naming.split(setups, problem).items(), key=lambda item: -len(item[1]))
     return [
@@ -29,7 +29,7 @@ def blocks(setups: Sequence[Setup]) -> list[Block]:
             "on both axes. Only setups with the same data, clients and attack are compared. The oracle "
             "cannot be deployed, so it is never on the front."
         ),
-        Choice("Data and attack", {title: _figures(members, title) for title, members in problems}),
+        Choice("Data and attack", {title: _figures(members, title, metric) for title, members in problems}),
     ]
 
 
@@ -42,25 +42,26 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
     return front
 
 
-def _figures(setups: list[Setup], problem: str) -> list[Figure]:
+def _figures(setups: list[Setup], problem: str, metric: str) -> list[Figure]:
     suffix = f" ({problem})" if problem else ""
     # ε means something else at another δ or for another unit, so each has a figure of its own.
     guarantees = {setup.privacy.terms: setup.privacy.mechanism for setup in setups if setup.privacy}
-    figures = [_against_epsilon(setups, terms, name + suffix) for terms, name in guarantees.items()]
+    figures = [_against_epsilon(setups, metric, terms, name + suffix) for terms, name in guarantees.items()]
     for measure, (name, xaxis, shown) in _COSTS.items():
         costs = {setup: setup.mean(measure) for setup in setups}
-        figures.append(_figure(name + suffix, costs, xaxis, shown))
+        figures.append(_figure(metric, name + suffix, costs, xaxis, shown))
     return figures
 
 
-def _against_epsilon(setups: list[Setup], terms: str, mechanism: str) -> Figure:
+def _against_epsilon(setups: list[Setup], metric: str, terms: str, mechanism: str) -> Figure:
     costs = {s: s.epsilon if s.privacy and s.privacy.terms == terms else None for s in setups}
-    best = max((s.accuracy.mean for s in setups if not s.privacy and not s.is_oracle), default=None)
+    best = max((s.estimates[metric].mean for s in setups if not s.privacy and not s.is_oracle), default=None)
     name, xaxis = f"ε under {mechanism}", charts.axis(f"ε {terms}")
-    return _figure(name, costs, xaxis, lambda value: f"ε = {units.number(value)} {terms}", without_dp=best)
+    return _figure(metric, name, costs, xaxis, lambda value: f"ε = {units.number(value)} {terms}", best)
 
 
 def _figure(
+    metric: str,
     cost_name: str,
     costs: Mapping[Setup, float | None],
     xaxis: dict[str, Any],
@@ -71,15 +72,17 @@ def _figure(
     setups = list(costs)
     keys = naming.differing(setups)
     placed = {setup: cost for setup, cost in costs.items() if cost is not None}
-    data = [_front(placed)]
+    data = [_front(placed, metric)]
     series = naming.split(setups, keys if len(setups) <= _OWN_STYLES else [RULE])
     for index, (title, members) in enumerate(series.items()):
         if here := {setup: placed[setup] for setup in members if setup in placed}:
             name = naming.name(members[0], keys) if len(members) == 1 else title or "setups"
-            data.append(_series(index, name, here, [(naming.name(s, keys), shown(here[s])) for s in here]))
+            hints = [(naming.name(setup, keys), shown(cost)) for setup, cost in here.items()]
+            data.append(_series(index, name, here, hints, metric))
+    span = _range([setup.estimates[metric] for setup in placed], without_dp)
     layout: dict[str, Any] = {
         "xaxis": xaxis | _scale(list(placed.values())),
-        "yaxis": charts.axis("test accuracy", tickformat=".1~%", range=_accuracy_range(placed, without_dp)),
+        "yaxis": charts.axis(naming.metric(setups, metric), tickformat=".1~%", range=span),
         "legend": {"orientation": "v", "x": 1.02, "y": 1, "yref": "paper", "yanchor": "top"},
         "showlegend": True,
     }
@@ -88,12 +91,13 @@ def _figure(
         layout["shapes"] = [line | {"name": "best without DP", "showlegend": True}]
     scale = " The horizontal axis is logarithmic." if layout["xaxis"].get("type") == "log" else ""
     caption = f"Bars are 95% t-intervals.{scale}"
-    return Figure(f"Accuracy against {cost_name}", data, layout, caption, max(380, 110 + 19 * len(data)))
+    title = f"{naming.heading(METRICS[metric])} against {cost_name}"
+    return Figure(title, data, layout, caption, max(380, 110 + 19 * len(data)))
 
 
-def _front(costs: dict[Setup, float]) -> dict[str, Any]:
+def _front(costs: dict[Setup, float], metric: str) -> dict[str, Any]:
     front = pareto_front(
-        [(cost, setup.accuracy.mean) for setup, cost in costs.items() if not setup.is_oracle]
+        [(cost, setup.estimates[metric].mean) for setup, cost in costs.items() if not setup.is_oracle]
     )
     return {
         "name": "Pareto front",
@@ -106,18 +110,20 @@ def _front(costs: dict[Setup, float]) -> dict[str, Any]:
     }
 
 
-def _series(index: int, name: str, costs: dict[Setup, float], hints: list[tuple[str, str]]) -> dict[str, Any]:
+def _series(
+    index: int, name: str, costs: dict[Setup, float], hints: list[tuple[str, str]], metric: str
+) -> dict[str, Any]:
     marker = charts.marker(index, 11)
-    margins = [setup.accuracy.margin for setup in costs]
+    margins = [setup.estimates[metric].margin for setup in costs]
     return {
         "name": charts.label(name),
         "x": list(costs.values()),
-        "y": [setup.accuracy.mean for setup in costs],
+        "y": [setup.estimates[metric].mean for setup in costs],
         "mode": "markers",
         "marker": marker,
         "error_y": {"array": margins, "color": marker["color"], "thickness": 1, "width": 3},
         "text": ["<br>".join(map(charts.label, hint)) for hint in hints],
-        "hovertemplate": "%{text}<br>accuracy %{y:.1%}<extra></extra>",
+        "hovertemplate": "%{text}<br>" + METRICS[metric] + " %{y:.1%}<extra></extra>",
     }
 
 
@@ -128,9 +134,9 @@ def _scale(values: list[float]) -> dict[str, Any]:
     return {"rangemode": "tozero"}
 
 
-def _accuracy_range(setups: Iterable[Setup], without_dp: float | None) -> list[float]:
+def _range(estimates: Iterable[Estimate], without_dp: float | None) -> list[float]:
     """The axis covers the intervals, cut to between 0 and 1, as those from few runs reach far beyond."""
-    ends = [s.accuracy.mean + sign * (s.accuracy.margin or 0) for s in setups for sign in (-1, 1)]
+    ends = [each.mean + sign * (each.margin or 0) for each in estimates for sign in (-1, 1)]
     ends += [] if without_dp is None else [without_dp]
     low, high = max(0, min(ends, default=0)), min(1, max(ends, default=1))
     room = 0.05 * (high - low) + 0.002

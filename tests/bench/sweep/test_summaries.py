@@ -9,8 +9,8 @@ from fedveil_core.errors import InputError
 HEADER = "aggregation.rule,attack.kind,attack.clients,seed,status,test_accuracy,private,error,digest,format"
 
 
-def summary_of(folder, *lines):
-    (folder / "results.csv").write_text("\n".join([HEADER, *(f"{line},,,c,1" for line in lines)]) + "\n")
+def summary_of(folder, *lines, header=HEADER):
+    (folder / "results.csv").write_text("\n".join([header, *(f"{line},,,c,1" for line in lines)]) + "\n")
     write_summaries(folder, summarise(read_results(folder)))
     with open(folder / "summary.csv", newline="") as file:
         return list(csv.DictReader(file))
@@ -71,3 +71,22 @@ def test_a_missing_damaged_or_newer_table_is_refused(tmp_path, text, cause):
         (tmp_path / "results.csv").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_results(tmp_path)
+
+
+def test_a_metric_that_only_newer_cells_have_is_pooled_over_those_and_says_how_many(tmp_path):
+    header = HEADER.replace("test_accuracy", "test_accuracy,auc")
+    lines = ["fbs,none,1,0,ok,0.9,", "fbs,none,1,1,ok,0.9,0.6", "fbs,none,1,2,ok,0.9,0.8"]
+    row = summary_of(
+        tmp_path, *lines, "oracle,none,1,1,ok,0.9,0.75", "oracle,none,1,2,ok,0.9,", header=header
+    )[0]
+    interval = stats.ttest_1samp([0.6, 0.8], 0).confidence_interval(0.95)
+    assert (float(row["auc_low"]), float(row["auc_high"])) == pytest.approx(interval)
+    assert (row["runs"], row["auc_runs"], row["auc_worst"]) == ("3", "2", "0.6")
+    assert (float(row["auc_oracle_gap_mean"]), row["auc_oracle_gap_runs"]) == (pytest.approx(-0.15), "1")
+
+
+def test_cells_without_test_rows_are_pooled_and_paired_as_validation_accuracy(tmp_path):
+    header = HEADER.replace("test_accuracy", "test_accuracy,validation_accuracy")
+    row = summary_of(tmp_path, "fbs,none,1,0,ok,,0.5", "oracle,none,1,0,ok,,0.75", header=header)[0]
+    assert (row["test_accuracy_mean"], row["validation_accuracy_mean"]) == ("", "0.5")
+    assert row["oracle_gap_mean"] == "-0.25"

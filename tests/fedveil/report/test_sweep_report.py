@@ -99,3 +99,27 @@ def test_a_damaged_or_newer_file_is_named(tmp_path, name, old, new, cause):
     path.write_text(path.read_text().replace(old, new, 1))
     with pytest.raises(InputError, match=cause):
         write_report(tmp_path)
+
+
+def test_each_metric_has_its_own_figures_and_tables_where_cells_have_it(tmp_path):
+    cells = [
+        cell(rule, attack, seed, 0.95) | {"macro_f1": f1 if seed else None, "recall.ill": 0.25}
+        for rule, f1 in (("fbs", 0.5), ("oracle", 0.75))
+        for attack in ("none", "scale")
+        for seed in (0, 1)
+    ]
+    page = Parsed(write_report(write_sweep(tmp_path, cells)))
+    assert page.trace("Macro F1 against bytes (scale)", "fbs")["y"] == [0.5]
+    assert ["fbs", "-25.0 (1 run)", "-25.0 (1 run)", "-25.0"] in page.rows
+    assert ["fbs, scale", "25.0 ± 0.0"] in page.rows
+    assert "AUC" not in page.text
+
+
+def test_a_sweep_without_test_rows_says_validation(tmp_path):
+    cells = [cell("fbs", attack, 0, None) | {"validation_accuracy": 0.8} for attack in ("none", "scale")]
+    page = Parsed(write_report(write_sweep(tmp_path, cells)))
+    assert "Validation accuracy, %" in page.text and "test accuracy" not in page.text.lower()
+    assert (
+        page.figures["Accuracy against bytes (scale)"]["layout"]["yaxis"]["title"]["text"]
+        == "validation accuracy"
+    )

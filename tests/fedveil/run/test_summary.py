@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from fedveil._simulation.metrics import counterfactual_quality
 
 import fedveil
+from fedveil._simulation.counterfactuals import counterfactual_quality
 from fedveil_bench.networks import initial_network
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows, Task
