@@ -193,6 +193,8 @@ def build_server(
             rows = Rows(np.asarray(rows.x), rows.y)
     initial, validation, rule = network.vector(), Validation(network, rows), make_rule(config)
     max_norm, per_round = config.aggregation.max_norm, config.clients_per_round
+    validation.buffer_guard.robust = rule.withstands_attackers
+    initial = validation.buffer_guard.start(initial, max_norm)
     layout = federation.layout(network.size)
     backend: Backend = PlainBackend(network.size, max_norm)
     if config.encrypted:

@@ -14,15 +14,17 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats, Ints
-from fedveil_core.data.features import FeatureMap
+from fedveil_core.data.features import FeatureMap, Ranges
 from fedveil_core.data.rows import Task
-from fedveil_core.data.tables.columns import Column, read_columns, read_labels, read_pixels
+from fedveil_core.data.tables.columns import Column, read_columns, read_pixels
+from fedveil_core.data.tables.labels import read_labels
 from fedveil_core.data.tables.records import Dialect
 from fedveil_core.data.tables.table import read_table
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import require_format
+from fedveil_core.storage.text import printable
 
-FORMAT = 1
+FORMAT = 2
 
 _log = logging.getLogger("fedveil.data")
 
@@ -33,11 +35,21 @@ class Backbone:
 
     model: str
     pixels: int
+    processed: bool = False
+    """Whether images pass the model's own image processor. Release 0.1.0 only normalised them."""
+
+    @classmethod
+    def of(cls, model: str, pixels: int) -> "Backbone":
+        from fedveil_core.data.pretrained import needs_processor
+
+        return cls(model, pixels, needs_processor(model))
 
     def extract(self, images: NDArray[np.uint8]) -> Floats:
         from fedveil_core.data.pretrained import extract_features
 
-        return extract_features(images, model=self.model, pixels=self.pixels)
+        return extract_features(
+            images, model=self.model, pixels=self.pixels, normalise_only=not self.processed
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +64,10 @@ class Encoder:
     image_shape: tuple[int, ...] | None = None
     backbone: Backbone | None = None
     dialect: Dialect = Dialect()  # noqa: RUF009 (it is frozen)
+    ranges: Ranges | None = None
+    """Of the values that `encode` takes. Single validation rows hold them, so `to_bytes` leaves them out."""
+    case_sensitive: bool = False
+    """Whether classes and categories that differ in case are told apart, whatever `dialect` says."""
 
     @property
     def task(self) -> Task:
@@ -84,11 +100,16 @@ class Encoder:
 
         Args:
             labelled: Whether to read the label column too, and leave out the rows without a label.
+                Otherwise every record gives a row, even one of empty cells.
 
         Returns:
             Features of shape (rows, *task.input_shape), and class indices of shape (rows,) or None.
         """
-        table = read_table(Path(path).expanduser(), [*self.columns, self.label], self.dialect)
+        dialect, expected = (
+            replace(self.dialect, case_sensitive=self.case_sensitive),
+            [*self.columns, self.label],
+        )
+        table = read_table(Path(path).expanduser(), expected, dialect, keep_empty=not labelled)
         notes = list(table.notes)
         rows: Ints = np.arange(len(table))
         labels = None
@@ -100,18 +121,29 @@ class Encoder:
         else:
             x = self.encode(read_columns(table, self.schema, rows, notes))
         for note in notes:
-            _log.warning("warning: %s", note)
+            _log.warning("warning: %s", printable(note))
         return x, labels
 
-    def original_units(self, x: Floats) -> list[list[str | float]]:
-        """Turn features back into a value for each of `columns`. A clipped value comes back at its limit."""
+    def confine(self, x: Floats) -> Floats:
+        """Return the features of the rows that `x` stands for, once their values are moved into `ranges`."""
+        if self.ranges is None or not np.isfinite(x).all():
+            return x
+        return self.encode(self.ranges.clip(self.feature_map.invert(x)))
+
+    def original_units(self, x: Floats, *, in_range: bool = False) -> list[list[str | float]]:
+        """Turn features back into a value for each of `columns`. A clipped value comes back at its limit.
+
+        Args:
+            in_range: Whether to move each value into `ranges`, if there are any.
+        """
         if self.backbone:
             raise InputError(
                 'data.features = "pretrained" cannot be turned back into pixels. Use "pca" or "raw".'
             )
         values = self.feature_map.invert(np.asarray(x))
+        ranges = self.ranges if in_range else None
         if self.image_shape:
-            return np.clip(values, 0, 255).round().tolist()
+            return np.clip(ranges.clip(values) if ranges else values, 0, 255).round().tolist()
         cells, at = [], 0
         for column in self.schema:
             block = values[:, at : at + len(column.feature_names)]
@@ -121,13 +153,25 @@ class Encoder:
             else:
                 # Digits beyond these are the rounding of single-precision features.
                 digits = 5 - math.floor(math.log10(self.feature_map.scale[at]))
-                cells.append((block[:, 0].round(digits) + 0.0).tolist())
+                numbers = block[:, 0].round(digits)
+                if ranges:
+                    numbers = numbers.clip(ranges.low[at], ranges.high[at])
+                cells.append((numbers + 0.0).tolist())
             at += block.shape[1]
         return [list(row) for row in zip(*cells, strict=True)]
 
     def to_bytes(self) -> bytes:
         """A safetensors file of the feature map, whose `description` holds the other fields as JSON text."""
-        description = {"format": FORMAT, **asdict(self)}
+        # Only a processed backbone needs format 2. Any other encoder keeps its bytes, and so its fingerprint.
+        processed = self.backbone is not None and self.backbone.processed
+        description = {"format": FORMAT if processed else 1, **asdict(self)}
+        if self.backbone and not processed:
+            del description["backbone"]["processed"]
+        # Parties of release 0.1.0 hash these bytes too, so a schema that they can use has only their fields.
+        del description["ranges"], description["dialect"]["case_sensitive"]
+        del description["dialect"]["missing_labels"]
+        if not self.case_sensitive:
+            del description["case_sensitive"]
         arrays = {name: array for name, array in description.pop("feature_map").items() if array is not None}
         arrays["description"] = np.frombuffer(json.dumps(description).encode(), np.uint8)
         return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
@@ -150,6 +194,7 @@ class Encoder:
                 fields["image_shape"] and tuple(map(int, fields["image_shape"])),
                 fields["backbone"] and Backbone(**fields["backbone"]),
                 Dialect(**fields["dialect"]),
+                case_sensitive=bool(fields.get("case_sensitive")),
             )
             width = math.prod(encoder.image_shape or [sum(len(c.feature_names) for c in encoder.schema)])
             if not encoder.backbone and width != len(encoder.feature_map.centre):
@@ -157,7 +202,8 @@ class Encoder:
         except InputError:
             raise
         except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"the encoder is damaged, or fedveil did not write it: {error}.") from error
+            cause = printable(str(error))
+            raise InputError(f"the encoder is damaged, or fedveil did not write it: {cause}.") from error
         return encoder
 
     @cached_property

@@ -12,9 +12,11 @@ from fedveil_core.data import features
 from fedveil_core.data.dataset import Dataset
 from fedveil_core.data.encoder import Backbone, Encoder
 from fedveil_core.data.rows import Rows
-from fedveil_core.data.sources import dialect_of, load_dataset
+from fedveil_core.data.sources import load_dataset
 from fedveil_core.data.tables.columns import Column, fit_columns, read_columns
+from fedveil_core.data.tables.records import dialect_of
 from fedveil_core.errors import InputError
+from fedveil_core.storage.text import printable
 
 
 def fit_table(data: DataConfig) -> tuple[Encoder, Rows]:
@@ -37,7 +39,7 @@ def fit_encoder(
         )
     values, notes = dataset.values[used], list(dataset.notes)
     schema: tuple[Column, ...] = ()
-    backbone = Backbone(data.pretrained, data.pixels) if data.features == "pretrained" else None
+    backbone = Backbone.of(data.pretrained, data.pixels) if data.features == "pretrained" else None
     if dataset.table:
         schema = fit_columns(dataset.table, values[validation], data, notes)
         values = read_columns(dataset.table, schema, values, notes)
@@ -58,5 +60,9 @@ def fit_encoder(
     else:
         feature_map = features.principal_components(sample, data.components)
     shape = dataset.values.shape[1:] if dataset.holds_images else None
-    label, dialect = dataset.label, dialect_of(data)
-    return Encoder(label, dataset.class_names, schema, feature_map, shape, backbone, dialect), values, notes
+    label, dialect, ranges = dataset.label, dialect_of(data), features.Ranges.of(sample)
+    cased = dialect.case_sensitive and dataset.table is not None
+    encoder = Encoder(
+        label, dataset.class_names, schema, feature_map, shape, backbone, dialect, ranges, cased
+    )
+    return encoder, values, list(map(printable, notes))

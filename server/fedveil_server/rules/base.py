@@ -1,5 +1,6 @@
 """What an aggregation rule is, and what it decides."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -69,6 +70,8 @@ class Rule(ABC):
     size_keys: tuple[str, ...] = ("tolerate",)
     """The keys under [aggregation] that decide `min_clients`."""
     small_aggregate_advice = "let more updates into the aggregate"
+    withstands_attackers = True
+    """False for a plain average, whose users expect the plain mean of the buffers as well."""
     weighs_by_trust = False
     """Whether weights are row counts times a degree of trust, and may be levelled to fill a cohort."""
 
@@ -93,7 +96,7 @@ class Rule(ABC):
 
         This counts the rule's fallback and `encryption.min_cohort`, but not `network.quorum`.
         """
-        sizes = range(min(self.min_clients, self.fallback_clients), self._clients_per_round + 1)
+        sizes = range(math.ceil(min(self.min_clients, self.fallback_clients)), self._clients_per_round + 1)
         enough = (size for size in sizes if self.most_contributors(size) >= self._min_cohort)
         return next(enough, max(sizes.start, sizes.stop))
 
