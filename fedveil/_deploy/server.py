@@ -14,10 +14,10 @@ from fedveil._parties.serving import announce, connect, listen_address, serve_ro
 from fedveil._report import write_report
 from fedveil._run import run_folder
 from fedveil._run.display import accuracies
-from fedveil._run.metrics import round_scores
+from fedveil._run.metrics import final_metrics, round_scores
 from fedveil._run.needs import NEEDS
 from fedveil._run.preflight import check_config
-from fedveil._run.summary import Summary, final_metrics, note_guessing, summarise
+from fedveil._run.summary import Summary, summarise, warn_of_guessing
 from fedveil_core.arrays import Floats
 from fedveil_core.config import dump_config, flatten
 from fedveil_core.data.rows import Rows
@@ -59,8 +59,8 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
             _play_rounds(kit, federation, progress, address, run_name)
             network.load_vector(restore(folder, initial).model)
             summary = _summarise(federation, read_records(folder / ROUNDS), network, initial)
-            summary["metrics"] = final_metrics(federation, network, validation, test, encoder.class_names)
-            note_guessing(summary)
+            summary["metrics"] = final_metrics(network, validation, test, encoder.class_names)
+            warn_of_guessing(summary, federation)
             run_folder.finish_run(folder, network, summary)
         write_report(folder)
     return summary

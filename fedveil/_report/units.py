@@ -41,8 +41,3 @@ def count(amount: int, noun: str) -> str:
 
 def auc(value: float | None) -> str:
     return MISSING if value is None else f"{value:.3f}"
-
-
-def printable(text: str) -> str:
-    """Users' text, with escapes for the characters that a terminal would obey."""
-    return text if text.isprintable() else repr(text)[1:-1]

@@ -14,6 +14,7 @@ from fedveil._report import units
 from fedveil_core.config import Config
 from fedveil_core.config.data import GIVEN
 from fedveil_core.privacy import plan_privacy
+from fedveil_core.storage.text import printable
 from fedveil_server.progress import progress_to
 
 Record = dict[str, Any]
@@ -37,7 +38,7 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int, str], None]]
 
         def advance(done: int, line: str) -> None:
             bar.update(task, completed=done)
-            screen.print(line, soft_wrap=True)
+            screen.print(printable(line), soft_wrap=True)
 
         yield advance
 
@@ -51,12 +52,14 @@ def showing_progress(config: Config, folder: Path, *, enabled: bool) -> Iterator
     encryption = "CKKS" if config.encrypted else "no encryption"
     data = "your data" if config.data.name == GIVEN else config.data.name
     console().print(
-        f"{data}, {config.clients} clients{attack}, {config.aggregation.rule}, {encryption}, "
-        f"{config.transport} -> {folder}",
+        printable(
+            f"{data}, {config.clients} clients{attack}, {config.aggregation.rule}, {encryption}, "
+            f"{config.transport} -> {folder}"
+        ),
         soft_wrap=True,
     )
     for warning in plan.warnings if (plan := plan_privacy(config)) else []:
-        console().print(f"warning: {warning}", soft_wrap=True)
+        console().print(f"warning: {printable(warning)}", soft_wrap=True)
     with (
         progress_bar("rounds", config.rounds) as advance,
         progress_to(lambda line: print(line, file=sys.stderr, flush=True)),
@@ -69,14 +72,14 @@ def print_summary(summary: Record, folder: Path) -> None:
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     for label, text in (*_results(summary), *_protection(summary), *_costs(summary)):
-        table.add_row(label, text)
+        table.add_row(label, printable(text))
     for label, key in (("Note", "notes"), ("Warning", "warnings")):
         for text in summary.get(key, []):
-            table.add_row(label, text)
+            table.add_row(label, printable(text))
     screen = console(stderr=False)
     screen.print()
     screen.print(table)
-    screen.print(f"\nReport: {folder / 'report.html'}", soft_wrap=True)
+    screen.print(f"\nReport: {printable(str(folder / 'report.html'))}", soft_wrap=True)
 
 
 def accuracies(record: Record, which: str) -> str:
@@ -137,7 +140,7 @@ def _metrics(metrics: Record) -> Iterator[tuple[str, str]]:
     recall = {name: share for name, share in metrics["recall"].items() if share is not None}
     many = len(recall) > _MOST_CLASSES
     names = sorted(recall, key=recall.__getitem__)[:_MOST_CLASSES] if many else recall
-    listed = ", ".join(f"{units.printable(name)}: {recall[name]:.1%}" for name in names)
+    listed = ", ".join(f"{name}: {recall[name]:.1%}" for name in names)
     yield "Lowest recalls" if many else "Recall by class", listed
 
 

@@ -41,6 +41,12 @@ def measure(logits: Floats, labels: Ints, class_names: Sequence[str]) -> Metrics
     }
 
 
+def final_metrics(network: Network, validation: Rows, test: Rows | None, class_names: list[str]) -> Metrics:
+    """Measure the model on the test rows, or without any on the validation rows."""
+    which, rows = ("validation", validation) if test is None else ("test", test)
+    return measure(network.logits(rows.x), rows.y, class_names) | {"measured_on": which}
+
+
 def round_scores(network: Network, rows: Rows, which: str) -> dict[str, float]:
     """The fields of a round's record for the "test" or "validation" rows."""
     right = network.logits(rows.x).argmax(axis=1) == rows.y

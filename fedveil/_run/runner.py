@@ -20,7 +20,7 @@ from fedveil._run.configs import ConfigSource, resolve_config
 from fedveil._run.display import showing_progress
 from fedveil._run.needs import NEEDS, store_needs, stored_needs
 from fedveil._run.preflight import check_config, check_memory, check_model
-from fedveil._run.summary import Summary, note_hidden_divergence, simulator_summary, summarise
+from fedveil._run.summary import Summary, note_hidden_divergence, simulator_summary, summarise, warn_of_guessing
 from fedveil._run.trained import load_network
 from fedveil._simulation.inprocess import InProcess, Observer
 from fedveil._simulation.launcher import launch
@@ -171,6 +171,7 @@ def _simulate(
         summary |= simulator_summary(federation, records, network, scenario)
     summary["warnings"] += prepared.warnings
     note_hidden_divergence(summary, records)
+    warn_of_guessing(summary, federation)
     if (spent := _ledger_epsilon(config, folder)) is not None:
         summary["epsilon"] = max(summary["epsilon"], spent)
     run_folder.finish_run(folder, network, summary)

@@ -8,12 +8,11 @@ import numpy as np
 
 from fedveil._parties.assembly import Federation
 from fedveil._run.flops import count_flops
-from fedveil._run.metrics import Metrics, guessing_warning, measure
+from fedveil._run.metrics import final_metrics, guessing_warning
 from fedveil._simulation.baselines import baselines
 from fedveil._simulation.counterfactuals import confinement, counterfactual_examples, counterfactual_quality
 from fedveil_client.attacks.kinds import backdoor_success
 from fedveil_core.arrays import Floats
-from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
 from fedveil_core.models import Network
@@ -79,9 +78,7 @@ def simulator_summary(
         if "local_accuracy" in e and not e["attacker"]
     ]
     summary: Summary = {
-        "metrics": final_metrics(
-            federation, network, scenario.validation, scenario.test, scenario.encoder.class_names
-        ),
+        "metrics": final_metrics(network, scenario.validation, scenario.test, scenario.encoder.class_names),
         "attacker_weight_share": float(np.mean(shares)) if config.attackers else None,
         "attacker_last_weight": shares[-1] if config.attackers else None,
         "client_accuracy": {
@@ -114,25 +111,17 @@ def simulator_summary(
     return summary
 
 
-def final_metrics(
-    federation: Federation, network: Network, validation: Rows, test: Rows | None, class_names: list[str]
-) -> Metrics:
-    """Measure the model on the test rows, or without any on the validation rows."""
-    which, rows = ("validation", validation) if test is None else ("test", test)
-    metrics = measure(network.logits(rows.x), rows.y, class_names) | {"measured_on": which}
-    warning = guessing_warning(metrics, federation.config, own_training=federation.train is not None)
-    return metrics | {"warning": warning}
-
-
-def note_guessing(summary: Summary) -> None:
+def warn_of_guessing(summary: Summary, federation: Federation) -> None:
     """An untrained model guesses too, but has a warning of its own with the true cause."""
-    if (warning := summary["metrics"].pop("warning")) and not summary["untrained"]:
+    own_training = federation.train is not None
+    warning = guessing_warning(summary["metrics"], federation.config, own_training=own_training)
+    if warning and not summary["untrained"]:
         summary["warnings"].insert(0, warning)
 
 
 def note_hidden_divergence(summary: Summary, records: list[Record]) -> None:
     """Under the mechanism `update`, a client whose training overflowed sends noise alone, which only the
-    simulator can tell from a useful update. After that it is known whether a poor model is untrained."""
+    simulator can tell from a useful update."""
     overflowed = [
         entry.get("overflowed", False)
         for record in records
@@ -147,7 +136,6 @@ def note_hidden_divergence(summary: Summary, records: list[Record]) -> None:
         summary["warnings"].append(cause)
         if all(overflowed):
             summary["untrained"] = cause
-    note_guessing(summary)
 
 
 def require_trained(summary: Summary, folder: Path) -> None:

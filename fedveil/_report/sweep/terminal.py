@@ -8,6 +8,7 @@ from fedveil._report import units
 from fedveil._report.sweep import naming
 from fedveil._report.sweep.folder import read_sweep
 from fedveil._report.sweep.tables import metric_columns
+from fedveil_core.storage.text import printable
 
 _MOST_SETUPS = 40
 
@@ -24,5 +25,5 @@ def terminal_table(folder: Path) -> Table | str:
     for heading in columns:
         table.add_column(heading, justify="right", overflow="fold")
     for setup, *cells in zip(setups, *columns.values(), strict=True):
-        table.add_row(units.printable(naming.name(setup, keys)), *cells)
+        table.add_row(printable(naming.name(setup, keys)), *cells)
     return table

@@ -13,6 +13,8 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.class_weights import balanced_weights
 from fedveil_core.planes.reduction import softmax
 
+_BEYOND_CHANCE = 4
+"""Standard deviations of a class's count. Among a few rows drawn from even classes, some class is scarce."""
 _LEAST_SEPARATION = 0.5
 """A t-value. A step that raises a rare class's logit on all rows alike stays under it."""
 _TO_STAY, _TO_RETURN = 0.05, 0.75
@@ -52,9 +54,11 @@ class RareEvidence:
 
 
 def rare_classes(labels: Ints) -> Ints:
-    """The classes among `labels` that have under half of an even share of the rows."""
+    """The classes among `labels` with under half of an even share of the rows, and not by chance."""
     classes, counts = np.unique(labels, return_counts=True)
-    return classes[2 * len(classes) * counts < len(labels)]
+    even = len(labels) / len(classes)
+    deviation = np.sqrt(even * (1 - 1 / len(classes)))
+    return classes[counts < min(even / 2, even - _BEYOND_CHANCE * deviation)]
 
 
 def separation_weights(labels: Ints, classes: int) -> Floats:
