@@ -24,7 +24,7 @@ def write_table(path, well, ill, random):
     return str(path)
 
 
-def federate(folder, seed, rule, attack, weights):
+def federate(folder, seed, rule, attack, weights="balanced", evaluation="exact"):
     """The recall of "ill", the AUC, the clinic's mean weight, and the attackers'."""
     random = np.random.default_rng(seed)
     server = write_table(folder / "server.csv", 3800, 200, random)
@@ -37,6 +37,7 @@ def federate(folder, seed, rule, attack, weights):
         "data": {"name": "table", "label": "diagnosis", "path": server, "sites": sites},
         "training.class_weights": weights,
         "aggregation.rule": rule,
+        "planes.evaluation": evaluation,
         "attack": {"kind": attack, "clients": 2},
         # These three only save time.
         "encryption.scheme": "none",
@@ -55,12 +56,14 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--attacks", nargs="+", default=["label-flip"])
     parser.add_argument("--class-weights", default="balanced")
+    parser.add_argument("--evaluation", default="exact")
     options = parser.parse_args()
+    settings = options.class_weights, options.evaluation
     for attack in options.attacks:
         for rule in ("fedavg", "fbs"):
             runs = []
             for seed in options.seeds:
                 with tempfile.TemporaryDirectory() as folder:
-                    runs.append(federate(Path(folder), seed, rule, attack, options.class_weights))
+                    runs.append(federate(Path(folder), seed, rule, attack, *settings))
             line = "recall {:.1%}, AUC {:.3f}, clinic's weight {:.1%}, attackers' weight {:.1%}"
             print(f"{rule}, attack {attack}: {line.format(*np.mean(runs, axis=0))}", flush=True)

@@ -83,7 +83,7 @@ def guessing_warning(metrics: Metrics, config: Config, *, own_training: bool = F
 
 def _advice(config: Config, uneven: bool, own_training: bool) -> str:
     if own_training:
-        advice = "Weigh the classes in your train function's loss" if uneven else "Check your train function"
+        advice = "Weigh the classes in your train hook's loss" if uneven else "Check your train hook"
     elif not uneven:
         advice = "Raise rounds, or try another training.learning_rate"
     elif config.training.class_weights in (None, "none"):

@@ -20,7 +20,13 @@ from fedveil._run.configs import ConfigSource, resolve_config
 from fedveil._run.display import showing_progress
 from fedveil._run.needs import NEEDS, store_needs, stored_needs
 from fedveil._run.preflight import check_config, check_memory, check_model
-from fedveil._run.summary import Summary, note_hidden_divergence, simulator_summary, summarise, warn_of_guessing
+from fedveil._run.summary import (
+    Summary,
+    note_hidden_divergence,
+    simulator_summary,
+    summarise,
+    warn_of_guessing,
+)
 from fedveil._run.trained import load_network
 from fedveil._simulation.inprocess import InProcess, Observer
 from fedveil._simulation.launcher import launch

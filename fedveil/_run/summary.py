@@ -43,7 +43,7 @@ def summarise(federation: Federation, records: list[Record], network: Network, i
         warnings.append(f"{kept.total()} of {len(records)} rounds left the model as it was, as {reason}")
         untrained = reason if kept.total() == len(records) else None
     if untrained is None and np.array_equal(network.vector(), initial):
-        untrained = "every step was too small to change it; raise training.learning_rate or training.clip"
+        untrained = f"every step was too small to change it; {_for_longer_steps(federation)}"
         warnings.append(f"the model is untrained, as {untrained}")
     privacy = None
     if plan is not None:
@@ -144,6 +144,14 @@ def require_trained(summary: Summary, folder: Path) -> None:
             f"the model in {folder} is untrained, as {reason}.\n"
             "This run is over, so a changed config needs a new one."
         )
+
+
+def _for_longer_steps(federation: Federation) -> str:
+    if federation.train is not None:
+        return "make your train hook change the model in place, or return the trained state dict"
+    advice = "raise training.learning_rate or training.clip"
+    # A deployed server is not told how its clients train.
+    return advice if federation.simulated else f"{advice}, or check the clients' train hook if they use one"
 
 
 def _scores(records: list[Record], uncovered: str | None) -> dict[str, Any] | None:

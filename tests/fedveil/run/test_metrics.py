@@ -7,7 +7,7 @@ from scipy.special import softmax
 from sklearn import metrics as sk
 
 import fedveil
-from fedveil._run.display import print_summary
+from fedveil._run.display import print_summary, showing_progress
 from fedveil._run.metrics import guessing_warning, measure
 from fedveil_core.config import build_config
 from support.rare_class import QUICK, linear_model, rows_of
@@ -80,11 +80,11 @@ def test_class_weights_are_not_advised_if_they_are_set_or_the_classes_are_even()
     assert "class_weights" not in warning_for(3, 1, negatives=200)
 
 
-def simulate(folder, config=None, test=None):
+def simulate(folder, config=None, test=None, train=None):
     clients = {name: rows_of([380, 20], seed, gap=1.0) for seed, name in enumerate(["Oslo", "Graz", "Lyon"])}
     keys = QUICK | {"rounds": 5, "aggregation.rule": "fedavg"} | (config or {})
     validation = rows_of([570, 30], 8, gap=1.0)
-    return fedveil.simulate(linear_model(2), clients, validation, test, config=keys, out=folder)
+    return fedveil.simulate(linear_model(2), clients, validation, test, config=keys, out=folder, train=train)
 
 
 def test_the_warning_reaches_every_output_and_following_its_advice_ends_it(tmp_path, capsys, monkeypatch):
@@ -114,8 +114,22 @@ def test_without_test_rows_no_figure_is_called_a_test_figure(tmp_path, capsys):
         assert not any(f"test {word}" in text.lower() for word in ("accuracy", "metrics", "results"))
 
 
-def test_a_class_name_cannot_steer_the_terminal(tmp_path, capsys):
-    summary = simulate(tmp_path, {"rounds": 1}).summary
+def test_users_text_cannot_steer_the_terminal(tmp_path, capsys):
+    summary, folder = simulate(tmp_path, {"rounds": 1}).summary, tmp_path / "\x1b[2Jrun"
     summary["metrics"]["recall"] = {"\x1b[2Jill": 0.5, "[bold]well": 1.0}
-    print_summary(summary, tmp_path)
-    assert "\\x1b[2Jill: 50.0%, [bold]well: 100.0%" in capsys.readouterr().out
+    with showing_progress(build_config(), folder, enabled=True):
+        print_summary(summary | {"warnings": ["\x1b[2Jwarned"], "notes": ["\x1b[2Jnoted"]}, folder)
+    out, err = capsys.readouterr()
+    assert "\\x1b[2Jill: 50.0%, [bold]well: 100.0%" in out and "\\x1b[2Jrun" in err
+    assert all(f"\\x1b[2J{word}" in out for word in ("warned", "noted", "run")) and "\x1b" not in out + err
+
+
+def test_keys_that_a_train_hook_ignores_are_not_advised(tmp_path):
+    def nudge(model, x, y):
+        model.bias.data[0] += 5
+
+    with pytest.warns(RuntimeWarning, match="make your train hook change the model"):
+        idle = simulate(tmp_path / "idle", {"rounds": 1}, train=lambda model, x, y: None)
+    guessing = simulate(tmp_path / "guessing", {"rounds": 1}, train=nudge)
+    for [warning] in (idle.summary["warnings"], guessing.summary["warnings"]):
+        assert "train hook" in warning and "training." not in warning

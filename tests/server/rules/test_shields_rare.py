@@ -59,17 +59,17 @@ def test_the_encrypted_run_follows_its_plaintext_twin(tmp_path):
 
 
 def test_separation_is_a_difference_of_means_that_ignores_a_shift_of_all_rows():
-    labels = np.array([0] * 9 + [1] * 2)
-    weights, change = separation_weights(labels, 2), np.random.default_rng(0).normal(size=(11, 2))
+    labels = np.array([0] * 38 + [1] * 2)
+    weights, change = separation_weights(labels, 2), np.random.default_rng(0).normal(size=(40, 2))
     odds = change[:, 1] - change[:, 0]
-    assert (weights * change).sum() == pytest.approx(odds[9:].mean() - odds[:9].mean())
+    assert (weights * change).sum() == pytest.approx(odds[38:].mean() - odds[:38].mean())
     assert weights.sum(axis=0) == pytest.approx(0)
 
 
 def test_a_model_that_favours_the_rare_class_does_not_neglect_it():
-    labels = np.array([0] * 9 + [1])
-    assert is_neglected(np.tile([1.0, 0], (10, 1)), labels)
-    assert not is_neglected(np.tile([0, 1.0], (10, 1)), labels)
+    labels = np.array([0] * 38 + [1] * 2)
+    assert is_neglected(np.tile([1.0, 0], (40, 1)), labels)
+    assert not is_neglected(np.tile([0, 1.0], (40, 1)), labels)
 
 
 @pytest.mark.parametrize("name", ["breast-cancer", "digits", "synthetic"])
@@ -77,3 +77,14 @@ def test_a_model_that_favours_the_rare_class_does_not_neglect_it():
 def test_no_class_of_a_built_in_data_set_is_rare(name, rows):
     scenario = load_scenario(build_config({"data.name": name, "data.validation_rows": rows}))
     assert not len(rare_classes(scenario.validation.y))
+
+
+@pytest.mark.parametrize(("classes", "rows"), [(2, 20), (10, 50), (10, 135), (100, 256), (100, 2000)])
+def test_no_class_is_rare_in_rows_drawn_from_even_classes(classes, rows):
+    draws = np.random.default_rng(0).integers(classes, size=(200, rows))
+    assert not any(len(rare_classes(labels)) for labels in draws)
+
+
+@pytest.mark.parametrize(("counts", "rare"), [([38, 2], [1]), ([76, 24], [1]), ([75, 25], []), ([9, 0], [])])
+def test_a_class_is_rare_under_half_of_an_even_share(counts, rare):
+    assert rare_classes(np.repeat([0, 1], counts)).tolist() == rare
