@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from fedveil._parties.assembly import ClientBuilder, Federation
+from fedveil._run.metrics import round_scores
 from fedveil._run.run_folder import client_folder
 from fedveil._simulation.counterfactuals import Confine, validity
 from fedveil_client.attacks.attacker import Attacker
@@ -135,7 +136,7 @@ class Annotator:
     def __call__(self, record: Record, model: Floats) -> None:
         if self._config.tests_after(record["round"]):
             self._network.load_vector(model)
-            record[f"{self._held_out}_accuracy"] = self._network.accuracy(self._rows)
+            record.update(round_scores(self._network, self._rows, self._held_out))
             record["validity"] = validity(self._network, self._rows, self._confine)
         for name, entry in record["clients"].items():
             entry["attacker"] = name in self._attackers

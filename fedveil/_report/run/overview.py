@@ -25,8 +25,8 @@ def counterfactuals(summary: Summary) -> Iterator[Block]:
     if quality or examples:
         yield Text(
             "A counterfactual is a row changed by the final model's generator, so that the predictor should "
-            "give another class. It explains the model, not the world: a changed value need not be a "
-            "possible one. Each example lists only its largest changes."
+            "give another class. It explains the model, not the world: a changed row need not be a "
+            "possible one, even if each of its values is. Each example lists only its largest changes."
         )
     if quality:
         facts = [

@@ -10,6 +10,7 @@ import fedveil
 from fedveil._run.display import print_summary, showing_progress
 from fedveil._run.metrics import guessing_warning, measure
 from fedveil_core.config import build_config
+from fedveil_core.storage.files import read_records
 from support.rare_class import QUICK, linear_model, rows_of
 from support.report_folders import Parsed
 
@@ -106,6 +107,8 @@ def test_without_test_rows_no_figure_is_called_a_test_figure(tmp_path, capsys):
     result = simulate(tmp_path, {"evaluation.baselines": True})
     metrics = result.summary["metrics"]
     assert (metrics["measured_on"], metrics["rows"]) == ("validation", {"0": 570, "1": 30})
+    last = read_records(tmp_path / "rounds.jsonl")[-1]
+    assert last["validation_balanced_accuracy"] == pytest.approx(metrics["balanced_accuracy"], abs=1e-6)
     print_summary(result.summary, result.folder)
     page = Parsed(tmp_path / "report.html")
     assert ["1", "30", f"{metrics['recall']['1']:.1%}"] in page.rows

@@ -46,16 +46,34 @@ def test_attackers_stay_out_while_the_site_stays_in(tmp_path, attack):
     assert weights[:, 0].mean() > 0.9 / 6
 
 
-def test_the_encrypted_run_follows_its_plaintext_twin(tmp_path):
-    config = FIRST_ORDER | {"rounds": 2}
-    _, _, plain = federate(tmp_path / "plain", config)
-    _, _, encrypted = federate(tmp_path / "ckks", config | {"encryption.scheme": "ckks"})
-    assert plain[-1][0]["scores"]["teaching"] > 0
-    for twin, entry in zip(plain[-1], encrypted[-1], strict=True):
-        assert entry["scores"] == pytest.approx(twin["scores"], abs=1e-2)
-    # Two plane coordinates, two readouts with a sketch each, and the last step.
+@pytest.mark.parametrize(
+    ("evaluation", "numbers"),
+    [
+        ({"planes.evaluation": "exact", "rounds": 1}, {"keyholder": 4 + 2 * 4, "server": 4 + 2 * 4}),
+        ({"planes.evaluation": "first-order"}, {"keyholder": 4 + 4 + 1 + 8 * 3, "server": 4 + 4 + 1 + 3}),
+    ],
+    ids=["exact", "first-order"],
+)
+def test_with_every_readout_the_encrypted_run_follows_its_plaintext_twin(
+    tmp_path, monkeypatch, shared_keys, evaluation, numbers
+):
+    # The margin is then read out too, so the key holder is asked for the most that the rule can need.
+    monkeypatch.setattr("fedveil_server.rules.shields_evidence._OVERCONFIDENT", -np.inf)
+    sites = {}
+    for seed, counts in enumerate([[45, 5], [35, 15], [50, 0], [50, 0]]):
+        x, y = rows_of(counts, seed)
+        np.savez(path := tmp_path / f"{seed}.npz", x=x, y=y)
+        sites[f"site-{seed}"] = str(path)
+    data = {"name": "arrays", "path": sites.pop("site-0"), "sites": sites, "validation_rows": 50}
+    keys = QUICK | {"data": data, "rounds": 2, "model.hidden": 4, "transport": "inprocess"} | evaluation
+    for scheme in ("none", "ckks"):
+        fedveil.run(keys | {"encryption.scheme": scheme}, out=tmp_path / scheme)
+    plain, encrypted = (read_records(tmp_path / each / "rounds.jsonl")[-1] for each in ("none", "ckks"))
+    assert plain["clients"]["site-1"]["scores"]["separation"] > 1
+    for name, entry in encrypted["clients"].items():
+        assert entry["scores"] == pytest.approx(plain["clients"][name]["scores"], abs=1e-2)
     last = [each for each in read_records(tmp_path / "ckks/disclosures.jsonl") if "plane" in each["kind"]][-1]
-    assert last["numbers"] == {"keyholder": 2 + 2 + 2 * 8 + 1, "server": 2 + 2 + 2 + 1}
+    assert last["numbers"] == numbers
 
 
 def test_separation_is_a_difference_of_means_that_ignores_a_shift_of_all_rows():
