@@ -51,7 +51,8 @@ class Shields(BuiltInRule):
         length = cohort.norms / _typical_norm(cohort.norms)
         scores = {"correction": evidence.help[0]}
         trusted = self._recall("reputation", names, 1.0) > 0
-        teaching, lesson = np.zeros(len(cohort)), np.full(len(cohort), -np.inf)
+        teaching: Floats = np.zeros(len(cohort))
+        lesson: Floats = np.full(len(cohort), -np.inf)
         if (rare := evidence.rare) is not None:
             record = self._accrue("teaching", names, rare.teaching, newcomer=0.0)
             scores |= {"separation": rare.separation, "teaching": record}

@@ -27,7 +27,7 @@ def step_size(context: RoundContext, aggregate: Floats, history: list[float]) ->
     }
     # Learning a rare class costs a little on many rows, so the score that weighs classes equally has a say.
     weights = row_weights(labels, validation.classes)
-    views = [rows, {size: weights * scores for size, scores in rows.items()}]
+    views: list[dict[float, Floats]] = [rows, {size: weights * scores for size, scores in rows.items()}]
     best = max(min(_SIZES, key=lambda size: float(view[size].sum())) for view in views)
     if not context.first_order:
         return best
