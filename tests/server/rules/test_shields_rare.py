@@ -65,7 +65,7 @@ def test_with_every_readout_the_encrypted_run_follows_its_plaintext_twin(
         np.savez(path := tmp_path / f"{seed}.npz", x=x, y=y)
         sites[f"site-{seed}"] = str(path)
     data = {"name": "arrays", "path": sites.pop("site-0"), "sites": sites, "validation_rows": 50}
-    keys = QUICK | {"data": data, "rounds": 2, "model.hidden": 4, "transport": "inprocess"} | evaluation
+    keys = QUICK | {"data": data, "rounds": 2, "transport": "inprocess"} | evaluation
     for scheme in ("none", "ckks"):
         fedveil.run(keys | {"encryption.scheme": scheme}, out=tmp_path / scheme)
     plain, encrypted = (read_records(tmp_path / each / "rounds.jsonl")[-1] for each in ("none", "ckks"))
