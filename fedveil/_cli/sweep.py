@@ -8,6 +8,7 @@ from typing import Any
 from fedveil._cli.sweep_checks import CellCheck
 from fedveil._cli.terminal import harmless
 from fedveil._report import units, write_report
+from fedveil._report.sweep.terminal import terminal_table
 from fedveil._run.display import console, progress_bar
 from fedveil._run.runner import experiment
 from fedveil_bench.sweep.data_files import pack_data
@@ -62,6 +63,7 @@ def run_sweep(
                 _run(left, folder, errors, jobs or usable_cores(), scheduler)
         finally:
             write_results(folder, cells, errors)
+        console().print(terminal_table(folder))
         _tell(f"Report: {write_report(folder)}")
     print(folder / RESULTS)
     if errors:

@@ -37,3 +37,7 @@ def size(amount: float | None) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def auc(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.3f}"

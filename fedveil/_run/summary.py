@@ -8,6 +8,7 @@ import numpy as np
 
 from fedveil._parties.assembly import Federation
 from fedveil._run.flops import count_flops
+from fedveil._run.metrics import final_metrics, guessing_warning
 from fedveil._simulation.baselines import baselines
 from fedveil._simulation.counterfactuals import confinement, counterfactual_examples, counterfactual_quality
 from fedveil_client.attacks.kinds import backdoor_success
@@ -42,7 +43,7 @@ def summarise(federation: Federation, records: list[Record], network: Network, i
         warnings.append(f"{kept.total()} of {len(records)} rounds left the model as it was, as {reason}")
         untrained = reason if kept.total() == len(records) else None
     if untrained is None and np.array_equal(network.vector(), initial):
-        untrained = "every step was too small to change it; raise training.learning_rate or training.clip"
+        untrained = f"every step was too small to change it; {_for_longer_steps(federation)}"
         warnings.append(f"the model is untrained, as {untrained}")
     privacy = None
     if plan is not None:
@@ -77,6 +78,7 @@ def simulator_summary(
         if "local_accuracy" in e and not e["attacker"]
     ]
     summary: Summary = {
+        "metrics": final_metrics(network, scenario.validation, scenario.test, scenario.encoder.class_names),
         "attacker_weight_share": float(np.mean(shares)) if config.attackers else None,
         "attacker_last_weight": shares[-1] if config.attackers else None,
         "client_accuracy": {
@@ -109,6 +111,14 @@ def simulator_summary(
     return summary
 
 
+def warn_of_guessing(summary: Summary, federation: Federation) -> None:
+    """An untrained model guesses too, but has a warning of its own with the true cause."""
+    own_training = federation.train is not None
+    warning = guessing_warning(summary["metrics"], federation.config, own_training=own_training)
+    if warning and not summary["untrained"]:
+        summary["warnings"].insert(0, warning)
+
+
 def note_hidden_divergence(summary: Summary, records: list[Record]) -> None:
     """Under the mechanism `update`, a client whose training overflowed sends noise alone, which only the
     simulator can tell from a useful update."""
@@ -134,6 +144,14 @@ def require_trained(summary: Summary, folder: Path) -> None:
             f"the model in {folder} is untrained, as {reason}.\n"
             "This run is over, so a changed config needs a new one."
         )
+
+
+def _for_longer_steps(federation: Federation) -> str:
+    if federation.train is not None:
+        return "make your train hook change the model in place, or return the trained state dict"
+    advice = "raise training.learning_rate or training.clip"
+    # A deployed server is not told how its clients train.
+    return advice if federation.simulated else f"{advice}, or check the clients' train hook if they use one"
 
 
 def _scores(records: list[Record], uncovered: str | None) -> dict[str, Any] | None:
