@@ -33,6 +33,7 @@ from fedveil_core.storage.files import writing
 from fedveil_crypto.ckks.packing import Layout, plan_layout
 from fedveil_crypto.ckks.parameters import KeyPlan, plan_keys
 from fedveil_crypto.ckks.wire import SEAL_VERSION
+from fedveil_crypto.threshold import ring
 from fedveil_crypto.threshold.encoding import Encoding
 from fedveil_crypto.threshold.terms import terms_of
 from fedveil_proto import fedveil_pb2 as pb
@@ -100,10 +101,15 @@ class Federation:
         hidden = self.config.model.hidden
         return plan_layout(self.key_plan, self.task, size, hidden=hidden, generator=self.needs.generator)
 
+    def describe_keys(self) -> str:
+        if not self.config.verified:
+            return self.key_plan.describe()
+        count = len(self.config.keyholder_names)
+        holders = f"{count} verifying key holder{'s' * (count > 1)}"
+        return f"N={ring.N}, a modulus of {ring.Q.bit_length()} bits, {holders}"
+
     def hello(self, network: Network) -> pb.Hello:
-        encryption = self.key_plan.describe() if self.config.encrypted else "none"
-        if self.config.verified:
-            encryption = f"a joint key of {len(self.config.keyholder_names)}"
+        encryption = self.describe_keys() if self.config.encrypted else "none"
         shape = repr((self.config.model.name, network.tensor_sizes, encryption))
         return pb.Hello(
             protocol=PROTOCOL,

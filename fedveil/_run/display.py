@@ -147,6 +147,8 @@ def _metrics(metrics: Record) -> Iterator[tuple[str, str]]:
 def _protection(summary: Record) -> Iterator[tuple[str, str]]:
     keys = summary["encryption"]
     yield "Encryption", f"CKKS, {keys}" if keys else "none: the server saw every update"
+    if "trust" in summary and keys:
+        yield "Trust", summary["trust"]
     if not (privacy := summary["privacy"]):
         yield "Differential privacy", "none"
         return

@@ -17,6 +17,7 @@ from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
 from fedveil_core.models import Network
 from fedveil_core.privacy import plan_privacy
+from fedveil_core.privacy.trust import who_must_be_honest
 from fedveil_server.diagnosis import why_untrained
 from fedveil_server.records import Record
 
@@ -47,7 +48,9 @@ def summarise(federation: Federation, records: list[Record], network: Network, i
         warnings.append(f"the model is untrained, as {untrained}")
     privacy = None
     if plan is not None:
-        privacy = {name: getattr(plan, name) for name in ("mechanism", "sigma", "delta", "protects")}
+        privacy = {
+            name: getattr(plan, name) for name in ("mechanism", "sigma", "delta", "protects", "noise_at")
+        }
         privacy |= {"budget": plan.epsilon, "private": not config.dp.reproducible}
     return {
         "format": FORMAT,
@@ -59,7 +62,8 @@ def summarise(federation: Federation, records: list[Record], network: Network, i
         "seconds": sum(record["wall_seconds"] for record in records),
         "bytes": sum(sum(record["bytes"].values()) for record in records),
         "parameters": network.size,
-        "encryption": federation.key_plan.describe() if config.encrypted else None,
+        "encryption": federation.describe_keys() if config.encrypted else None,
+        "trust": who_must_be_honest(config, federation.needs),
         "privacy": privacy,
         "costs": _costs(records),
         "warnings": warnings,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from fedveil._report.page import Block, Table, Text
 from fedveil._report.run.folder import Release, Run
+from fedveil_core.privacy.trust import who_must_be_honest
 
 # For each kind of release: what the key holder saw, and what the server got.
 _KINDS = {
@@ -20,19 +21,28 @@ _KINDS = {
     "aggregate": ("only masked values", "the weighted sum of the updates"),
     "statistic": ("each coordinate's values, shuffled and blinded", "their coordinate-wise statistic"),
 }
+_VERIFIED_KINDS = {
+    "admission": ("a ciphertext, and the norm that its client signed", "a share of the norm's check"),
+    "plane-products": ("the gradients of the planes", "a share of an update's products with them"),
+    "inner-products": ("the rule's vectors", "a share of an update's products with them"),
+    "distances": ("the clients' names", "a share of the inner products between updates"),
+    "aggregate": ("the weights", "a share of the weighted sum"),
+    "shuffled-values": ("the members' names", "a share of each coordinate's values, shuffled"),
+    "statistic": ("each coordinate's values", "their coordinate-wise statistic"),
+}
 
 
 def blocks(run: Run) -> Iterator[Block]:
     yield Table("Who received what", ["Party", "Received"], _parties(run), numeric=())
     if run.releases:
-        yield _log_totals(run.releases)
+        yield _log_totals(run.releases, _VERIFIED_KINDS if run.config.verified else _KINDS)
     elif run.config.encrypted and run.rounds:
         yield Text("This folder holds no entries of the key holder's disclosure log to count.", "aside")
     if run.config.encrypted:
         yield Text(
             "Encryption hides each update, not what follows from the aggregates: over many rounds the "
             "server can estimate a client's update from aggregates and weights. Only differential "
-            "privacy bounds that. The key holder is trusted to collude with nobody."
+            f"privacy bounds that. {who_must_be_honest(run.config, run.needs)}"
         )
     note = "This page shows each client's weight and behaviour, so share it as carefully as the run folder."
     if any(each.test_accuracy is not None for each in run.rounds):
@@ -50,6 +60,8 @@ def _parties(run: Run) -> list[list[str]]:
     if not run.config.encrypted:
         noise = ", after the client added its noise" if run.summary.privacy else ""
         return [clients, ["Server", f"Every update in the clear{noise}, and each client's number of rows."]]
+    if run.config.verified:
+        return [clients, *_verified_parties(run)]
     server = [
         "Each round's aggregate.",
         "Of each client: its encrypted update, number of rows, norm and two random projections.",
@@ -74,6 +86,29 @@ def _parties(run: Run) -> list[list[str]]:
     return [clients, ["Server", " ".join(server)], ["Key\N{NO-BREAK SPACE}holder", " ".join(keyholder)]]
 
 
+def _verified_parties(run: Run) -> list[list[str]]:
+    needs, several, noisy = run.needs, len(run.config.keyholder_names) > 1, run.config.dp.at_keyholders
+    of_clients = f"Of each client: its encrypted update{' and' if noisy else ', norm and'} number of rows."
+    server = [
+        "Each round's aggregate.",
+        "Each update's inner products with the gradients of the planes." * needs.planes,
+        "Each update's inner products with the rule's vectors, if it has any." * bool(needs.inner_products),
+        "All of these with the key holders' noise." * noisy,
+        "Distances between updates." * needs.distances,
+        "Each coordinate's values, shuffled." * (needs.statistic and several),
+        of_clients,
+    ]
+    holders = [
+        of_clients,
+        "The weights.",
+        "The vectors of the inner products, which say much about the validation rows."
+        * bool(needs.planes or needs.inner_products),
+        "All of them together could decrypt every update." if several else "It could decrypt every update.",
+    ]
+    party = "Key\N{NO-BREAK SPACE}holder" + "s" * several
+    return [["Server", " ".join(filter(None, server))], [party, " ".join(filter(None, holders))]]
+
+
 def _planes_at_keyholder(run: Run) -> str:
     if run.needs.first_order:
         return "Each update's inner products with a few vectors that it does not see."
@@ -85,11 +120,11 @@ def _planes_at_keyholder(run: Run) -> str:
     )
 
 
-def _log_totals(releases: list[Release]) -> Table:
+def _log_totals(releases: list[Release], kinds: dict[str, tuple[str, str]]) -> Table:
     rows = []
     for kind in dict.fromkeys(release.kind for release in releases):
         numbers = [release.numbers for release in releases if release.kind == kind]
-        saw, got = _KINDS.get(kind, ("", ""))
+        saw, got = kinds.get(kind, ("", ""))
         seen, released = sum(n.keyholder for n in numbers), sum(n.server for n in numbers)
         rows.append([kind, f"{len(numbers):,}", saw, f"{seen:,}", got, f"{released:,}"])
     columns = ["Kind", "Releases", "The key holder saw", "Numbers", "The server got", "Numbers"]

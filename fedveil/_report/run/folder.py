@@ -13,7 +13,7 @@ from fedveil._run.needs import stored_needs
 from fedveil_core.config import Config, Needs, build_config, read_toml
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import read_json
-from fedveil_core.storage.folders import CONFIG, DISCLOSURES, SUMMARY
+from fedveil_core.storage.folders import CONFIG, DISCLOSURES, SUMMARY, keyholder_folder
 from fedveil_server.checkpoint import ROUNDS
 
 Point = tuple[float, float]
@@ -186,7 +186,7 @@ def read_run(folder: Path) -> Run:
         if each.clients.keys() != known or (compared and set(compared.clients) - known):
             raise InputError(f"{folder / ROUNDS} is damaged: round {number} has other clients than round 1.")
     needs = stored_needs(folder, config)
-    releases = Release.read_lines(folder / DISCLOSURES)
+    releases = Release.read_lines(keyholder_folder(folder, config.keyholder_names[0]) / DISCLOSURES)
     if not (folder / SUMMARY).exists():
         return Run(config, needs, rounds, releases, _summary_so_far(config, rounds), finished=False)
     summary = Summary.parse(read_json(folder / SUMMARY), folder / SUMMARY)

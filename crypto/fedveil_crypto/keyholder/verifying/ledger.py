@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedveil_core.errors import InputError
@@ -45,7 +45,7 @@ class ReleaseLedger:
     def covers(self, client: str) -> bool:
         return self._plan is None or self.releases[client] < self._plan.releases
 
-    def charge(self, round_number: int, clients: Iterable[str]) -> None:
+    def charge(self, round_number: int, clients: Sequence[str]) -> None:
         """Return once the round is on disk."""
         self.round = round_number
         self.releases.update(clients)

@@ -157,7 +157,7 @@ class VerifyingPolicy:
 
     def _release(self) -> None:
         if self.ledger.round < self.round.number:
-            self.ledger.charge(self.round.number, self.round.norms)
+            self.ledger.charge(self.round.number, list(self.round.norms))
 
 
 def _deny_unless(allowed: bool, complaint: str) -> None:
