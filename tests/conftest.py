@@ -27,6 +27,14 @@ def shared_keys(monkeypatch):
     monkeypatch.setattr("fedveil_crypto.keyholder.assembly.Decryptor", shared_decryptor)
 
 
+@pytest.fixture(scope="module")
+def short_proofs():
+    """Proofs in this process have two repeats in place of nine. A forgery then passes once in 2³⁰."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fedveil_crypto.threshold.proofs.REPEATS", 2)
+        yield
+
+
 @pytest.fixture
 def even_factors(monkeypatch):
     """Admission in this process draws even secret factors: the luck that half a polynomial needs to pass."""

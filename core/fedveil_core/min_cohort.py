@@ -11,6 +11,16 @@ NORM_FLOOR = 5e-3
 NORM_SLACK = 4
 """Honest updates differ in length. Within this factor, weights that hide one another are enough."""
 _ROUNDING = 1e-9
+_SMALLEST_WEIGHT = 2.0**-60
+
+
+def comparable(weights: Floats) -> Floats:
+    """The weights relative to the largest, without any so small that their squares could underflow.
+
+    An effective size that came out as 0/0 would let a single update pass for a cohort.
+    """
+    relative = weights / (weights.max() or 1)
+    return np.where(relative < _SMALLEST_WEIGHT, 0.0, relative)
 
 
 def effective_size(weights: Floats) -> float:

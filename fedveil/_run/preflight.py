@@ -51,8 +51,8 @@ def check_model(federation: Federation) -> None:
     if federation.config.verified and size > MOST_PARAMETERS:
         raise InputError(
             f"an update has {size:,} parameters. Verifying key holders take at most {MOST_PARAMETERS:,}, as "
-            "beyond that under 30 bits of flooding noise fit.\nTrain fewer parameters, or use one key holder "
-            "that neither verifies nor adds noise."
+            "a larger one leaves too little room for flooding noise.\nTrain fewer parameters, or use one "
+            "key holder that neither verifies nor adds noise."
         )
     sent = (
         upload_limit(federation.key_plan, federation.layout(size))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedveil_core.arrays import Floats
-from fedveil_core.min_cohort import effective_size, levelled, reaches, shrink_factors
+from fedveil_core.min_cohort import comparable, effective_size, levelled, reaches, shrink_factors
 from fedveil_server.cohort import Diverged, OpenableCohort
 from fedveil_server.guards.bounds import ImpossibleResult, check_aggregate, statistic_bound, sum_bound
 from fedveil_server.rules import Decision, Rule
@@ -72,6 +72,8 @@ def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcom
     shares, shut = [weights, generator], []
     chosen = [np.zeros(size)] * 2
     for index, part in enumerate(("predictor", "generator")):
+        if cohort.min_cohort > 1:
+            shares[index] = shares[index] * ((comparable(shares[index] * scales) > 0) | (scales == 0))
         try:
             shares[index] = _hidden_by_weight(rule, shares[index], scales, cohort, decision, part)
             chosen[index] = shares[index] * scales

@@ -14,7 +14,7 @@ def who_must_be_honest(config: Config, needs: Needs) -> str:
     elif count > 1 and needs.statistic:
         hidden = (
             f"Updates stay hidden if {holders} and none colludes with the server, which sees each "
-            "coordinate's values in a shuffled order."
+            "coordinate's values in a shuffled order. That does not hide an update that stands out."
         )
     else:
         hidden = f"Updates stay hidden if {holders}, apart from what its policy lets the server ask."

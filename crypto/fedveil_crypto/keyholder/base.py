@@ -18,6 +18,7 @@ from fedveil_proto.transport.service import Endpoint, Peer, Service
 
 Operations = dict[str, tuple[type[Message], Callable[[Any], Message], str, int]]
 """By name: a call's request, its handler, the phase that pays for it, and the most bytes that it may take."""
+_NO_DISK = "the key holder cannot write to its disk"
 
 
 class BaseKeyHolder(ABC):
@@ -40,6 +41,8 @@ class BaseKeyHolder(ABC):
     def _guarded(self, operation: Callable[[Any], Message], phase: str) -> Callable[[Peer, Any], Message]:
         def handle(_: Peer, request: Any) -> Message:
             with self._lock, self._meter.phase(phase):
+                if self.failure is not None:
+                    raise Refused(Code.UNAVAILABLE, _NO_DISK)
                 if hasattr(request, "epoch") and request.epoch != self._epoch():
                     raise Refused(Code.ABORTED, "the key holder has other keys now; begin the round again")
                 try:
@@ -50,7 +53,7 @@ class BaseKeyHolder(ABC):
                     # Nothing may be released that the disclosure log does not show.
                     self.failure = error
                     self.finished.set()
-                    raise Refused(Code.UNAVAILABLE, "the key holder cannot write to its disk") from None
+                    raise Refused(Code.UNAVAILABLE, _NO_DISK) from None
 
         return handle
 

@@ -13,9 +13,11 @@ UNIT = 1 << 30
 """The norm of every message."""
 _SPARE = 16
 """Coefficients after the update, which make up any shortfall of the squared norm, and are never opened."""
-_MOST_CHUNKS = 512
+_MOST_CHUNKS = 256
 MOST_PARAMETERS = _MOST_CHUNKS * N - _SPARE
-"""With more, under 30 bits of flooding would fit."""
+"""Up to here, over 30 bits of flooding fit even beside the largest secrets that the proofs admit."""
+SHORTEST, LONGEST = 1e-100, 1e6
+"""A declared norm is zero or within these, so that no product with a weight underflows or overflows."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Encoding:
     @property
     def gain(self) -> int:
         """What lifts a message above the errors. If it were larger, a proven upload's norm could wrap."""
-        return 1 << 45 - (self.chunks - 1).bit_length()
+        return 1 << 134 - (self.chunks - 1).bit_length()
 
     @property
     def scale(self) -> int:
@@ -63,7 +65,7 @@ class Encoding:
         The message's squared norm is then exactly UNIT², so that it tells nothing about the update.
         """
         norm = float(np.linalg.norm(update))
-        if bound is None and norm > 1e-150:
+        if bound is None and norm >= SHORTEST:
             return self.chunked(np.rint(update * (UNIT / norm)).astype(np.int64)), norm
         # The cast rounds toward zero, and the last factor outweighs the rounding error in the norm.
         factor = 0.0 if bound is None else UNIT / max(norm, bound) * (1 - 2.0**-36)

@@ -15,14 +15,16 @@ from fedveil_crypto.randomness import SecureRandom
 from fedveil_crypto.threshold import ring
 from fedveil_crypto.threshold.noise import ERROR_SIGMA, TERNARY_SIGMA
 from fedveil_crypto.threshold.proofs import Relation
-from fedveil_crypto.threshold.ring import PRIMES, N, Residues, Spectrum
+from fedveil_crypto.threshold.ring import N, Residues, Spectrum
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.channels import Credentials
 from fedveil_proto.transport.service import Peer
 
 SEED_BYTES = 32
-SHARE_POLYNOMIALS = 1 + len(PRIMES)
-"""b, and an h for each prime."""
+DIGITS = (range(5), range(5, 9), range(9, 13))
+"""Groups of primes. A polynomial modulo one group is short enough to multiply the errors of a share."""
+SHARE_POLYNOMIALS = 1 + len(DIGITS)
+"""b, and an h for each digit."""
 SHARE_NORMS = [
     sigma * math.sqrt(N) for sigma in (TERNARY_SIGMA, ERROR_SIGMA) for _ in range(SHARE_POLYNOMIALS)
 ]
@@ -39,14 +41,15 @@ def common_polynomial(seed: bytes) -> Spectrum:
 
 
 def share_relation(a: Spectrum) -> Relation:
-    """b = −a·s + e, and for each prime, h = a(X⁻¹)·u + g·s + e, where g is 1 at that prime alone."""
+    """b = −a·s + e, and for each digit, h = a(X⁻¹)·u + g·s + e, where g is 1 at its primes alone."""
     mirrored = a.conj()
 
     def image(secrets: Ints) -> Ints:
         factors, errors = np.split(secrets, 2)
         secret, *helpers = ring.spectrum(factors)
         share = np.array([-ring.multiply(a, secret), *(ring.multiply(mirrored, each) for each in helpers)])
-        share[range(1, SHARE_POLYNOMIALS), range(len(PRIMES))] += factors[0]
+        for h, digit in zip(share[1:], DIGITS, strict=True):
+            h[digit] += factors[0]
         return share + errors[:, None]
 
     return Relation(image, SHARE_NORMS)

@@ -16,8 +16,11 @@ from fedveil_core.arrays import Ints
 from fedveil_crypto.ckks.wire import Malformed
 from fedveil_crypto.randomness import SecureRandom
 
-N = 8192
-PRIMES = (1073184769, 1073233921, 1073299457, 1073430529, 1073479681, 1073643521, 1073692673)
+N = 16384
+PRIMES = (
+    *(1068564481, 1069219841, 1070432257, 1070727169, 1071087617, 1071415297, 1071513601),
+    *(1072496641, 1072857089, 1073053697, 1073184769, 1073479681, 1073643521),
+)
 Q = math.prod(PRIMES)
 POLYNOMIAL_BYTES = 4 * len(PRIMES) * N
 
@@ -29,7 +32,7 @@ _COLUMN = np.array(PRIMES)[:, None]
 _LIMB_BITS = 15
 _TWIST = np.exp(1j * np.pi * np.arange(N // 2) / N)
 _UNTWIST = _TWIST.conj()
-_EXACT_TERMS = 32
+_EXACT_TERMS = 16
 """So many products of limbs can be added as spectra before rounding could go wrong."""
 
 

@@ -101,7 +101,7 @@ class SumTest(ShareTest):
 
     @property
     def sigma(self) -> float:
-        return shares.SUM_FLOODING * _WIDTH / 2 * math.sqrt(sum(len(part) for part, _ in self.parts))
+        return shares.LINEAR_FLOODING * _WIDTH / 2 * math.sqrt(sum(len(part) for part, _ in self.parts))
 
     def _terms(self, seed: bytes) -> Iterator[tuple[Ints, Residues]]:
         for weights, chunk, inside, factors in self._factors(seed):
@@ -128,7 +128,7 @@ class ProductTest(ShareTest):
 
     @property
     def sigma(self) -> float:
-        return shares.PRODUCT_FLOODING * (_WIDTH / 2) ** 2 * math.sqrt(len(self.uploads) * len(self.vectors))
+        return shares.LINEAR_FLOODING * (_WIDTH / 2) ** 2 * math.sqrt(len(self.uploads) * len(self.vectors))
 
     def _terms(self, seed: bytes) -> Iterator[tuple[Ints, Residues]]:
         by_client, by_vector = self._factors(seed)

@@ -16,12 +16,12 @@ from fedveil_crypto.threshold import noise, ring
 from fedveil_crypto.threshold.encoding import Encoding
 from fedveil_crypto.threshold.ring import PRIMES, Q, Residues
 
-SUM_FLOODING = 2.0**-22
-PRODUCT_FLOODING = 2.0**-24
-"""Standard deviations, for unit weights or a unit vector, and messages of norm 1."""
+LINEAR_FLOODING = 2.0**-28
+QUADRATIC_FLOODING = 2.0**-24
+"""Standard deviations, for messages of norm 1: times unit weights or a unit vector, or times each other."""
 FACTOR_UNIT = 1 << 24
 """What 1 is in the integer weights and vectors by which ciphertexts are multiplied."""
-LINEAR_PRIMES = 4
+LINEAR_PRIMES = 7
 """So many hold a linear result of up to 2¹⁷ units."""
 COFACTOR = 4
 """The proofs allow a client's and a holder's secrets to be halves modulo Q. This clears both."""
@@ -61,7 +61,7 @@ def to_units(total: Fractions, encoding: Encoding) -> Floats:
 
 def flooded_inner_products(exact: Residues, encoding: Encoding) -> bytes:
     """`exact` has shape (primes, count), and is a share of twice the inner products."""
-    sigma = PRODUCT_FLOODING * (COFACTOR * encoding.scale) ** 2
+    sigma = QUADRATIC_FLOODING * (COFACTOR * encoding.scale) ** 2
     noisy = ring.reduce(COFACTOR**2 // 2 * exact + noise.flooding(sigma, exact.shape[-1], len(PRIMES)))
     return b"".join(ring.to_integer(column).to_bytes(_INTEGER_BYTES, "little") for column in noisy.T)
 

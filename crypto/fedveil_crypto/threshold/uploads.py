@@ -1,7 +1,6 @@
 """An upload: ciphertexts, and last an attestation with the client's signature and proof."""
 
 import hashlib
-import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from fedveil_crypto.ckks.wire import Malformed
 from fedveil_crypto.pki.signatures import SIGNATURE_BYTES, is_signed_by, sign
 from fedveil_crypto.randomness import SecureRandom
 from fedveil_crypto.threshold import noise, proofs, ring
-from fedveil_crypto.threshold.encoding import Encoding
+from fedveil_crypto.threshold.encoding import LONGEST, SHORTEST, Encoding
 from fedveil_crypto.threshold.keys import PublicKey, digest_of
 from fedveil_crypto.threshold.ring import POLYNOMIAL_BYTES, PRIMES, N, Residues
 from fedveil_proto import fedveil_pb2 as pb
@@ -109,8 +108,8 @@ def _attestation(parts: Sequence[SupportsBytes], encoding: Encoding) -> pb.Attes
         attestation = pb.Attestation.FromString(bytes(parts[-1]))
     except DecodeError:
         raise Malformed("its attestation cannot be read") from None
-    if not 0 <= attestation.norm < math.inf:
-        raise Malformed("its declared norm is negative, NaN or infinite")
+    if not (attestation.norm == 0 or SHORTEST <= attestation.norm <= LONGEST):
+        raise Malformed("its declared norm is out of range")
     return attestation
 
 

@@ -17,13 +17,15 @@ from fedveil_proto import fedveil_pb2 as pb
 from fedveil_server.backends.base import RoundSpent
 from support.joint import NO_MODEL, Joint, some_updates
 
+pytestmark = pytest.mark.usefixtures("short_proofs")
+
 UPDATES = some_updates()
 NORMS = np.linalg.norm(UPDATES, axis=1)
 EVEN = np.ones(3) / 3
 
 
 @pytest.fixture(scope="module")
-def joint():
+def joint(short_proofs):
     return Joint({"encryption.keyholders": 2})
 
 
@@ -58,8 +60,13 @@ def check(joint, name, parts, model=NO_MODEL, samples=10):
 
 @pytest.mark.parametrize(
     ("chosen", "contributions"),
-    [([1, 0, 0], [1, 0, 0]), ([1, 1e-6, 1e-6], [1, 1e-6, 1e-6]), ([1, 1, 1], [1, 0, 0])],
-    ids=["alone", "beside tiny weights", "behind fair weights"],
+    [
+        ([1, 0, 0], [1, 0, 0]),
+        ([1, 1e-6, 1e-6], [1, 1e-6, 1e-6]),
+        ([1, 1, 1], [1, 0, 0]),
+        ([1.5717e-162, 1.6e-171, 1.6e-171], [1, 0, 0]),
+    ],
+    ids=["alone", "beside tiny weights", "behind fair weights", "by weights whose squares underflow"],
 )
 def test_opening_one_upload(joint, outcome, chosen, contributions):
     joint.cohort(UPDATES)
@@ -71,6 +78,12 @@ def test_opening_one_upload_beside_updates_of_next_to_nothing(joint, outcome):
     cohort = joint.cohort(UPDATES * [[1], [1e-6], [0]])
     with outcome("min_cohort", VerifyingPolicy, "_require_hidden"):
         assert 3 * cohort.open_sum(EVEN, EVEN) == pytest.approx(UPDATES[0], abs=1e-5)
+
+
+def test_opening_one_upload_by_a_weight_that_underflows_beside_updates_of_zero(joint, outcome):
+    joint.cohort(UPDATES * [[1], [0], [0]])
+    with outcome("min_cohort", VerifyingPolicy, "_require_hidden"):
+        assert raw_sum(joint, [1e-170, 1, 1], [1, 0, 0]) == pytest.approx(UPDATES[0] / NORMS[0], abs=1e-5)
 
 
 def test_reweighting_after_the_fact(joint, outcome):
@@ -155,7 +168,7 @@ def test_adding_a_constant_with_a_client_that_signs_it(joint, outcome):
 
 def test_passing_an_upload_off_as_a_test_of_the_shares(joint, outcome):
     joint.cohort(UPDATES)
-    first, second = uploads.load(joint.uploads["client-1"][0], 4) * 2**24
+    first, second = uploads.load(joint.uploads["client-1"][0], shares.LINEAR_PRIMES) * 2**24
     request = pb.ProductRequest(names=joint.names, vectors=[bytes(1200)])
     request.tests = ring.to_bytes(ring.reduce(np.array([second] * TESTS)))
     joint.calls.ask("ShareProducts", request, pb.Shares)
@@ -174,7 +187,7 @@ def test_swapping_the_key(joint, outcome):
     with outcome("not signed by keyholder-1", joint_encryption, "require_endorsed"):
         joint.clients["client-1"].adopt(swapped)
         # Under a key of zeros, the first polynomial is the message itself.
-        first = uploads.load(joint.encrypt("client-1", UPDATES[0])[0], 4)[0]
+        first = uploads.load(joint.encrypt("client-1", UPDATES[0])[0], shares.LINEAR_PRIMES)[0]
         opened = shares.to_units(shares.fractions(first * 2**26), joint.encoding)[:300]
         assert opened == pytest.approx(UPDATES[0] / NORMS[0], abs=1e-6)
 
@@ -239,11 +252,30 @@ def test_a_restart_or_another_name_for_the_run_does_not_renew_a_round(tmp_path):
     assert joint.cohort(UPDATES).open_sum(EVEN, EVEN) == pytest.approx(UPDATES.mean(axis=0), abs=1e-5)
 
 
+def test_a_second_run_on_the_same_ledger_is_refused_at_once(joint):
+    joint.begin().cohort(UPDATES[:1]).inner_products(UPDATES[:1])
+    last = joint.round
+    with pytest.raises(FedveilError, match=f"already released round {last}.*new kits"):
+        joint.begin(1)
+    joint.round = last
+
+
+def test_a_holder_that_could_not_write_its_ledger_releases_nothing_more(tmp_path):
+    joint = Joint(folder=tmp_path)
+    cohort, ledger = joint.cohort(UPDATES), tmp_path / "keyholder/releases.json"
+    ledger.mkdir()
+    with pytest.raises(FedveilError, match="cannot write"):
+        cohort.inner_products(UPDATES[:1])
+    ledger.rmdir()
+    with pytest.raises(FedveilError, match="cannot write"):
+        cohort.open_sum(EVEN, EVEN)
+
+
 def test_all_shares_but_one_decrypt_nothing_and_the_last_one_gives_no_key(joint):
     """The server has the first holder's secret, and asks for a sum whose plaintext it knows."""
     joint.cohort(UPDATES)
     known, honest = (holder.key_share for holder in joint.holders.values())
-    ciphertext = uploads.load(joint.uploads["client-1"][0], 4)
+    ciphertext = uploads.load(joint.uploads["client-1"][0], shares.LINEAR_PRIMES)
 
     def opened(*holders):
         total = ring.reduce(sum(holder._partial(ciphertext) for holder in holders))
@@ -259,6 +291,6 @@ def test_all_shares_but_one_decrypt_nothing_and_the_last_one_gives_no_key(joint)
         joint.encoding,
         range(300),
         np.array([2**24]),
-        shares.SUM_FLOODING,
+        shares.LINEAR_FLOODING,
     )
-    assert shares.to_units(given - exact, joint.encoding).std() == pytest.approx(2.0**-22, rel=0.25)
+    assert shares.to_units(given - exact, joint.encoding).std() == pytest.approx(2.0**-28, rel=0.25)

@@ -10,10 +10,14 @@ from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.privacy.keyholder_noise import KeyHolderNoise
 from fedveil_crypto.threshold import uploads
+from fedveil_crypto.threshold.ring import N
 from fedveil_crypto.threshold.share_checks import TESTS
+from fedveil_crypto.threshold.shares import LINEAR_PRIMES
 from fedveil_proto import fedveil_pb2 as pb
 from support.harness import Recorder, Trial
 from support.joint import NO_MODEL, Joint, some_updates
+
+pytestmark = pytest.mark.usefixtures("short_proofs")
 
 AT_HOLDERS = {"dp.noise_at": "keyholder", "rounds": 20}
 UPDATE = AT_HOLDERS | {"dp.mechanism": "update", "dp.sigma": 3.0, "dp.clip": 0.5}
@@ -61,7 +65,9 @@ def test_nothing_leaves_without_noise():
     joint = Joint(UPDATE, needs=Needs(inner_products=8, distances=True, statistic=True))
     cohort = joint.cohort(some_updates() * [[0], [0.1], [50]])
     assert cohort.norms.tolist() == [0.5] * 3
-    request = pb.ProductRequest(names=joint.names, vectors=[bytes(1200)], tests=bytes(TESTS * 16 * 8192))
+    request = pb.ProductRequest(
+        names=joint.names, vectors=[bytes(1200)], tests=bytes(4 * TESTS * LINEAR_PRIMES * N)
+    )
     assert not joint.calls.ask("ShareProducts", request, pb.Shares)[0].commitment
     refused = {
         "AnswerTest": pb.TestSeed(),

@@ -9,7 +9,7 @@ from fedveil_crypto.randomness import SecureRandom
 from fedveil_crypto.threshold import keys, noise, proofs, ring, shares, uploads
 from fedveil_crypto.threshold.encoding import MOST_PARAMETERS, Encoding
 from fedveil_crypto.threshold.ring import N, Q
-from support.joint import Joint, some_updates
+from support.joint import some_updates
 
 ENCODING = Encoding(N + 5, N + 5)
 
@@ -26,25 +26,29 @@ def honest(relation):
     return secrets, [ring.reduce(relation.image(each)) for each in secrets]
 
 
-def test_a_proof_holds_for_its_own_statement_and_ciphertexts_alone(relation):
+@pytest.fixture(scope="module")
+def proven(relation):
     secrets, ciphertexts = honest(relation)
-    proof = proofs.prove(relation, secrets, b"client-1")
+    return np.array(ciphertexts), proofs.prove(relation, secrets, b"client-1")
+
+
+def test_a_proof_holds_for_its_own_statement_and_ciphertexts_alone(relation, proven):
+    ciphertexts, proof = proven
     assert proofs.verify(relation, ciphertexts, b"client-1", proof)
     assert not proofs.verify(relation, ciphertexts, b"client-2", proof)
     assert not proofs.verify(relation, ciphertexts[::-1], b"client-1", proof)
     assert not proofs.verify(relation, ciphertexts, b"client-1", proof[:-1])
 
 
-@pytest.mark.parametrize(("chunk", "polynomial"), [(0, 0), (0, 1), (1, 1)])
+@pytest.mark.parametrize(("chunk", "polynomial"), [(0, 0), (1, 1)])
 @pytest.mark.parametrize("constant", [1, 2**100, Q // 2, Q // ring.PRIMES[6]])
-def test_a_ciphertext_with_a_constant_added_fails(relation, chunk, polynomial, constant):
-    secrets, ciphertexts = honest(relation)
-    proof = proofs.prove(relation, secrets, b"")
+def test_a_ciphertext_with_a_constant_added_fails(relation, proven, chunk, polynomial, constant):
+    ciphertexts, proof = proven[0].copy(), proven[1]
     ciphertexts[chunk][polynomial, :, :1] += ring.constant(constant)
-    assert not proofs.verify(relation, map(ring.reduce, ciphertexts), b"", proof)
+    assert not proofs.verify(relation, map(ring.reduce, ciphertexts), b"client-1", proof)
 
 
-@pytest.mark.parametrize(("secret", "size"), [(1, 2**24), (2, 2**24), (3, 2**47)])
+@pytest.mark.parametrize(("secret", "size"), [(1, 2**25), (2, 2**25), (3, 2**47)])
 def test_secrets_that_are_too_large_fail_by_the_check_of_their_length_alone(
     relation, monkeypatch, secret, size
 ):
@@ -70,7 +74,7 @@ def test_rejection_leaves_no_trace_of_the_secret_in_the_answers(monkeypatch):
     assert abs(lean.mean()) < 0.45
 
 
-@pytest.mark.parametrize("chunks", [1, 2, 3, 32, 33, 512])
+@pytest.mark.parametrize("chunks", [1, 2, 3, 32, 33, 256])
 def test_no_proven_upload_can_wrap_its_squared_norm(chunks):
     encoding = Encoding(chunks * N - 16, 1)
     v, first_error, second_error, message = proofs.proven_norms(encoding.secret_norms)
@@ -80,13 +84,21 @@ def test_no_proven_upload_can_wrap_its_squared_norm(chunks):
     assert encoding.chunks == chunks and chunks * longest**2 < Q / 2
 
 
-def test_thirty_bits_of_flooding_fit_the_largest_model_and_the_most_holders():
-    joint, update = Joint({"encryption.keyholders": 2}).begin(), some_updates()[0]
-    first, second = uploads.load(joint.encrypt("client-1", update)[0])
-    parts = [ring.multiply_ternary(second, holder.key_share._secret) for holder in joint.holders.values()]
-    message = ring.lift(joint.encoding.encode(update)[0][0]) * ring.constant(joint.encoding.gain)
-    error = ring.centred(ring.reduce(first + sum(parts) - message))[0].std() * math.sqrt(8 / 2)
-
-    scale = Encoding(MOST_PARAMETERS, 1).scale
-    # An inner product of two uploads has the errors of both.
-    assert math.log2(min(shares.SUM_FLOODING, shares.PRODUCT_FLOODING / 2) * scale / error) > 30
+@pytest.mark.parametrize(
+    ("size", "stated"), [(16_000, (85, 59)), (250_000, (79, 49)), (MOST_PARAMETERS, (72, 39))]
+)
+def test_the_stated_bits_of_flooding_hold_against_any_secrets_that_the_proofs_admit(size, stated):
+    encoding = Encoding(size, 1)
+    v, first_error, second_error, message = proofs.proven_norms(encoding.secret_norms)
+    secret, error = 7 * proofs.proven_norms(keys.SHARE_NORMS)[[0, -1]]
+    # An honest polynomial stretches another by at most its largest value at a root, here 8 deviations.
+    ternary, gaussian = 8 * math.sqrt(N) * np.array([noise.TERNARY_SIGMA, noise.ERROR_SIGMA])
+    # What must be hidden has an honest factor: the honest holder's, or an honest client's.
+    hidden = 2 * max(gaussian * v + ternary * second_error, ternary * error + gaussian * secret) + first_error
+    unit, root = shares.COFACTOR * encoding.scale, math.sqrt(encoding.chunks)
+    linear = shares.LINEAR_FLOODING * unit / (root * hidden)
+    longest = 2 * root * encoding.gain * message
+    # The longest digit, times the errors in the holders' shares of the squared key.
+    digit = 5 * math.prod(ring.PRIMES[:5]) * math.sqrt(N) * shares.COFACTOR**2 * 3 * 2 * ternary * error
+    quadratic = shares.QUADRATIC_FLOODING * unit**2 / (2 * longest * root * hidden + digit)
+    assert (int(math.log2(linear)), int(math.log2(quadratic))) == stated

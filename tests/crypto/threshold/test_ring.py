@@ -15,7 +15,7 @@ from fedveil_crypto.threshold.ring import PRIMES, N, Q
 from fedveil_crypto.threshold.uploads import load
 from support.joint import Joint, some_updates
 
-PLACES = [0, 1, 4095, 4096, N - 1]
+PLACES = [0, 1, N // 2 - 1, N // 2, N - 1]
 
 
 def by_hand(x, y, place, prime):
@@ -29,9 +29,9 @@ def test_a_product_with_the_longest_factor_that_a_proof_admits_is_exact(extreme)
     random = SecureRandom(b"factors")
     x, small = ring.uniform(random), noise.gaussian(random, 2**26 / math.sqrt(N), N)
     if extreme:
-        x[:], small[:] = np.array(PRIMES)[:, None] // 2 - 2**14, 2**26 // 91
+        x[:], small[:] = np.array(PRIMES)[:, None] // 2 - 2**14, 2**26 // 128
     product = ring.reduce(ring.multiply(ring.limb_spectra(x), ring.spectrum(small)))
-    for row in (0, 6):
+    for row in (0, 12):
         assert [product[row, at] for at in PLACES] == [
             by_hand(x[row], small, at, PRIMES[row]) for at in PLACES
         ]
@@ -59,14 +59,19 @@ def test_a_shift_is_a_product_with_a_power_of_x(power):
 
 
 def test_fractions_are_those_of_the_whole_numbers():
-    modulus, values = math.prod(PRIMES[:4]), [0, 2**70, -(2**100), 3**70]
-    residues = np.concatenate([ring.constant(value, 4) for value in values], axis=1)
+    modulus, values = math.prod(PRIMES[: shares.LINEAR_PRIMES]), [0, 2**160, -(2**190), 3**125]
+    residues = np.concatenate([ring.constant(value, shares.LINEAR_PRIMES) for value in values], axis=1)
     expected = [value * 2**64 // modulus for value in values]
-    assert shares.fractions(residues).view(np.int64).tolist() == pytest.approx(expected, abs=4, rel=0)
+    assert shares.fractions(residues).view(np.int64).tolist() == pytest.approx(
+        expected, abs=shares.LINEAR_PRIMES, rel=0
+    )
 
 
 def test_flooding_has_its_width_and_leaves_no_low_bit_bare():
-    values = [(ring.to_integer(each) + Q // 2) % Q - Q // 2 for each in noise.flooding(2.0**120, 2000, 7).T]
+    values = [
+        (ring.to_integer(each) + Q // 2) % Q - Q // 2
+        for each in noise.flooding(2.0**120, 2000, len(PRIMES)).T
+    ]
     assert np.std(np.array(values, float)) == pytest.approx(2.0**120, rel=0.1)
     assert all(850 < sum(value >> bit & 1 for value in values) < 1150 for bit in range(118))
 
@@ -80,18 +85,17 @@ def test_under_a_bound_the_squared_norm_is_the_same_for_every_update(size):
     assert message[0, :-16] * 0.5 / 2**30 == pytest.approx(clipped, abs=1e-9)
 
 
-def test_seal_accepts_the_parameters_as_128_bit_and_decrypts_an_upload():
+def test_seal_accepts_the_parameters_as_128_bit_and_decrypts_an_upload(short_proofs):
     joint, update = Joint().begin(), some_updates()[0]
     first, second = load(joint.encrypt("client-1", update)[0])
     secret = ring.lift(ring.coefficients(joint.holders["keyholder"].key_share._secret.copy()))
 
     parameters = sealapi.EncryptionParameters(sealapi.SCHEME_TYPE.CKKS)
     parameters.set_poly_modulus_degree(N)
-    parameters.set_coeff_modulus([sealapi.Modulus(prime) for prime in PRIMES])
-    assert sealapi.SEALContext(parameters, True, sealapi.SEC_LEVEL_TYPE.TC128).parameters_set()
     # SEAL keeps its last prime for key switching, so it is given one more.
-    parameters.set_coeff_modulus([sealapi.Modulus(prime) for prime in (*PRIMES, 1073872897)])
-    context = sealapi.SEALContext(parameters, True, sealapi.SEC_LEVEL_TYPE.NONE)
+    parameters.set_coeff_modulus([sealapi.Modulus(prime) for prime in (*PRIMES, 786433)])
+    context = sealapi.SEALContext(parameters, True, sealapi.SEC_LEVEL_TYPE.TC128)
+    assert context.parameters_set()
     evaluator = sealapi.Evaluator(context)
 
     def in_seal(*polynomials):
@@ -106,6 +110,6 @@ def test_seal_accepts_the_parameters_as_128_bit_and_decrypts_an_upload():
     product = in_seal(first, second)
     evaluator.multiply_inplace(product, in_seal(secret, ring.lift(np.eye(1, N, dtype=int)[0])))
     evaluator.transform_from_ntt_inplace(product)
-    residues = np.array([[product[(7 + row) * N + at] for row in range(7)] for at in range(len(update))])
+    residues = np.array([[product[(13 + row) * N + at] for row in range(13)] for at in range(len(update))])
     decrypted = [((ring.to_integer(each) + Q // 2) % Q - Q // 2) / joint.encoding.scale for each in residues]
     assert decrypted == pytest.approx(update / np.linalg.norm(update), abs=1e-9)

@@ -57,8 +57,8 @@ def test_a_disk_that_fills_at_any_write_gives_a_clear_error_and_the_same_model_l
 
 
 def test_a_round_repeated_after_resuming_is_charged_again_and_the_budget_holds(tmp_path):
-    # Three writes set up the folder, each client's ledger takes two, and then the round's line is logged.
-    assert "rounds.jsonl" in run_until_full(PRIVATE, tmp_path, 3 + 3 * 2)
+    # Four writes set up the folder, each client's ledger takes two, and then the round's line is logged.
+    assert "rounds.jsonl" in run_until_full(PRIVATE, tmp_path, 4 + 3 * 2)
     summary = fedveil.resume(tmp_path).summary
 
     assert statuses(tmp_path) == [["ok"] * 3, ["budget-spent"] * 3]

@@ -15,6 +15,8 @@ from support.harness import Trial
 from support.parties import free_address, make_kits, results, start
 from support.sabotage import SMALL, fault, ledger_sigmas, logged_rounds, statuses
 
+pytestmark = pytest.mark.usefixtures("short_proofs")
+
 HOLDER = "fedveil_crypto.keyholder.verifying.service:VerifyingKeyHolder"
 TWO = {"encryption.scheme": "ckks", "encryption.keyholders": 2, "clients": 2}
 PRIVATE = {"dp": {"mechanism": "update", "epsilon": 8.0, "clip": 0.05, "noise_at": "keyholder"}}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fedveil_core.config import build_config
 from fedveil_core.errors import FedveilError
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.threshold import shares, uploads
@@ -15,13 +16,15 @@ from fedveil_server.rules import make_rule
 from support.harness import Recorder, Trial
 from support.joint import NO_MODEL, Joint, some_updates
 
+pytestmark = pytest.mark.usefixtures("short_proofs")
+
 SIZE, SPLIT = N + 100, N - 50
 UPDATES = some_updates(4, SIZE) * [[1], [0.5], [2], [1.2]]
 EVEN = np.ones(4) / 4
 
 
 @pytest.fixture(scope="module")
-def shared():
+def shared(short_proofs):
     return Joint({"encryption.keyholders": 2, "clients": 4}, SIZE, SPLIT)
 
 
@@ -52,11 +55,13 @@ def test_a_huge_and_a_zero_update_cost_the_median_no_precision_and_the_server_se
     assert np.bincount(np.abs(values).argmax(axis=0)) == pytest.approx([N / 4] * 4, rel=0.15)
 
 
-@pytest.mark.parametrize("lengths", [[1, 1, 1, 300], [1, 1e-3, 1e-3, 1e-3], [0, 0, 0, 0], [1, 1, 0, 1e-9]])
+@pytest.mark.parametrize(
+    "lengths", [[1, 1, 1, 300], [1, 1e-3, 1e-3, 1e-3], [0, 0, 0, 0], [1, 1e-320, 0, 1e-9]]
+)
 def test_the_holders_allow_every_sum_that_the_server_s_own_guard_arrives_at(joint, lengths):
     updates, rule = (
         UPDATES * np.array(lengths)[:, None],
-        make_rule(Joint({"aggregation.rule": "fedavg"}).config),
+        make_rule(build_config({"aggregation.rule": "fedavg"})),
     )
     plain = PlainCohort(joint.names, [10, 20, 30, 10], updates)
     plain.require_cohort(2)
@@ -79,7 +84,7 @@ def shifted(joint, by):
 @pytest.mark.parametrize("method", ["ShareSum", "ShareProducts"])
 def test_a_share_that_is_wrong_in_two_places_is_caught_though_its_norm_is_plausible(joint, method):
     cohort = joint.cohort(UPDATES[:2])
-    joint.tamper(1, method, shifted(joint, 0.02))
+    joint.tamper(1, method, shifted(joint, 0.002))
     with pytest.raises(ImpossibleResult, match="failed their test"):
         cohort.open_sum(EVEN[:2], EVEN[:2]) if method == "ShareSum" else cohort.inner_products(UPDATES[:2])
 
@@ -102,7 +107,7 @@ def garble(field):
 def test_a_damaged_share_keeps_the_model_and_says_why(joint, rule, method, edit):
     cohort = joint.cohort(UPDATES[:3])
     joint.tamper(0, method, edit)
-    outcome = aggregate_cohort(make_rule(Joint({"aggregation.rule": rule}).config), cohort)
+    outcome = aggregate_cohort(make_rule(build_config({"aggregation.rule": rule})), cohort)
     assert outcome.step is None and "a key holder is faulty" in outcome.kept
 
 
@@ -140,6 +145,7 @@ def test_each_kind_of_bad_upload_is_dropped_and_nobody_else(joint):
         good[1:],
         [*good[:-1], b"\xff"],
         [*good[:-1], pb.Attestation(norm=np.nan).SerializeToString()],
+        [*good[:-1], pb.Attestation(norm=1e-323).SerializeToString()],
     ):
         assert joint.admit({"client-1": parts})[1]["client-1"].check == "form"
 

@@ -1,6 +1,7 @@
 """One holder's share of the secret key. It has no rules, and every result leaves it flooded."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_crypto.randomness import SecureRandom
 from fedveil_crypto.threshold import ring, shares
 from fedveil_crypto.threshold.encoding import Encoding
-from fedveil_crypto.threshold.keys import PublicKey, digest_of
+from fedveil_crypto.threshold.keys import DIGITS, PublicKey, digest_of
 from fedveil_crypto.threshold.ring import PRIMES, N, Residues, Spectrum
 from fedveil_crypto.threshold.share_checks import chunks_of, weighted_sums
 from fedveil_crypto.threshold.shares import FACTOR_UNIT, LINEAR_PRIMES, Fractions
@@ -25,7 +26,7 @@ class KeyShare:
 
     Args:
         secret: The spectrum of that part.
-        square: For each prime, this holder's part of s·s(X⁻¹), times 1 at that prime and 0 at the others.
+        square: For each digit, this holder's part of s·s(X⁻¹), times 1 at its primes and 0 at the others.
         first: Whether this holder is the one to add c₀.
     """
 
@@ -72,7 +73,7 @@ class KeyShare:
             exact = self._partial(load(upload[chunk], LINEAR_PRIMES))[:, :count]
             weighted = ring.reduce(exact * ring.constant(weight, LINEAR_PRIMES))
             rows.append(
-                shares.flooded(weighted, encoding, shares.SUM_FLOODING * max(weight / FACTOR_UNIT, 1))
+                shares.flooded(weighted, encoding, shares.LINEAR_FLOODING * max(weight / FACTOR_UNIT, 1))
             )
         random = SecureRandom(digest_of(self._shuffle_secret, round_number.to_bytes(8), chunk.to_bytes(8)))
         return np.take_along_axis(np.array(rows), random.permutations(len(rows), count), axis=0)
@@ -108,15 +109,26 @@ class KeyShare:
                 total += cross + (cross if i == j else ring.dot(partials[i], firsts[j]))
                 correlation.add(seconds[i], seconds[j])
         for total, correlation in zip(linear, correlations, strict=True):
-            # Its residues serve as digits, which keeps the errors in `square` small.
-            yield ring.reduce(total + 2 * ring.dot(correlation.total()[:, None], self._square).sum(axis=0))
+            yield ring.reduce(total + 2 * self._times_square(correlation.total()))
+
+    def _times_square(self, x: Residues) -> Ints:
+        """A share of ⟨x, s·s(X⁻¹)⟩. Digit by digit, or x would blow up the errors in `square`."""
+        total = np.zeros((len(PRIMES), 1), np.int64)
+        for digit, square in zip(DIGITS, self._square, strict=True):
+            modulus = math.prod(PRIMES[at] for at in digit)
+            # By the Chinese remainder theorem, the digit is Σ term × cofactor over its primes.
+            for at in digit:
+                cofactor = modulus // PRIMES[at]
+                term = x[at] * pow(cofactor, -1, PRIMES[at]) % PRIMES[at]
+                total += ring.reduce(ring.dot(term, square) * ring.constant(cofactor))
+        return total
 
     def _partial(self, ciphertext: Residues) -> Residues:
         return ring.multiply_ternary(ciphertext[1], self._secret) + self._first * ciphertext[0]
 
 
 def _products(x: Ints, vectors: Floats) -> Residues:
-    """A limb times a vector of norm under 2³² is under 2⁵³, so floats add these up exactly."""
+    """A limb has a norm of about 2²⁰, and a vector one of about 2³¹, so floats add these up exactly."""
     parts = (ring.limbs(x).astype(float).reshape(-1, N) @ vectors.T).astype(np.int64)
     return ring.reduce(ring.join_limbs(ring.reduce(parts.reshape(2, len(x), -1))))
 

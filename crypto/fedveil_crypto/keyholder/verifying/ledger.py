@@ -47,10 +47,8 @@ class ReleaseLedger:
 
     def charge(self, round_number: int, clients: Sequence[str]) -> None:
         """Return once the round is on disk."""
-        self.round = round_number
-        self.releases.update(clients)
+        releases = self.releases + Counter(clients)
         if self._path is not None:
-            entries = {"round": self.round, "releases": self.releases}
-            write_ledger(
-                self._path, {"format": FORMAT, "terms": self._terms, "sigma": self._sigma, **entries}
-            )
+            content = {"format": FORMAT, "terms": self._terms, "sigma": self._sigma}
+            write_ledger(self._path, content | {"round": round_number, "releases": releases})
+        self.round, self.releases = round_number, releases

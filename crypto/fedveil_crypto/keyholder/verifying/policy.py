@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config import Needs
 from fedveil_core.config.needs import MOST_PLANE_PRODUCTS
-from fedveil_core.min_cohort import hidden_weights, reaches
+from fedveil_core.min_cohort import comparable, hidden_weights, reaches
 from fedveil_core.privacy.keyholder_noise import KeyHolderNoise
 from fedveil_core.statistics import Statistic
 from fedveil_crypto.keyholder.policy import require
@@ -52,8 +52,14 @@ class VerifyingPolicy:
     ledger: ReleaseLedger
 
     def open_round(self, number: int, encoding: Encoding) -> bool:
-        """Return whether the round can be played, which it cannot once it or a later one has released."""
+        """Return whether the round can be played, which it cannot once it has released anything."""
         require(1 <= number <= self.rounds, "the run has no such round")
+        if number < self.ledger.round:
+            raise Refused(
+                Code.FAILED_PRECONDITION,
+                f"it has already released round {self.ledger.round}, and never goes back. A kit serves one "
+                "run, so provision new kits for another",
+            )
         self.round = Round(number, encoding)
         return not self._is_spent(number)
 
@@ -120,6 +126,7 @@ class VerifyingPolicy:
 
     def _require_hidden(self, chosen: Floats, factors: Ints, norms: Floats) -> None:
         """The server's own guard, repeated on the norms that the clients signed."""
+        chosen = comparable(chosen)
         weights = hidden_weights(chosen, norms, self.min_cohort)
         _deny_unless(
             reaches(chosen, self.min_cohort) and int(np.count_nonzero(weights)) >= self.min_cohort, _TOO_FEW

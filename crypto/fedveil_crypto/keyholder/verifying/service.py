@@ -140,7 +140,7 @@ class VerifyingKeyHolder(BaseKeyHolder):
         kind, held = "plane-products" if request.planes else "inner-products", self._uploads(names)
         for name in names:
             self._disclosures.record(kind, released=len(vectors), seen=0, client=name)
-        values = self.key_share.of_products(held, encoding, vectors, np.hypot(noise, shares.PRODUCT_FLOODING))
+        values = self.key_share.of_products(held, encoding, vectors, np.hypot(noise, shares.LINEAR_FLOODING))
         test = ProductTest(self.key_share.key, encoding, held, vectors)
         return pb.Shares(values=values.tobytes(), commitment=self._commit(test, request.tests), noise=noise)
 
@@ -164,7 +164,7 @@ class VerifyingKeyHolder(BaseKeyHolder):
         parts = [(part, factors) for (part, _), (_, factors) in zip(asked, weights, strict=True)]
         self._disclosures.record("aggregate", released=sum(len(part) for part, _ in parts), seen=0)
         values = b"".join(
-            self.key_share.of_sum(held, encoding, *part, math.hypot(sigma, shares.SUM_FLOODING)).tobytes()
+            self.key_share.of_sum(held, encoding, *part, math.hypot(sigma, shares.LINEAR_FLOODING)).tobytes()
             for part, sigma in zip(parts, noise, strict=True)
         )
         test = SumTest(self.key_share.key, encoding, held, parts)
