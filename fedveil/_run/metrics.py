@@ -61,13 +61,14 @@ def guessing_warning(metrics: Metrics, config: Config, *, own_training: bool = F
     """Say so if neither accuracy nor balanced accuracy is clearly above that of a constant guess.
 
     Accuracy alone would not do: a model that finds a rare class well may be right less often than the guess.
+    No class is named, since an audit passes warnings on and must hold nothing of a user's table.
     """
     rows = {name: count for name, count in metrics["rows"].items() if count}
     commonest = max(rows, key=rows.__getitem__)
     share, chance = rows[commonest] / sum(rows.values()), 1 / len(rows)
     if len(rows) == 1:
         return (
-            f"all {metrics['measured_on']} rows are of class {commonest!r}, so they cannot show that the "
+            f"all {metrics['measured_on']} rows are of one class, so they cannot show that the "
             "model beats always guessing it. Add rows of the other classes"
         )
     gain = (metrics["accuracy"] - share) / (1 - share)
@@ -76,7 +77,7 @@ def guessing_warning(metrics: Metrics, config: Config, *, own_training: bool = F
         return None
     uneven = rows[commonest] > _UNEVEN * min(rows.values())
     return (
-        f"the model is little or no better than always guessing the commonest class, {commonest!r}, which is "
+        f"the model is little or no better than always guessing the commonest class, which is "
         f"right on {share:.1%} of the {metrics['measured_on']} rows. {_advice(config, uneven, own_training)}"
     )
 

@@ -212,12 +212,13 @@ def test_only_the_decryptor_mentions_a_secret_key():
     assert touching == {ROOT / "crypto/fedveil_crypto/keyholder/decryptor.py"}
 
 
-def test_no_file_is_unpickled_and_only_the_links_to_workers_carry_pickles():
+def test_pickles_pass_only_to_workers_and_to_a_simulation_s_own_processes():
     assert sources_with(r"allow_pickle=True|torch\.load\(|joblib\.load|read_pickle|pickle\.load\(") == set()
     # The connections of multiprocessing and Dask unpickle without saying so.
     carrying = sources_with(r"(import|from) (pickle|cloudpickle|multiprocessing|loky|distributed|dask)\b")
     links = ("workers.py", "cluster.py", "cluster_processes.py")
-    assert carrying == {ROOT / "core" / "fedveil_core" / "parallel" / name for name in links}
+    handover = ROOT / "fedveil/_simulation/scratch.py"
+    assert carrying == {handover, *(ROOT / "core" / "fedveil_core" / "parallel" / name for name in links)}
 
 
 def readable_as(content, update):

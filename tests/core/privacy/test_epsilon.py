@@ -127,7 +127,7 @@ def test_no_release_costs_nothing():
 
 
 EXTREMES = """
-import json, sys, fedveil_core.data.pretrained
+import json, sys
 from resource import RLIMIT_AS, setrlimit
 from psutil import Process
 from fedveil_core.config import build_config
