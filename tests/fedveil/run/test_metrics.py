@@ -51,7 +51,7 @@ def test_outputs_that_are_not_finite_have_no_auc(bad):
 def test_one_class_alone_has_no_auc_and_proves_nothing():
     found = measure(np.array([[1.0, 0], [0, 1]]), np.array([0, 0]), ["a", "b"])
     assert (found["auc"], found["balanced_accuracy"], found["recall"]["b"]) == (None, 0.5, None)
-    assert "all test rows are of class 'a'" in guessing_warning(
+    assert "all test rows are of one class" in guessing_warning(
         found | {"measured_on": "test"}, build_config()
     )
 
@@ -67,7 +67,7 @@ def warning_for(found, false_alarms, negatives=3800, **keys):
 @pytest.mark.parametrize(("found", "false_alarms"), [(3, 7), (0, 0), (3, 0), (20, 10), (200, 3800)])
 def test_a_model_near_the_commonest_class_is_warned_of(found, false_alarms):
     warning = warning_for(found, false_alarms)
-    assert "commonest class, 'well', which is right on 95.0% of the test rows" in warning
+    assert "commonest class, which is right on 95.0% of the test rows" in warning
     assert 'training.class_weights = "balanced"' in warning
 
 
