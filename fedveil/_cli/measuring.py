@@ -23,12 +23,20 @@ def sweep(
     data: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A folder of local copies to use instead of downloads.")
     ] = None,
+    metric: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="For table.md and table.tex: accuracy, balanced_accuracy, macro_f1 or auc."
+        ),
+    ] = "accuracy",
 ) -> None:
     """Run a grid of configs, and write results.csv. Run it again to resume."""
     from fedveil._cli.sweep import run_sweep
     from fedveil_core.config import parse_settings
 
-    run_sweep(source, out, parse_settings(settings or []), jobs, scheduler=scheduler, data=data)
+    run_sweep(
+        source, out, parse_settings(settings or []), jobs, scheduler=scheduler, data=data, metric=metric
+    )
 
 
 @app.command()

@@ -1,20 +1,27 @@
 """`fedveil sweep`: checks the cells, runs those that are left, and tells how it goes."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from fedveil._cli.sweep_checks import CellCheck
 from fedveil._cli.terminal import harmless
-from fedveil._report import units, write_report
+from fedveil._report import units
+from fedveil._report.live import LiveReport
+from fedveil._report.page import REPORT
+from fedveil._report.sweep import write_sweep_report
+from fedveil._report.sweep.folder import METRICS
 from fedveil._report.sweep.terminal import terminal_table
+from fedveil._report.sweep.typesetting import LATEX, MARKDOWN
 from fedveil._run.display import console, progress_bar
 from fedveil._run.runner import experiment
 from fedveil_bench.sweep.data_files import pack_data
-from fedveil_bench.sweep.grid import PRESETS, Cell, Choice, read_cells
+from fedveil_bench.sweep.grid import PRESETS, Cell, Choice, read_cells, spelled
+from fedveil_bench.sweep.plan import write_plan
 from fedveil_bench.sweep.results import RESULTS, write_results
 from fedveil_bench.sweep.runner import CELLS, finished_cells, run_cells
+from fedveil_bench.sweep.summaries import ACCURACY
 from fedveil_core.config.limits import shown
 from fedveil_core.config.loading import find_toml
 from fedveil_core.data.sources import local_copies
@@ -36,8 +43,13 @@ def run_sweep(
     *,
     scheduler: str | None = None,
     data: Path | None = None,
+    metric: str = "accuracy",
 ) -> None:
-    """`scheduler` is a Dask cluster's address, and `data` a folder of local copies of the data sets."""
+    """`scheduler` is a Dask cluster's address, `data` a folder of local copies of the data sets, and `metric`
+    the one that the table for a paper gives."""
+    columns = {"accuracy" if column == ACCURACY else column: column for column in METRICS}
+    if metric not in columns:
+        raise InputError(f'--metric is "{shown(metric)}", and must be one of {", ".join(columns)}.')
     if jobs is not None and scheduler is not None:
         raise InputError(
             "--jobs counts local processes; a cluster runs a cell on each of its threads. Drop it."
@@ -50,6 +62,11 @@ def run_sweep(
         raise InputError("no cell of this sweep can run.")
 
     errors: dict[str, str] = {}
+
+    def write_so_far(_: None, live: bool) -> None:
+        write_results(folder, cells, errors)
+        write_sweep_report(folder, live)
+
     with claim_folder(folder):
         if any(folder.iterdir()) and not (folder / CELLS).exists():
             raise InputError(f"{folder} holds something other than a sweep. Choose a new or empty folder.")
@@ -58,13 +75,23 @@ def run_sweep(
         finished = finished_cells(folder)
         left = [cell for cell in possible if cell.digest not in finished]
         _tell(f"{len(possible)} cells, {len(left)} still to run -> {folder}")
+        write_plan(folder, cells, columns[metric])
+        report = LiveReport(write_so_far)
         try:
             if left:
-                _run(left, folder, errors, jobs or usable_cores(), scheduler)
+                with report.until_stopped():
+                    report.begin()
+                    _tell(f"Live report: {folder / REPORT}")
+                    _run(left, folder, errors, jobs or usable_cores(), scheduler, report.refresh)
+        except KeyboardInterrupt:
+            _tell("Interrupted. Finished cells are saved, and the same command resumes the sweep.")
+            raise
         finally:
             write_results(folder, cells, errors)
         console().print(terminal_table(folder))
-        _tell(f"Report: {write_report(folder)}")
+        _tell(f"Report: {write_sweep_report(folder, live=False)}")
+        if (folder / MARKDOWN).exists():
+            _tell(f"Table: {folder / MARKDOWN} and {folder / LATEX}")
     print(folder / RESULTS)
     if errors:
         raise FedveilError(
@@ -99,7 +126,14 @@ def _tell_refusals(cells: list[Cell]) -> None:
         _tell(f"impossible: {sum(map(len, others)):,} more, for {len(others):,} other reasons")
 
 
-def _run(cells: list[Cell], folder: Path, errors: dict[str, str], jobs: int, scheduler: str | None) -> None:
+def _run(
+    cells: list[Cell],
+    folder: Path,
+    errors: dict[str, str],
+    jobs: int,
+    scheduler: str | None,
+    after_cell: Callable[[], None],
+) -> None:
     """Run the cells, and add to `errors`, by digest, why one failed."""
     cells, files = (cells, {}) if scheduler is None else pack_data(cells)
     with (
@@ -116,7 +150,11 @@ def _run(cells: list[Cell], folder: Path, errors: dict[str, str], jobs: int, sch
             if error:
                 errors[cell.digest], outcome = error, f"FAILED: {error}"
             advance(done, harmless(f"{done}/{len(cells)}  {_describe(cell)}  {outcome}"))
+            if done < len(cells):
+                after_cell()
 
 
 def _describe(cell: Cell) -> str:
-    return " ".join(f"{key}={shown(value)}" for key, value in cell.settings.items() if key != "data.path")
+    return " ".join(
+        f"{key}={shown(spelled(value))}" for key, value in cell.settings.items() if key != "data.path"
+    )

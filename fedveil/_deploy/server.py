@@ -12,6 +12,8 @@ from fedveil._parties.assembly import Federation, build_server, threads_for
 from fedveil._parties.private_files import load_rows
 from fedveil._parties.serving import announce, connect, listen_address, serve_rounds
 from fedveil._report import write_report
+from fedveil._report.page import REPORT
+from fedveil._report.run import live_report
 from fedveil._run import run_folder
 from fedveil._run.display import accuracies
 from fedveil._run.metrics import final_metrics, round_scores
@@ -113,7 +115,15 @@ def _play_rounds(
                 for link in keyholders.values():
                     _await_keyholder(link, config.network.patience, "s" * (len(keyholders) > 1))
 
-        server = build_server(federation, progress.validation, folder, keyholders, progress, run=run_name)
+        def annotate(record: Record, model: Floats) -> None:
+            progress(record, model)
+            live.refresh(record)
+
+        live = live_report(folder)
+        live.begin()
+        stack.enter_context(live.until_stopped())
+        _log.info("live report: %s", folder / REPORT)
+        server = build_server(federation, progress.validation, folder, keyholders, annotate, run=run_name)
         serve_rounds(server, kit.credentials, address, listening)
 
 

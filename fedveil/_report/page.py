@@ -5,6 +5,7 @@ and `layout`, pass users' text through `charts.label`.
 """
 
 import sys
+import time
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +16,21 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 from plotly.utils import PlotlyJSONEncoder
 
-from fedveil_core.storage.files import write_atomically
+from fedveil_core.storage.files import write_atomically, writing
 
 REPORT = "report.html"
+STAMP = "report.live.js"
+"""Lies beside a live page, and says when that was last written. A page opened from a file can load a script,
+but cannot read any other file."""
+SHOWN_ROWS = 25
+"""A longer table shows this many rows, and a button for the rest."""
 _ASSETS = Path(__file__).with_name("assets")
 
 
 @dataclass(frozen=True)
 class Text:
     text: str
-    tone: Literal["plain", "aside", "warning"] = "plain"
+    tone: Literal["plain", "lead", "aside", "warning"] = "plain"
 
 
 @dataclass(frozen=True)
@@ -95,8 +101,14 @@ class Widget:
 Block = Text | Facts | Table | Figure | Listing | Beside | Choice | Widget
 
 
-def write_page(folder: Path, title: str, subtitle: str, sections: Mapping[str, Iterable[Block]]) -> Path:
-    """Write `folder`/report.html, and return its path. A section without blocks is left out."""
+def write_page(
+    folder: Path, title: str, subtitle: str, sections: Mapping[str, Iterable[Block]], *, live: bool = False
+) -> Path:
+    """Write `folder`/report.html, and return its path. A section without blocks is left out.
+
+    A `live` page that is open in a browser loads itself again whenever it has been rewritten.
+    """
+    stamp = time.time_ns() // 1_000_000 if live else None
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS),
         autoescape=True,
@@ -110,10 +122,18 @@ def write_page(folder: Path, title: str, subtitle: str, sections: Mapping[str, I
     page = environment.get_template("page.html").render(
         title=title,
         subtitle=subtitle,
+        shown_rows=SHOWN_ROWS,
+        stamp=stamp,
+        stamp_file=STAMP,
         sections={heading: found for heading, blocks in sections.items() if (found := list(blocks))},
         asset=lambda name: Markup((_ASSETS / name).read_text(encoding="utf-8")),
         plotly=Markup(get_plotlyjs()),
     )
     # A file name that is not valid UTF-8 can reach a label as lone surrogates.
     write_atomically(folder / REPORT, page.encode(errors="replace"))
+    if live:
+        write_atomically(folder / STAMP, f"fedveil.written({stamp});\n")
+    else:
+        with writing(folder / STAMP):
+            (folder / STAMP).unlink(missing_ok=True)
     return folder / REPORT

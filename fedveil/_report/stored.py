@@ -41,8 +41,15 @@ class Privacy(Stored):
     protects: str
     budget: float
     private: bool
+    noise_at: str | None = None
+
+    @property
+    def at_keyholders(self) -> bool:
+        """The weaker trust model: noise that the clients add protects them from everyone."""
+        return self.noise_at == "keyholder"
 
     @property
     def terms(self) -> str:
-        """The δ and the unit of privacy, which must stand beside every ε."""
-        return f"at δ = {self.delta:g}, for {self.protects}"
+        """The δ, the unit of privacy and any trust, which must stand beside every ε."""
+        condition = ", only if a key holder is honest" * self.at_keyholders
+        return f"at δ = {self.delta:g}, for {self.protects}{condition}"

@@ -1,5 +1,7 @@
 """Numbers as a person reads them. A missing one is a dash."""
 
+from collections.abc import Sequence
+
 MISSING = "–"
 
 
@@ -33,6 +35,18 @@ def size(amount: float | None) -> str:
         if amount >= scale:
             return f"{amount / scale:,.1f} {unit}"
     return f"{amount:.0f} B"
+
+
+def multiple(amount: float | None, base: float | None) -> str:
+    """`amount` over `base`, to no more digits than a timing deserves."""
+    if amount is None or not base:
+        return MISSING
+    ratio = amount / base
+    return f"{float(f'{ratio:.3g}'):,.0f}×" if ratio >= 9.95 else f"{ratio:.1f}×"
+
+
+def listed(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
 
 
 def count(amount: int, noun: str) -> str:

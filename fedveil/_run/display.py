@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
 
-from fedveil._report import units
+from fedveil._report import turns, units
 from fedveil_core.config import Config
 from fedveil_core.config.data import GIVEN
 from fedveil_core.privacy import plan_privacy
@@ -58,6 +58,7 @@ def showing_progress(config: Config, folder: Path, *, enabled: bool) -> Iterator
         ),
         soft_wrap=True,
     )
+    console().print(f"Live report: {printable(str(folder / 'report.html'))}", soft_wrap=True)
     for warning in plan.warnings if (plan := plan_privacy(config)) else []:
         console().print(f"warning: {printable(warning)}", soft_wrap=True)
     with (
@@ -96,7 +97,7 @@ def _round_line(record: Record, rounds: int) -> str:
         parts.append(f"validation accuracy {accuracies(record, 'validation')}")
     clients = record["clients"]
     if any(entry["attacker"] for entry in clients.values()):
-        parts.append(f"attackers' weight {sum(e['weight'] for e in clients.values() if e['attacker']):5.1%}")
+        parts.append(f"attackers' weight {turns.attackers_weight_text(clients.values()):>5}")
     parts.append(f"{record['wall_seconds']:.1f} s")
     if record.get("fallback"):
         parts.append(f"too few updates for the rule: used {record['fallback']}")
@@ -123,12 +124,22 @@ def _results(summary: Record) -> Iterator[tuple[str, str]]:
             f"validation rows alone {alone['validation_alone']:.1%}",
         )
     if summary["attacker_weight_share"] is not None:
-        share, last = summary["attacker_weight_share"], summary["attacker_last_weight"]
-        yield "Attackers' weight", f"{last:.1%} in the last round, {share:.1%} on average"
+        yield "Attackers' weight", _attackers_weight(summary)
     if "backdoor_success" in summary:
         yield "Backdoor success", f"{summary['backdoor_success']:.1%}"
     if quality := summary.get("counterfactuals"):
         yield "Counterfactuals", "{validity:.1%} valid, {sparsity:.1f} features changed".format(**quality)
+
+
+def _attackers_weight(summary: Record) -> str:
+    rounds = summary["rounds_completed"]
+    taken = summary.get("attacker_rounds", range(1, rounds + 1))
+    if not taken:
+        return "no attacker took part in any round"
+    mean = summary.get("attacker_turn_weight", summary["attacker_weight_share"])
+    last = f"{summary['attacker_last_weight']:.1%}" if taken[-1] == rounds else "none took part"
+    when = f" over the {len(taken)} of {rounds} rounds in which one took part" if len(taken) < rounds else ""
+    return f"{last} in the last round, {mean:.1%} on average{when}"
 
 
 def _metrics(metrics: Record) -> Iterator[tuple[str, str]]:

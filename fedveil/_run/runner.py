@@ -15,6 +15,8 @@ from torch import nn
 
 from fedveil._parties.assembly import LEDGER, Federation, threads_for
 from fedveil._report import write_report
+from fedveil._report.page import REPORT, STAMP
+from fedveil._report.run import live_report
 from fedveil._run import run_folder
 from fedveil._run.configs import ConfigSource, resolve_config
 from fedveil._run.display import showing_progress
@@ -25,11 +27,13 @@ from fedveil._run.summary import (
     note_hidden_divergence,
     simulator_summary,
     summarise,
+    twin_summary,
     warn_of_guessing,
 )
 from fedveil._run.trained import load_network
 from fedveil._simulation.inprocess import InProcess, Observer
 from fedveil._simulation.launcher import launch
+from fedveil._simulation.twin import play_twin
 from fedveil_client.dp.ledger import Ledger
 from fedveil_client.training.hook import Hook
 from fedveil_core.config import Config
@@ -97,7 +101,7 @@ def resume(folder: str | os.PathLike[str], *, progress: bool = False) -> Result:
     config = run_folder.stored_config(folder)
     with run_folder.existing_run(folder) as lock:
         if (summary := run_folder.stored_summary(folder)) is not None:
-            if not (folder / "report.html").exists():
+            if not (folder / REPORT).exists() or (folder / STAMP).exists():
                 write_report(folder)
             return Result(folder, summary)
         if config.data.name == GIVEN:
@@ -138,10 +142,17 @@ def prepare(
 
 def complete(prepared: Prepared, folder: Path, lock: int, progress: bool) -> Result:
     """Play the rounds that the claimed `folder` lacks, and finish the run there."""
-    config = prepared.federation.config
+    config, live = prepared.federation.config, live_report(folder)
     with _advising_to_resume(folder, config, aloud=progress), run_folder.naming_full_disks():
-        with showing_progress(config, folder, enabled=progress) as on_round:
-            summary, network = _simulate(prepared, folder, lock, on_round)
+        if progress:
+            live.begin()
+        with live.until_stopped(), showing_progress(config, folder, enabled=progress) as show:
+
+            def on_round(record: Record) -> None:
+                show(record)
+                live.refresh(record)
+
+            summary, network = _simulate(prepared, folder, lock, on_round, with_twin=True)
         write_report(folder)
     if summary["untrained"] and not progress:
         warnings.warn(f"the model is untrained, as {summary['untrained']}", RuntimeWarning, stacklevel=3)
@@ -157,6 +168,8 @@ def _simulate(
     lock: int,
     on_round: Callable[[Record], None],
     observer: Observer | None = None,
+    *,
+    with_twin: bool = False,
 ) -> tuple[Summary, Network]:
     config, scenario = prepared.federation.config, prepared.scenario
     schema = run_folder.store_schema(folder, scenario.encoder)
@@ -177,6 +190,7 @@ def _simulate(
         records = read_records(folder / ROUNDS)
         summary = summarise(federation, records, network, initial)
         summary |= simulator_summary(federation, records, network, scenario)
+    summary["plaintext_twin"] = twin_summary(play_twin(federation, scenario, summary)) if with_twin else None
     summary["warnings"] += prepared.warnings
     note_hidden_divergence(summary, records)
     warn_of_guessing(summary, federation)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedveil._parties.assembly import Federation
+from fedveil._report import turns
 from fedveil._run.flops import count_flops
 from fedveil._run.metrics import final_metrics, guessing_warning
 from fedveil._simulation.baselines import baselines
@@ -76,6 +77,7 @@ def simulator_summary(
     """What only a simulation can add. None of it is covered by the run's privacy."""
     config = federation.config
     shares = [sum(e["weight"] for e in record["clients"].values() if e["attacker"]) for record in records]
+    entries = [record["clients"].values() for record in records]
     local = [
         e["local_accuracy"]
         for e in records[-1]["clients"].values()
@@ -85,6 +87,12 @@ def simulator_summary(
         "metrics": final_metrics(network, scenario.validation, scenario.test, scenario.encoder.class_names),
         "attacker_weight_share": float(np.mean(shares)) if config.attackers else None,
         "attacker_last_weight": shares[-1] if config.attackers else None,
+        "attacker_turn_weight": turns.mean_attackers_weight(entries),
+        "attacker_rounds": [
+            record["round"]
+            for record, each in zip(records, entries, strict=True)
+            if turns.attackers_weight(each) is not None
+        ],
         "client_accuracy": {
             name: network.accuracy(rows) for name, rows in scenario.client_tests.items() if len(rows)
         },
@@ -113,6 +121,20 @@ def simulator_summary(
             "fair_weight": len(scenario.clients[name]) / honest_rows,
         }
     return summary
+
+
+def twin_summary(records: list[Record]) -> Summary | None:
+    """The costs of the rounds that the plaintext twin played."""
+    if not records:
+        return None
+    costs = _costs(records)
+    return {
+        "rounds": len(records),
+        "seconds": sum(record["wall_seconds"] for record in records),
+        "cpu_seconds": costs["cpu_seconds"],
+        "bytes": costs["bytes"],
+        "test_accuracy": records[-1]["test_accuracy"],
+    }
 
 
 def warn_of_guessing(summary: Summary, federation: Federation) -> None:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -111,6 +112,22 @@ def read_cells(
             cell = Cell(settings, refusal=str(error).replace("\n", " "))
         cells.setdefault(cell.digest or repr(settings), cell)
     return list(cells.values())
+
+
+def spelled(value: Any) -> str:
+    """A setting as text. A list looks the same whether it was typed, or has been through a config."""
+    return json.dumps(_plain(value), ensure_ascii=False, default=str) if _is_list(value) else str(value)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict)
+
+
+def _plain(value: Any) -> Any:
+    """A config keeps a table as pairs, and a list of numbers as floats."""
+    if _is_list(value):
+        return [_plain(item) for item in (value.items() if isinstance(value, dict) else value)]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _is_axis(key: str, value: Any) -> bool:

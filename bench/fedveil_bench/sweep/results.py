@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedveil_bench.sweep.grid import Cell
+from fedveil_bench.sweep.grid import Cell, spelled
 from fedveil_bench.sweep.runner import FORMAT, finished_cells
 from fedveil_core.config import flatten
 from fedveil_core.storage.files import write_atomically
@@ -30,6 +30,7 @@ _MEASURES = {
     "private": "privacy.private",
     "attacker_weight_share": "attacker_weight_share",
     "attacker_last_weight": "attacker_last_weight",
+    "attacker_turn_weight": "attacker_turn_weight",
     "honest_score": "scores.honest",
     "lowest_honest_score": "scores.lowest_honest",
     "attacker_score": "scores.attackers",
@@ -64,16 +65,31 @@ def write_results(folder: Path, cells: Sequence[Cell], errors: Mapping[str, str]
         for name in summaries.get(cell.digest, {}).get("metrics", {}).get("recall", ()):
             measures[RECALL + (name if name.isprintable() else repr(name))] = f"metrics.recall.{name}"
     rows: list[list[Any]] = [[*varied, "status", *measures, "error", "digest", "format"]]
-    for cell in cells:
-        values = flatten(cell.config.model_dump()) if cell.config else cell.settings
+    for cell, values in zip(cells, _settings(cells, varied), strict=True):
         stored, error = summaries.get(cell.digest, {}), cell.refusal or errors.get(cell.digest, "")
         summary = flatten(stored)
         status = "ok" if summary else "impossible" if cell.refusal else "failed" if error else "pending"
         if (reason := why_untrained(stored)) is not None:
             status, error = UNTRAINED, reason
-        row = [*map(values.get, varied), status, *map(summary.get, measures.values()), error]
+        row = [*values, status, *map(summary.get, measures.values()), error]
         rows.append([*map(_escape_formula, row), cell.digest, FORMAT])
     write_csv(folder / RESULTS, rows)
+
+
+def _settings(cells: Sequence[Cell], keys: list[str]) -> list[list[str]]:
+    """Each cell's values of `keys`. A refused cell has no config, so it takes the spelling of one that has."""
+    resolved = [flatten(cell.config.model_dump()) if cell.config else None for cell in cells]
+    as_resolved = {
+        (key, repr(typed)): values.get(key)
+        for cell, values in zip(cells, resolved, strict=True)
+        if values
+        for key, typed in cell.settings.items()
+    }
+    rows = []
+    for cell, values in zip(cells, resolved, strict=True):
+        own = values or {key: as_resolved.get((key, repr(each)), each) for key, each in cell.settings.items()}
+        rows.append(["" if own.get(key) is None else spelled(own[key]) for key in keys])
+    return rows
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:

@@ -169,6 +169,10 @@ class Config(Section):
         return self.encryption.scheme == "ckks"
 
     @property
+    def protected(self) -> bool:
+        return self.encrypted or self.dp.mechanism != "none"
+
+    @property
     def keyholder_names(self) -> list[str]:
         count = self.encryption.keyholders or 1
         return ["keyholder"] if count == 1 else [f"keyholder-{number}" for number in range(1, count + 1)]

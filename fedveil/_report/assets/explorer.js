@@ -94,7 +94,7 @@ fedveil.widgets.explorer = (root, { clients, planes, distances, distanceScale, r
       range: range(framed, key),
     });
     const layout = { xaxis: axis("x"), yaxis: axis("y"), uirevision: `${relative} ${close}`, legend: { traceorder: "normal" } };
-    return fedveil.draw(find(`plane-${index}`), data, layout, `${plane.title}, round ${round}`);
+    return fedveil.draw(find(`plane-${index}`), data, layout, `${plane.title}${relative ? ", relative" : ""}, round ${round}`);
   }
 
   function drawDistances({ round }) {
@@ -119,13 +119,15 @@ fedveil.widgets.explorer = (root, { clients, planes, distances, distanceScale, r
 
   function fillTable({ round, followed }) {
     const { rows, kept, weighted } = rounds[round - 1];
-    const asked = clients.map((_, index) => index).filter((index) => rows[index]);
-    // In a table that scrolls, the rows that a reader looks for come first.
-    if (crowded) asked.sort((a, b) => (b === followed) - (a === followed) || weighted[a] - weighted[b]);
-    const others = asked.length < clients.length ? `; ${clients.length - asked.length} not sampled` : "";
+    const order = clients.map((_, index) => index);
+    // A long table is folded, so the rows that a reader looks for come first.
+    const rank = (index) => (index === followed ? 0 : clients[index].attacker ? 1 : !rows[index] ? 4 : 2 + weighted[index]);
+    if (clients.length > document.body.dataset.shownRows) order.sort((a, b) => rank(a) - rank(b));
+    const resting = rows.filter((row) => !row).length;
+    const others = resting ? `; ${resting} not sampled` : "";
     find("round-title").textContent = `Clients in round ${round}${others}${kept ? `. The model was kept: ${kept}` : ""}`;
-    const drawn = fedveil.fill(find("round-table"), asked.map((index) => [clients[index].name, ...rows[index]]));
-    drawn[asked.indexOf(followed)]?.classList.add("followed");
+    const drawn = fedveil.fill(find("round-table"), order.map((index) => [clients[index].name, ...(rows[index] ?? ["not sampled"])]));
+    drawn[order.indexOf(followed)]?.classList.add("followed");
   }
 
   function update() {
@@ -144,7 +146,7 @@ fedveil.widgets.explorer = (root, { clients, planes, distances, distanceScale, r
   function follow({ points: [{ customdata }] }) {
     if (customdata === undefined) return;
     find("follow").value = customdata;
-    update();
+    find("follow").dispatchEvent(new Event("input", { bubbles: true }));
   }
 
   root.querySelector(".controls").addEventListener("input", update);

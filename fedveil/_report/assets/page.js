@@ -1,59 +1,42 @@
-// Draws every figure and starts every widget. Users' text enters the page only through textContent, or
-// through labels that were escaped for plotly.
+// Starts the page: its menus, widgets and tables. The other scripts add to `fedveil`. Users' text enters the
+// page only through textContent, or through labels that were escaped for plotly.
 const fedveil = (() => {
   "use strict";
 
-  const axis = {
-    automargin: true,
-    gridcolor: "#e8ebef",
-    zerolinecolor: "#b9bdc4",
-    ticklabelstandoff: 4,
-    title: { standoff: 8 },
-  };
-  const template = {
-    layout: {
-      font: { family: "system-ui, sans-serif", size: 12, color: "#1b1f24" },
-      title: { x: 0, xref: "container", y: 1, yanchor: "top", pad: { t: 8, l: 2 }, font: { size: 15, weight: 700 } },
-      margin: { l: 50, r: 16, t: 40, b: 40 },
-      legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" },
-      hovermode: "closest",
-      hoverlabel: { namelength: -1 },
-      xaxis: axis,
-      yaxis: axis,
-    },
-  };
-  // The buttons are listed, because plotly's own set may include one that uploads the figure.
-  const config = {
-    responsive: true,
-    displaylogo: false,
-    typesetMath: false,
-    modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "resetScale2d"]],
-  };
-
-  const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
   const embedded = (element) => JSON.parse(element.querySelector(":scope > script").textContent);
 
-  function draw(figure, data, layout, title = figure.dataset.title) {
-    const titled = { template, title: { text: label(title) }, ...layout };
-    return Plotly.react(figure.querySelector(".plot"), data, titled, config);
-  }
-
-  function save(figure, format) {
-    const plot = figure.querySelector(".plot");
-    const filename = figure.dataset.title.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-");
-    const size = { width: plot.clientWidth, height: plot.clientHeight, scale: format === "png" ? 3 : 1 };
-    return Plotly.downloadImage(plot, { format, filename, ...size });
+  /** Folds a long table, and says under it how many rows are hidden, and whether it scrolls sideways. */
+  function sign(figure) {
+    const rows = [...figure.querySelector("tbody").rows];
+    const shown = Number(document.body.dataset.shownRows);
+    const scroll = figure.querySelector(".scroll");
+    rows.forEach((row, i) => row.classList.toggle("beyond", i >= shown));
+    if (!figure.querySelector(".sign")) {
+      scroll.insertAdjacentHTML("afterend", '<div class="sign"><button type="button"></button><span>Scroll sideways for more columns →</span></div>');
+      figure.classList.add("folded");
+      figure.querySelector(".sign button").addEventListener("click", () => {
+        figure.classList.toggle("folded");
+        sign(figure);
+      });
+      new ResizeObserver(() => requestAnimationFrame(() => sign(figure))).observe(scroll);
+    }
+    const [button, sideways] = figure.querySelector(".sign").children;
+    button.hidden = rows.length <= shown;
+    button.textContent = figure.matches(".folded") ? `${shown} of ${rows.length} rows. Show all` : `Show the first ${shown} rows`;
+    sideways.hidden = scroll.scrollWidth <= scroll.clientWidth + 1;
   }
 
   /** Replaces a table's rows, aligning each cell like its column's heading. Returns the rows. */
   function fill(table, rows) {
-    const headings = table.tHead.rows[0].cells;
+    const headings = [...table.tHead.rows[0].cells];
     table.tBodies[0].replaceChildren();
-    return rows.map((texts) => {
+    const filled = rows.map((texts) => {
       const row = table.tBodies[0].insertRow();
-      texts.forEach((text, i) => Object.assign(row.insertCell(), { textContent: text, className: headings[i].className }));
+      headings.forEach(({ className }, i) => Object.assign(row.insertCell(), { textContent: texts[i] ?? "", className }));
       return row;
     });
+    sign(table.closest("figure"));
+    return filled;
   }
 
   const widgets = {};
@@ -63,28 +46,32 @@ const fedveil = (() => {
     for (const figure of root.querySelectorAll(".chart:has(> script)")) {
       if (figure.closest("[hidden]")) continue;
       const { data, layout } = embedded(figure);
-      await draw(figure, data, layout);
+      await fedveil.draw(figure, data, layout);
     }
   }
 
-  function choose(choice, index) {
-    choice.querySelectorAll(":scope > .option").forEach((option, i) => (option.hidden = i !== index));
-    return drawVisible(choice);
+  function choose(menu) {
+    const choice = menu.closest(".choice");
+    choice.querySelectorAll(":scope > .option").forEach((option, i) => (option.hidden = i !== menu.selectedIndex));
+    return choice;
   }
 
   addEventListener("DOMContentLoaded", async () => {
+    fedveil.keepControls();
     for (const button of document.querySelectorAll(".chart button")) {
-      button.addEventListener("click", () => save(button.closest(".chart"), button.dataset.format));
+      button.addEventListener("click", () => fedveil.save(button.closest(".chart"), button.dataset.format));
     }
     for (const menu of document.querySelectorAll(".choice > .controls select")) {
-      menu.addEventListener("change", () => choose(menu.closest(".choice"), menu.selectedIndex));
+      choose(menu);
+      menu.addEventListener("change", () => drawVisible(choose(menu)));
     }
-    for (const element of document.querySelectorAll("[data-widget]")) {
-      await widgets[element.dataset.widget](element, embedded(element));
-    }
+    document.querySelectorAll("figure.table").forEach(sign);
+    // All widgets fill their tables before any waits, so that a reloaded page has its height at once.
+    const started = [...document.querySelectorAll("[data-widget]")].map((each) => widgets[each.dataset.widget](each, embedded(each)));
+    await Promise.all(started);
     await drawVisible(document);
     document.body.dataset.ready = "true";
   });
 
-  return { draw, fill, widgets };
+  return { fill, widgets };
 })();

@@ -1,4 +1,4 @@
-// Projects each setup's round time for the bandwidth and latency that the reader enters.
+// Projects each setup's wall time for the bandwidth and latency that the reader enters.
 "use strict";
 
 fedveil.widgets.projection = (root, { rows }) => {
@@ -7,13 +7,16 @@ fedveil.widgets.projection = (root, { rows }) => {
   function update() {
     // The table and its title keep the last valid numbers while the reader types.
     if (!bandwidth.validity.valid || !latency.validity.valid) return;
-    const cells = rows.map(({ name, compute, bytes, size, trips }) => {
-      const parts = [compute, (8 * bytes) / (1e6 * bandwidth.value), (trips * latency.value) / 1e3];
-      const total = parts.reduce((a, b) => a + b);
-      return [name, size, trips, ...[...parts, total].map((seconds) => seconds.toFixed(3))];
+    const transfer = (bytes) => (8 * bytes) / (1e6 * bandwidth.value);
+    const cells = rows.map(({ name, rounds, compute, bytes, size, trips, key_compute, key_bytes }) => {
+      const parts = [compute, transfer(bytes), (trips * latency.value) / 1e3];
+      const round = parts.reduce((a, b) => a + b);
+      const keys = key_compute + transfer(key_bytes);
+      const times = [keys + rounds * round, keys, round, ...parts];
+      return [name, ...times.map((seconds) => seconds.toFixed(seconds < 10 ? 3 : 1)), size, Math.round(trips)];
     });
     fedveil.fill(root.querySelector("table"), cells);
-    root.querySelector("h3").textContent = `One round at ${bandwidth.value} Mbit/s and ${latency.value} ms`;
+    root.querySelector("h3").textContent = `Wall time at ${bandwidth.value} Mbit/s and ${latency.value} ms`;
   }
 
   root.querySelector(".controls").addEventListener("input", update);

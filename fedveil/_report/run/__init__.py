@@ -1,35 +1,56 @@
 """The report of one run, finished or not."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fedveil._report import units
-from fedveil._report.page import Block, Listing, Text, write_page
+from fedveil._report.live import LiveReport
+from fedveil._report.page import STAMP, Block, Listing, Text, write_page
 from fedveil._report.run import costs, disclosures, overview, planes, progress, weights
 from fedveil._report.run.folder import read_run
 from fedveil_core.config import Config, dump_config
 from fedveil_core.config.data import GIVEN
+from fedveil_core.config.schema import AttackConfig
 
 
-def write_run_report(folder: Path) -> Path:
-    run = read_run(folder)
+def write_run_report(folder: Path, latest: dict[str, Any] | None = None, live: bool | None = None) -> Path:
+    """By default, the page of an unfinished run stays live if it was. `latest` is as for `read_run`."""
+    run = read_run(folder, latest)
     config = run.config
-    attack = f", {config.attackers} attacking by {config.attack.kind}" if config.attackers else ""
+    live = not run.finished and ((folder / STAMP).exists() if live is None else live)
+    attack = "" if run.deployed or not config.attackers else f", {_attack(config.attack)}"
+    sampled = f" ({config.clients_per_round} in each round)" * (config.clients_per_round < config.clients)
     data = "your own data" if config.data.name == GIVEN else config.data.name
     model = "your own" if config.model.name == GIVEN else config.model.name
     subtitle = (
-        f"{units.count(config.clients, 'client')}{attack} · {model} model · "
+        f"{units.count(config.clients, 'client')}{sampled}{attack} · {model} model · "
         f"{units.count(config.rounds, 'round')} · seed {config.seed}"
     )
-    sections: dict[str, Iterable[Block]] = {"Overview": overview.blocks(run)}
+    sections: dict[str, Iterable[Block]] = {"Overview": overview.blocks(run, live=live)}
     if run.rounds:
+        sections["Costs"] = costs.blocks(run)
+        sections["Time on a network"] = costs.projected(run)
         sections["Planes"] = planes.blocks(run)
         sections["Weights"] = weights.blocks(run)
         sections["Progress"] = progress.blocks(run)
         sections["Counterfactuals"] = overview.counterfactuals(run.summary)
-        sections["Costs"] = costs.blocks(run)
     sections |= {"Disclosures": disclosures.blocks(run), "Config": _config(config)}
-    return write_page(folder, f"Run: {config.aggregation.rule} on {data}", subtitle, sections)
+    title = f"{'Deployed run' if run.deployed else 'Run'}: {config.aggregation.rule} on {data}"
+    return write_page(folder, title, subtitle, sections, live=live)
+
+
+def live_report(folder: Path) -> LiveReport[dict[str, Any]]:
+    """Its `refresh` takes the record of each round."""
+    return LiveReport(partial(write_run_report, folder))
+
+
+def _attack(attack: AttackConfig) -> str:
+    when = f" from round {attack.start}" * (attack.start > 1)
+    when += f" every {attack.every} rounds" * (attack.every > 1)
+    strength = "" if attack.strength is None else f" at strength {attack.strength:g}"
+    return f"{attack.clients} attacking by {attack.kind}{strength}{when}"
 
 
 def _config(config: Config) -> Iterator[Block]:

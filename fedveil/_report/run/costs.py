@@ -1,105 +1,168 @@
-"""Time by party and phase, bytes by link, memory, and the one-off cost of keys."""
+"""The Costs page: the total beside an unprotected run, then each party, each phase, each link and memory."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from statistics import median
+from collections import defaultdict
+from collections.abc import Iterator
 
-from fedveil._report import charts, units
-from fedveil._report.page import Beside, Block, Fact, Facts, Figure, Table
+from fedveil._report import charts, projection, units
+from fedveil._report.page import Beside, Block, Figure, Table, Text
+from fedveil._report.run import spending
+from fedveil._report.run.comparison import Comparison, party
 from fedveil._report.run.folder import Run
+from fedveil._report.run.spending import CLIENTS, KEYHOLDER, ROLES, SERVER, Spending
 
-_ROLES = {"server": "server", "workers": "server's workers", "keyholder": "key holder"}
-
-Seconds = dict[tuple[str, str], float]
+_DUTIES = {
+    CLIENTS: "train on their own rows, and upload their updates",
+    SERVER: "judges and adds up the updates, with its worker processes",
+    KEYHOLDER: "a third party with the secret key and no data, which decrypts the server's results",
+}
+_PHASES = {
+    "keys": "making, sending and loading encryption keys, once for each key pair",
+    "training": "local training, with any clipping and noise",
+    "encryption": "encrypting an update and vouching for it",
+    "admission": "checking that each upload is well formed and not too large",
+    "planes": "judging each client's model on the validation rows",
+    "distances": "comparing the updates with one another",
+    "aggregation": "applying the rule, and forming the new model",
+    "waiting": "idle while others work; its CPU time goes on messages",
+}
 
 
 def blocks(run: Run) -> Iterator[Block]:
-    wall = _totals(each.seconds for each in run.rounds)
-    cpu = _totals(each.cpu_seconds for each in run.rounds)
-    traffic: Counter[str] = Counter()
-    for each in run.rounds:
-        traffic.update({" → ".join(map(_role, link.split("->"))): sent for link, sent in each.bytes.items()})
-    rows = [[link, units.size(sent), units.size(sent / len(run.rounds))] for link, sent in traffic.items()]
-    traffic_table = Table("Traffic over the whole run", ["Link", "Total", "A round, on average"], rows)
-    yield Facts(list(_facts(run, cpu)))
-    yield Beside([_time_figure(cpu), _traffic_figure(traffic)])
-    yield Beside([_time_table(wall, cpu), Beside([traffic_table, _memory_table(run)])])
+    own, comparison = spending.spent(run), Comparison.of(run)
+    yield from comparison.blocks() if comparison else [Text(_uncompared(run, own), "lead")]
+    yield _party_table(run, own, comparison)
+    yield _phase_figure(run, own)
+    yield _phase_table(run, own)
+    yield Beside([_traffic_table(run, own), _memory_table(run)])
 
 
-def _role(party: str) -> str:
-    return _ROLES.get(party, "clients")
+def projected(run: Run) -> list[Block]:
+    def workload(each: Spending, keyholders: int) -> projection.Workload:
+        rounds = len(run.rounds)
+        clients = max(1, round(spending.uploads(run) / rounds))
+        return projection.workload(
+            each.cpu, each.sent(), each.key_bytes, rounds=rounds, clients=clients, keyholders=keyholders
+        )
+
+    rows = {"this run": workload(spending.spent(run), len(run.config.keyholder_names) * run.config.encrypted)}
+    if comparison := Comparison.of(run):
+        rows[comparison.plain_name] = workload(comparison.plain, 0)
+    unknown = "The clients' computing is left out, as a deployed server does not learn it."
+    return projection.blocks(rows, unknown * run.deployed)
 
 
-def _totals(rounds: Iterable[dict[str, dict[str, float]]]) -> Seconds:
-    totals: Seconds = defaultdict(float)
-    for parties in rounds:
-        for party, phases in parties.items():
-            for phase, seconds in phases.items():
-                totals[_role(party), phase] += seconds
-    return dict(totals)
+def _uncompared(run: Run, own: Spending) -> str:
+    time = f"{units.seconds(own.wall)} of wall" if run.deployed else f"{units.seconds(own.cpu_of())} of CPU"
+    total = f"It took {time} time and sent {units.size(own.sent())}{'' if run.finished else ' so far'}."
+    if not run.config.protected:
+        return f"This run has no encryption and no differential privacy, so it paid nothing for them. {total}"
+    return (
+        f"This run has differential privacy and no encryption. {total} The noise adds no traffic; its time "
+        "is a part of the clients' training, and was not measured apart."
+    )
 
 
-def _facts(run: Run, cpu: Seconds) -> Iterator[Fact]:
-    yield Fact("Median round", units.seconds(median(e.wall_seconds for e in run.rounds)), "of wall time")
-    if expansions := [each.expansion for each in run.rounds if each.expansion]:
-        yield Fact("Expansion", f"{median(expansions):,.1f}×", "an upload over its size as float32")
-    if run.config.encrypted:
-        seconds = units.seconds(sum(value for (_, phase), value in cpu.items() if phase == "keys"))
-        detail = f"and {seconds} of CPU; once for each set, and counted below"
-        yield Fact("Keys", units.size(sum(each.key_bytes for each in run.rounds)), detail)
+def _party_table(run: Run, own: Spending, comparison: Comparison | None) -> Table:
+    def cpu(each: Spending, role: str) -> str:
+        unknown = role == CLIENTS and run.deployed
+        return "not known" if unknown else units.seconds(each.cpu_of(role) if role in each.cpu else None)
+
+    roles = [role for role in ROLES if role in own.cpu or own.sent(role)]
+    columns = {"Party": [party(run, role) for role in roles], "CPU time": [cpu(own, role) for role in roles]}
+    caption = "CPU time is the time that a party's processor cores worked, over the whole run."
+    if comparison and not run.deployed:
+        columns[comparison.plain_name.capitalize()] = [cpu(comparison.plain, role) for role in roles]
+        columns["Share of the added time"] = [units.percent(comparison.added_share(role)) for role in roles]
+    columns["Sent"] = [units.size(own.sent(role)) for role in roles]
+    columns["Received"] = [units.size(own.received(role)) for role in roles]
+    columns["What it does"] = [_DUTIES[role] for role in roles]
+    count = len(run.entries)
+    each = [f"sent {units.size(own.sent(CLIENTS) / count)}"]
+    if not run.deployed:
+        each.insert(0, f"worked for {units.seconds(own.cpu_of(CLIENTS) / count)}")
+    caption += f" The {count} clients are added up: the average one {units.listed(each)}."
+    if run.config.encrypted and (holders := len(run.config.keyholder_names)) > 1:
+        caption += f" So are the {holders} key holders, each of which has a share of the key."
+    if run.deployed:
+        caption += " A deployed server does not learn its clients' times."
+    rows = list(zip(*columns.values(), strict=True))
+    return Table("Who paid", list(columns), rows, caption, range(1, len(columns) - 1))
 
 
-def _memory_table(run: Run) -> Table:
-    peaks: dict[str, int] = defaultdict(int)
-    for each in run.rounds:
-        for party, peak in each.peak_memory.items():
-            peaks[_role(party)] = max(peaks[_role(party)], peak)
-    if run.config.transport == "inprocess":
-        peaks = {"all parties, in one process": max(peaks.values(), default=0)}
-    names = {"clients": "the largest client"}
-    rows = [[names.get(role, role), units.size(peak)] for role, peak in peaks.items() if peak]
-    return Table("Peak memory", ["Party", "Resident"], rows)
+def _phases(own: Spending) -> list[str]:
+    """In the order of a round."""
+    found = dict.fromkeys(phase for phases in own.cpu.values() for phase in phases)
+    return [phase for phase in _PHASES | found if phase in found]
 
 
-def _time_figure(cpu: Seconds) -> Figure:
+def _phase_figure(run: Run, own: Spending) -> Figure:
     bars = [
         {
             "type": "bar",
             "orientation": "h",
-            "name": charts.label(phase),
-            "y": [role for role, each in cpu if each == phase],
-            "x": [value for (_, each), value in cpu.items() if each == phase],
-            "marker": charts.fill(index),
+            "name": party(run, role),
+            "y": list(map(charts.label, _phases(own))),
+            "x": [phases.get(phase, 0) for phase in _phases(own)],
+            "marker": charts.fill(ROLES.index(role)),
         }
-        for index, phase in enumerate(dict.fromkeys(phase for _, phase in cpu))
+        for role, phases in own.cpu.items()
     ]
     axes = {"xaxis": charts.axis("CPU seconds", hoverformat=".3f"), "yaxis": {"autorange": "reversed"}}
-    layout = {"barmode": "stack", **axes, "legend": {"traceorder": "normal"}}
+    layout = {"barmode": "stack", **axes, "legend": {"traceorder": "normal"}, "showlegend": True}
     return Figure("CPU time by party and phase", bars, layout, height=320)
 
 
-def _traffic_figure(traffic: Counter[str]) -> Figure:
-    bars = {
-        "type": "bar",
-        "orientation": "h",
-        "y": list(traffic),
-        "x": list(traffic.values()),
-        "text": list(map(units.size, traffic.values())),
-        "hoverinfo": "y+text",
-        "marker": charts.fill(0),
-    }
-    xaxis = charts.axis("bytes as serialised", tickformat="~s", ticksuffix="B")
-    return Figure("Bytes by link", [bars], {"xaxis": xaxis, "yaxis": {"autorange": "reversed"}}, height=320)
-
-
-def _time_table(wall: Seconds, cpu: Seconds) -> Table:
-    keys = sorted(wall | cpu, key=lambda key: (key[0] != "server", key[0]))
-    return Table(
-        "Time over the whole run",
-        ["Party", "Phase", "Wall", "CPU"],
-        [[*key, units.seconds(wall.get(key)), units.seconds(cpu.get(key))] for key in keys],
-        numeric=(2, 3),
-        caption="A party's “waiting” is time in which other parties work, and the clients' times are "
-        "summed over clients, so wall times overlap and do not add up to the run's. CPU times do add up. A "
-        "deployed server does not learn its clients' times.",
+def _phase_table(run: Run, own: Spending) -> Table:
+    wall = spending.by_role(each.seconds for each in run.rounds)
+    rows = [
+        [
+            phase,
+            party(run, role),
+            *(units.seconds(clock.get(role, {}).get(phase)) for clock in (own.cpu, wall)),
+            _PHASES.get(phase, ""),
+        ]
+        for phase in _phases(own)
+        for role, phases in own.cpu.items()
+        if phase in phases
+    ]
+    for above, row in zip(rows, rows[1:], strict=False):
+        row[-1] = "" if row[0] == above[0] else row[-1]
+    caption = (
+        "CPU times add up to the run's. Wall time is time on the clock: parties overlap and the clients' "
+        "times are added up, so it does not."
     )
+    return Table("Phases", ["Phase", "Party", "CPU time", "Wall time", "What happens"], rows, caption, (2, 3))
+
+
+def _traffic_table(run: Run, own: Spending) -> Table:
+    # A round's record says how many bytes were keys, but not on which link.
+    keyless = [each.bytes for each in run.rounds if not each.key_bytes]
+    usual = spending.by_link(keyless, 1 / max(len(keyless), 1))
+    rows = [
+        [" → ".join(party(run, role) for role in link), units.size(total), units.size(usual.get(link))]
+        for link, total in own.traffic.items()
+    ]
+    rows.append(["all links", *map(units.size, (own.sent(), (own.sent() - own.key_bytes) / len(run.rounds)))])
+    caption = "Bytes of the messages, without TLS."
+    if run.config.encrypted:
+        rows.append(["of which keys", units.size(own.key_bytes), ""])
+        caption += (
+            f" A key pair is sent once and serves {units.count(run.config.encryption.rotate_every, 'round')}, "
+            "so a link's round is the mean of the rounds that sent no key."
+        )
+        if expansion := run.rounds[-1].expansion:
+            caption += f" An upload is {units.multiple(expansion, 1)} the size of the update as float32."
+    a_round = "A round, without keys" if run.config.encrypted else "A round, on average"
+    return Table("Traffic", ["Link", "Whole run", a_round], rows, caption)
+
+
+def _memory_table(run: Run) -> Table:
+    names = {SERVER: SERVER, "workers": "server's workers, together", KEYHOLDER: party(run, KEYHOLDER)}
+    shared = run.config.transport == "inprocess" and not run.deployed
+    peaks: dict[str, int] = defaultdict(int)
+    for each in run.rounds:
+        for who, peak in each.peak_memory.items():
+            name = "all parties, in one process" if shared else names.get(who, "the largest client")
+            peaks[name] = max(peaks[name], peak)
+    rows = [[name, units.size(peak)] for name, peak in peaks.items() if peak]
+    return Table("Peak memory", ["Party", "Memory"], rows, "The most resident memory, libraries included.")

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from fedveil._report.page import Block, Table, Text
 from fedveil._report.run.folder import Release, Run
-from fedveil_core.privacy.trust import who_must_be_honest
 
 # For each kind of release: what the key holder saw, and what the server got.
 _KINDS = {
@@ -42,10 +41,10 @@ def blocks(run: Run) -> Iterator[Block]:
         yield Text(
             "Encryption hides each update, not what follows from the aggregates: over many rounds the "
             "server can estimate a client's update from aggregates and weights. Only differential "
-            f"privacy bounds that. {who_must_be_honest(run.config, run.needs)}"
+            "privacy bounds that."
         )
     note = "This page shows each client's weight and behaviour, so share it as carefully as the run folder."
-    if any(each.test_accuracy is not None for each in run.rounds):
+    if not run.deployed and any(each.test_accuracy is not None for each in run.rounds):
         note += (
             " Test results, baselines, examples and who attacks are known only to the simulator, and no "
             "privacy guarantee covers them."

@@ -4,12 +4,14 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
+from fedveil._report import turns
 from fedveil._report.stored import Privacy, Stored
 from fedveil._run.needs import stored_needs
+from fedveil._run.run_folder import DEPLOYED
 from fedveil_core.config import Config, Needs, build_config, read_toml
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import read_json
@@ -32,6 +34,7 @@ class Entry(Position):
     generator_weight: float | None = None
     attacker: bool | None = None
     reason: str = ""
+    bytes_up: int = 0
     norm: float | None = None
     epsilon: float | None = None
     scores: dict[str, float | None] = Field(default_factory=dict)
@@ -69,8 +72,8 @@ class Round(Stored):
     expansion: float | None = None
 
     @property
-    def attacker_weight(self) -> float:
-        return sum(entry.weight for entry in self.clients.values() if entry.attacker)
+    def entries(self) -> turns.Entries:
+        return list(map(vars, self.clients.values()))
 
     @property
     def epsilon(self) -> float:
@@ -122,8 +125,18 @@ class Metrics(Stored):
     measured_on: Literal["test", "validation"]
 
 
+class Twin(Stored):
+    rounds: int = Field(ge=1)
+    seconds: float
+    cpu_seconds: dict[str, dict[str, float]]
+    bytes: dict[str, int]
+    test_accuracy: float | None = None
+
+
 class Summary(Stored):
     rounds_completed: int
+    parameters: int | None = None
+    plaintext_twin: Twin | None = None
     metrics: Metrics | None = None
     epsilon: float | None = None
     encryption: str | None = None
@@ -158,6 +171,7 @@ class Run:
     releases: list[Release]
     summary: Summary
     finished: bool
+    deployed: bool
 
     @cached_property
     def entries(self) -> dict[str, list[Entry]]:
@@ -172,13 +186,16 @@ class Run:
         return f"{name} (attacker)" if name in self.attackers else name
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path, latest: dict[str, Any] | None = None) -> Run:
+    """`latest` is the record of a round that has ended, and may not be in the log yet."""
     tables = read_toml(folder / CONFIG)
     try:
         config = build_config(tables)
     except InputError as error:
         raise InputError(f"{folder / CONFIG}: {error}") from error
     rounds = Round.read_lines(folder / ROUNDS)
+    if latest and latest["round"] == len(rounds) + 1:
+        rounds.append(Round.parse(latest, "the latest round"))
     for number, each in enumerate(rounds, 1):
         if each.round != number:
             raise InputError(f"{folder / ROUNDS} is damaged: record {number} is of round {each.round}.")
@@ -187,15 +204,17 @@ def read_run(folder: Path) -> Run:
             raise InputError(f"{folder / ROUNDS} is damaged: round {number} has other clients than round 1.")
     needs = stored_needs(folder, config)
     releases = Release.read_lines(keyholder_folder(folder, config.keyholder_names[0]) / DISCLOSURES)
+    deployed = (folder / DEPLOYED).exists()
     if not (folder / SUMMARY).exists():
-        return Run(config, needs, rounds, releases, _summary_so_far(config, rounds), finished=False)
+        so_far = _summary_so_far(config, rounds)
+        return Run(config, needs, rounds, releases, so_far, finished=False, deployed=deployed)
     summary = Summary.parse(read_json(folder / SUMMARY), folder / SUMMARY)
     if summary.rounds_completed != len(rounds):
         raise InputError(
             f"{folder} is damaged: {SUMMARY} tells of {summary.rounds_completed} rounds, "
             f"and {ROUNDS} holds {len(rounds)}."
         )
-    return Run(config, needs, rounds, releases, summary, finished=True)
+    return Run(config, needs, rounds, releases, summary, finished=True, deployed=deployed)
 
 
 def _summary_so_far(config: Config, rounds: list[Round]) -> Summary:

@@ -1,23 +1,34 @@
 """A run's results: headline figures, notes and warnings, and example counterfactuals."""
 
 from collections.abc import Iterator
-from statistics import fmean
 
-from fedveil._report import units
+from fedveil._report import turns, units
 from fedveil._report.page import Beside, Block, Fact, Facts, Table, Text
+from fedveil._report.run.comparison import Comparison
 from fedveil._report.run.folder import Example, Metrics, Run, Summary
+from fedveil_core.config.dp import DpConfig
+from fedveil_core.privacy.trust import who_must_be_honest
 
 
-def blocks(run: Run) -> Iterator[Block]:
+def blocks(run: Run, *, live: bool) -> Iterator[Block]:
     if not run.finished:
         logged = f"{len(run.rounds)} of {run.config.rounds} rounds are logged"
-        yield Text(f"This run is not finished: {logged}.", "warning")
+        yield Text(f"This run is not finished: {logged}.", "plain" if live else "warning")
     if run.summary.privacy and not run.summary.privacy.private:
         yield Text("NOT PRIVATE: the noise follows from the seed, so no ε on this page holds.", "warning")
     yield Facts([*_results(run), *_protection(run), *_costs(run)] if run.rounds else [*_protection(run)])
+    yield Text(f"Who must be honest: {trust(run)}")
     yield from _remarks(run.summary)
     if run.summary.metrics:
         yield _recall(run.summary.metrics)
+
+
+def trust(run: Run) -> str:
+    """It speaks of no ε if a deployed client trained without the noise that the config asks for."""
+    config = run.config
+    if run.summary.privacy is None and not config.dp.at_keyholders:
+        config = config.model_copy(update={"dp": DpConfig()})
+    return who_must_be_honest(config, run.needs)
 
 
 def counterfactuals(summary: Summary) -> Iterator[Block]:
@@ -62,9 +73,11 @@ def _results(run: Run) -> Iterator[Fact]:
         undefined = "needs two classes and finite outputs"
         yield Fact("AUC", units.auc(metrics.auc), undefined if metrics.auc is None else where)
     if run.attackers:
-        mean = fmean(each.attacker_weight for each in run.rounds)
-        detail = f"in the last round; {units.percent(mean)} on average"
-        yield Fact("Attackers' weight", units.percent(last.attacker_weight), detail)
+        mean = turns.mean_attackers_weight(each.entries for each in run.rounds)
+        always = all(turns.attackers_weight(each.entries) is not None for each in run.rounds)
+        average = f"{units.percent(mean)} on average" + " when they took part" * (not always)
+        detail = f"in the last round; {'they never took part' if mean is None else average}"
+        yield Fact("Attackers' weight", turns.attackers_weight_text(last.entries), detail)
     if run.summary.backdoor_success is not None:
         success = units.percent(run.summary.backdoor_success)
         yield Fact("Backdoor success", success, "of triggered rows get the attacker's class")
@@ -88,8 +101,7 @@ def _protection(run: Run) -> Iterator[Fact]:
     spent = max(run.summary.epsilon or 0.0, run.rounds[-1].epsilon if run.rounds else 0.0)
     epsilon = f"ε = {units.number(spent)}"
     if privacy.private:
-        condition = ", if a key holder is honest" * run.config.dp.at_keyholders
-        yield Fact("Differential privacy", epsilon, f"{privacy.terms}, by {privacy.mechanism}{condition}")
+        yield Fact("Differential privacy", epsilon, f"by {privacy.mechanism}, {privacy.terms}")
     else:
         detail = f"with secret noise, {epsilon} {privacy.terms}"
         yield Fact("Differential privacy", "NOT PRIVATE", detail, alarm=True)
@@ -99,8 +111,11 @@ def _costs(run: Run) -> Iterator[Fact]:
     wall = sum(each.wall_seconds for each in run.rounds)
     cpu = sum(sum(phases.values()) for each in run.rounds for phases in each.cpu_seconds.values())
     traffic = sum(sum(each.bytes.values()) for each in run.rounds)
-    yield Fact("Time in rounds", units.seconds(wall), f"{units.seconds(cpu)} of CPU")
+    detail = f"{units.seconds(cpu)} of CPU" + ", without the clients'" * run.deployed
+    yield Fact("Time in rounds", units.seconds(wall), detail)
     yield Fact("Traffic", units.size(traffic), "over all links")
+    if comparison := Comparison.of(run):
+        yield comparison.fact()
 
 
 def _remarks(summary: Summary) -> Iterator[Text]:
@@ -116,8 +131,9 @@ def _remarks(summary: Summary) -> Iterator[Text]:
     if uncovered := summary.uncovered:
         yield Text(
             f"The validation rows do not cover {uncovered.client}. Accuracy on rows like its own is "
-            f"{units.percent(uncovered.accuracy)}; its mean weight is {units.percent(uncovered.weight)}, and "
-            f"its share of the honest rows {units.percent(uncovered.fair_weight)}."
+            f"{units.percent(uncovered.accuracy)}; its share of all rounds' weight is "
+            f"{units.percent(uncovered.weight)}, and of the honest rows "
+            f"{units.percent(uncovered.fair_weight)}."
         )
     for note in summary.notes:
         yield Text(f"Note: {note}", "aside")

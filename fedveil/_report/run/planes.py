@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fedveil._report import charts, units
+from fedveil._report import charts, turns, units
 from fedveil._report.page import Block, Text, Widget
 from fedveil._report.run.folder import Entry, Point, Run
+from fedveil_core.config.plugins import is_reference
 
 _OWN_STYLES = 10
 """With more clients than this, a legend of them all is no longer readable."""
@@ -29,6 +30,20 @@ _PLANES = {
         "one of the validation rows' first two principal components.",
     },
 }
+_SCORES = {
+    "correction": "how clearly the update corrects the global model's errors on the validation rows",
+    "separation": "how clearly it sets a rare class apart",
+    "teaching": "its running record of doing so",
+    "advance": "how far it goes on in the direction of the model's last step",
+    "shortfall": "how far its counterfactuals fall short of their target class",
+    "plausibility": "the running trust in its generator",
+    "reputation": "the running trust in the client, from −1 to 1, which earns no weight at 0 or below",
+    "error": "how near the client lies to the error plane's origin, from 0 to 1",
+    "counterfactual": "how close its counterfactuals are to the other clients'",
+    "shield": "its share of all clients' scores, as a mean over the rounds",
+    "krum": "the sum of squared distances to its nearest neighbours, where lower is better",
+}
+"""Those of the built-in rules."""
 
 
 def blocks(run: Run) -> list[Block]:
@@ -43,6 +58,7 @@ def blocks(run: Run) -> list[Block]:
         "distances": distances,
         "distanceScale": charts.BLUES,
         "columns": ["Weight", *(["Generator weight"] if split else []), "Update norm", *scores],
+        "caption": _caption(run, scores, split),
         "rounds": [
             {
                 "kept": each.kept,
@@ -83,6 +99,16 @@ def _explanation(run: Run, planes: int, matrices: int) -> Iterator[Text]:
         yield Text(f"To stay small, this page holds {kept}; rounds.jsonl has all.", "aside")
 
 
+def _caption(run: Run, scores: list[str], split: bool) -> str:
+    text = "Weight is the client's share of the round's aggregate"
+    text += ", and generator weight its share of the generator's" * split
+    text += ". The norm is the length of its update."
+    if is_reference(run.config.aggregation.rule):
+        return text + " The other numbers are the scores that your rule returned." * bool(scores)
+    meanings = [f"{score} is {_SCORES[score]}" for score in scores if score in _SCORES]
+    return text + f" Of the rule's scores, {'; '.join(meanings)}." * bool(meanings)
+
+
 def _client(run: Run, index: int, name: str) -> dict[str, Any]:
     """Clients of one `group` share a style and an entry in the legend."""
     few = len(run.entries) <= _OWN_STYLES
@@ -92,14 +118,17 @@ def _client(run: Run, index: int, name: str) -> dict[str, Any]:
     else:
         group, style = "honest clients" if run.attackers else "clients", charts.marker(index if few else 0)
     label = charts.label(run.title(name))
-    naming = {"name": run.title(name), "label": label, "group": label if few else group}
+    naming: dict[str, Any] = {"name": run.title(name), "label": label, "group": label if few else group}
+    naming["attacker"] = name in run.attackers
     return naming | {"color": style["color"], "symbol": style["symbol"]}
 
 
 def _plane(run: Run, field: str) -> dict[str, Any] | None:
     points = [[_rounded(getattr(entry, field)) for entry in entries] for entries in run.entries.values()]
     starts = [_rounded(getattr(each.start, field)) for each in run.rounds]
-    return {**_PLANES[field], "points": points, "global": starts} if any(map(any, points)) else None
+    title = _PLANES[field]["title"] + " to first order" * run.needs.first_order
+    plane = {**_PLANES[field], "title": title, "points": points, "global": starts}
+    return plane if any(map(any, points)) else None
 
 
 def _rounded(point: Point | None) -> list[float] | None:
@@ -127,4 +156,5 @@ def _row(entry: Entry, scores: list[str], split: bool) -> list[str] | None:
         return None
     weights = [entry.weight, entry.generator_weight] if split else [entry.weight]
     numbers = [entry.norm, *map(entry.scores.get, scores)]
-    return [entry.status, *map(units.percent, weights), *map(units.number, numbers), entry.reason]
+    shown = [units.percent(weight if entry.status in turns.JUDGED else None) for weight in weights]
+    return [entry.status, *shown, *map(units.number, numbers), entry.reason]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fedveil._report import charts, units
+from fedveil._report import charts, turns, units
 from fedveil._report.page import Beside, Block, Figure
 from fedveil._report.run.folder import Run
 
@@ -34,11 +34,7 @@ def _figures(run: Run) -> Iterator[Figure]:
         layout = _layout(run, "share of rows", tickformat=".1~%", autorangeoptions=_SHARES)
         yield Figure(f"{measures} by round", lines, layout, caption)
     if run.attackers:
-        weight = _line(0, "attackers' weight", [each.attacker_weight for each in run.rounds])
-        share = _reference_line(run, "their share of the clients", len(run.attackers) / len(run.entries))
-        caption = "Only the simulator knows who attacks; the rule is not told, unless it is the oracle."
-        layout = _layout(run, "share of the weight", tickformat=".1~%")
-        yield Figure("Attackers' weight by round", [weight, share], layout, caption)
+        yield _attackers_weight(run)
     if privacy := run.summary.privacy:
         spent = _line(0, "spent", [each.epsilon for each in run.rounds])
         budget = _reference_line(run, f"budget, {units.number(privacy.budget)}", privacy.budget)
@@ -46,6 +42,26 @@ def _figures(run: Run) -> Iterator[Figure]:
         caption = f"The most that any honest client has spent so far, {privacy.terms}."
         layout = _layout(run, f"ε at δ = {privacy.delta:g}", rangemode="tozero")
         yield Figure(title, [spent, budget], layout, caption)
+
+
+def _attackers_weight(run: Run) -> Figure:
+    weights = [turns.attackers_weight(each.entries) for each in run.rounds]
+    judged = [[e for e in each.clients.values() if e.status in turns.JUDGED] for each in run.rounds]
+    shares = [
+        None if weight is None else sum(bool(entry.attacker) for entry in entries) / len(entries)
+        for weight, entries in zip(weights, judged, strict=True)
+    ]
+    weight = _line(0, "attackers' weight", weights) | {"connectgaps": False}
+    if None in weights:
+        weight["mode"] = "lines+markers"
+    share = _line(0, "their share of the round's clients", shares)
+    share |= {"mode": "lines", "line": {"color": charts.GREY, "dash": "dot"}}
+    caption = "Only the simulator knows who attacks; the rule is not told, unless it is the oracle."
+    if (start := run.config.attack.start) > 1:
+        caption += f" They train honestly before round {start}."
+    caption += " A round in which none took part has no point." * (None in weights)
+    layout = _layout(run, "share of the weight", tickformat=".1~%", autorangeoptions=_SHARES)
+    return Figure("Attackers' weight by round", [weight, share], layout, caption)
 
 
 def _line(index: int, name: str, values: Sequence[float | None]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
 
-from fedveil._report import charts, units
-from fedveil._report.page import Block, Figure, Table, Text
+from fedveil._report import charts, turns, units
+from fedveil._report.page import SHOWN_ROWS, Block, Figure, Table, Text
 from fedveil._report.run.folder import Entry, Run
 from fedveil_core.config.plugins import is_reference
 
@@ -16,6 +16,7 @@ _MARKS = {
     "sent no update": ("–", "#b9bdc4"),
 }
 _LABELLED_CLIENTS, _LABELLED_ROUNDS = 30, 20
+_NAMED_CLIENTS = 50
 _MOST_REASONS = 4
 
 
@@ -90,10 +91,12 @@ def _heatmap(run: Run, title: str, weight: Callable[[Entry], float]) -> Figure:
         data.append(shared | marks)
     layout = {
         "xaxis": charts.round_axis(len(run.rounds)) | {"showgrid": False, "zeroline": False},
-        "yaxis": {"type": "category", "autorange": "reversed", "showgrid": False},
+        "yaxis": {"type": "category", "autorange": "reversed", "showgrid": False}
+        | ({"dtick": 1} if len(run.entries) <= _NAMED_CLIENTS else {}),
         "showlegend": True,
     }
     caption = "Point at a cell for its weight or reason, and drag to zoom. A blank cell was not sampled."
+    caption += " Only some rows are named until you zoom." * (len(run.entries) > _NAMED_CLIENTS)
     return Figure(title, data, layout, caption, height=min(150 + 26 * len(run.entries), 820))
 
 
@@ -106,18 +109,30 @@ def _why(entry: Entry) -> str:
 def _table(run: Run) -> Table:
     accuracy = run.summary.client_accuracy
     rows = []
-    for name, entries in run.entries.items():
+    for name, entries in _attackers_first_if_many(run):
         asked = [entry for entry in entries if entry.status != "not-sampled"]
         reasons = Counter(_why(entry) for entry in asked if entry.weight == 0 or entry.reason)
         told = [f"{why} ({units.count(times, 'round')})" for why, times in reasons.most_common(_MOST_REASONS)]
         if len(reasons) > _MOST_REASONS:
             told.append(f"and {units.count(len(reasons) - _MOST_REASONS, 'other reason')}")
-        weights = fmean(entry.weight for entry in entries), asked[-1].weight if asked else None
+        weights = [entry.weight for entry in entries if entry.status in turns.JUDGED]
+        never = "no update" if asked else "not sampled"
+        shown = list(map(units.percent, (fmean(weights), weights[-1]))) if weights else [never] * 2
         without = f"{sum(entry.weight == 0 for entry in asked)} of {len(asked)}"
         own_accuracy = [units.percent(accuracy.get(name))] if accuracy else []
-        rows.append([run.title(name), *map(units.percent, weights), without, *own_accuracy, "; ".join(told)])
+        rows.append([run.title(name), *shown, without, *own_accuracy, "; ".join(told)])
     columns = ["Client", "Mean weight", "Weight at its last turn", "Turns without weight"]
     columns += ["Accuracy", "Reasons"] if accuracy else ["Reasons"]
-    caption = "Accuracy is the final model's, on the test rows that resemble the client's own."
+    caption = (
+        "A turn is a round in which the client was sampled. Its mean weight leaves out those it sat out."
+    )
+    if accuracy:
+        caption += " Accuracy is the final model's, on the test rows that resemble the client's own."
     numeric = range(1, len(columns) - 1)
-    return Table("Clients over the whole run", columns, rows, caption if accuracy else "", numeric)
+    return Table("Clients over the whole run", columns, rows, caption, numeric)
+
+
+def _attackers_first_if_many(run: Run) -> list[tuple[str, list[Entry]]]:
+    """A long table shows only its first rows until it is opened."""
+    many = len(run.entries) > SHOWN_ROWS
+    return sorted(run.entries.items(), key=lambda item: many and item[0] not in run.attackers)

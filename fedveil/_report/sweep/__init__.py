@@ -4,28 +4,48 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from fedveil._report import units
-from fedveil._report.page import Block, Choice, write_page
-from fedveil._report.sweep import projection, tables, tradeoffs
+from fedveil._report.page import STAMP, Block, Choice, Table, Text, write_page
+from fedveil._report.sweep import network, setting, tables, tradeoffs
+from fedveil._report.sweep.cost_table import CostTable, cost_table
 from fedveil._report.sweep.folder import METRICS, Setup, read_sweep
+from fedveil._report.sweep.typesetting import LATEX, MARKDOWN, write_tables
 from fedveil_bench.sweep.summaries import write_summaries
 
 
-def write_sweep_report(folder: Path) -> Path:
-    """Also writes summary.csv, which holds the numbers that the page shows."""
-    rows, setups = read_sweep(folder)
+def write_sweep_report(folder: Path, live: bool | None = None) -> Path:
+    """Also writes summary.csv, which holds the numbers that the page shows, and the table for a paper.
+
+    By default, the page of a sweep with cells to run stays live if it was.
+    """
+    rows, setups, plan = read_sweep(folder)
+    if live is None:
+        live = (folder / STAMP).exists() and any(row.status == "pending" for row in rows)
+    table = cost_table(setups, plan) if setups else None
     write_summaries(folder, [setup.group for setup in setups])
+    write_tables(folder, table)
     sections: dict[str, Iterable[Block]] = {"Overview": tables.overview(rows, setups)}
-    if setups:
+    if table:
+        sections["Costs"] = _costs(table)
         sections["Trade-offs"] = _by_metric(setups, tradeoffs.blocks)
         sections["Rules and attacks"] = _by_metric(setups, tables.rules_by_attacks)
         sections["All results"] = tables.summaries(setups)
         sections["Scores"] = tables.scores(setups)
         sections["Baselines and generator"] = tables.models(setups)
-        sections["Round time"] = projection.blocks(setups)
+        sections["Time on a network"] = network.blocks(setups)
     sections["Cells without a trained model"] = tables.unfinished(rows)
+    sections["Config"] = setting.config(plan)
     varied = ", ".join(rows[0].settings) if rows else ""
-    subtitle = units.count(len(rows), "cell") + (f" over {varied}" if varied else "")
-    return write_page(folder, f"Sweep: {folder.resolve().name}", subtitle, sections)
+    cells = units.count(len(rows), "cell") + (f" over {varied}" if varied else "")
+    subtitle = " · ".join(filter(None, (setting.described(plan), cells)))
+    return write_page(folder, f"Sweep: {folder.resolve().name}", subtitle, sections, live=live)
+
+
+def _costs(table: CostTable) -> list[Block]:
+    numeric = range(table.first_number, len(table.columns))
+    return [
+        Table("What privacy costs", table.columns, table.rows, " ".join(table.notes), numeric),
+        Text(f"{MARKDOWN} and {LATEX}, beside this page, hold this table for a paper.", "aside"),
+    ]
 
 
 def _by_metric(setups: Sequence[Setup], blocks: Callable[[Sequence[Setup], str], list[Block]]) -> list[Block]:

@@ -1,17 +1,23 @@
-"""Reads a sweep folder: results.csv says which cells count, and cells.jsonl adds their details."""
+"""Reads a sweep folder: results.csv says which cells count, and cells.jsonl and sweep.json add details."""
 
+import ast
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fedveil._report import units
 from fedveil._report.stored import Privacy, Stored
+from fedveil_bench.sweep.grid import spelled
+from fedveil_bench.sweep.plan import PLAN
 from fedveil_bench.sweep.results import RESULTS
 from fedveil_bench.sweep.runner import CELLS
 from fedveil_bench.sweep.summaries import (
     ACCURACY,
+    GAP,
     RULE,
     VALIDATION_ACCURACY,
     Estimate,
@@ -21,6 +27,7 @@ from fedveil_bench.sweep.summaries import (
     summarise,
 )
 from fedveil_core.errors import InputError
+from fedveil_core.storage.files import read_json
 
 METRICS = {
     ACCURACY: "accuracy",
@@ -46,15 +53,40 @@ class Summary(Stored):
     parameters: int = Field(ge=1)
     bytes: int
     encryption: str | None = None
+    trust: str | None = None
     privacy: Privacy | None = None
     costs: Costs
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
+    attacker_weight_share: float | None = None
+    attacker_turn_weight: float | None = None
+
+    @property
+    def attackers_weight(self) -> float | None:
+        """Over the rounds in which one took part. Release 0.1.0 kept only the mean over all rounds."""
+        known = "attacker_turn_weight" in self.model_fields_set
+        return self.attacker_turn_weight if known else self.attacker_weight_share
 
 
 class Cell(Stored):
     digest: str
     summary: Summary
+
+
+class Plan(Stored):
+    """Each key's `values` over all cells. In a folder of release 0.1.0, they are not `complete`."""
+
+    metric: str = ACCURACY
+    values: dict[str, list[str]]
+    first_order: set[str] = Field(default_factory=set)
+    complete: bool = True
+
+    @field_validator("metric")
+    @classmethod
+    def _is_known(cls, metric: str) -> str:
+        if metric not in METRICS:
+            raise ValueError(f"it must be one of {', '.join(METRICS)}")
+        return metric
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +95,7 @@ class Setup:
 
     group: Group
     summaries: list[Summary]
+    plan: Plan
 
     @property
     def measured_on(self) -> str:
@@ -84,6 +117,20 @@ class Setup:
         return self.group.estimates["epsilon"].most if self.has("epsilon") else None
 
     @property
+    def protected(self) -> bool:
+        return bool(self.privacy or self.summaries[0].encryption)
+
+    @property
+    def keyholders(self) -> int:
+        key = "encryption.keyholders"
+        count = self.group.settings.get(key, next(iter(self.plan.values.get(key, [])), ""))
+        return int(count) if count.isdecimal() else 1
+
+    @property
+    def first_order(self) -> bool:
+        return self.group.runs[0].digest in self.plan.first_order
+
+    @property
     def is_oracle(self) -> bool:
         return self.group.settings.get(RULE) == "oracle"
 
@@ -94,23 +141,57 @@ class Setup:
         return self.estimates[measure].mean if self.has(measure) else None
 
     def formatted(self, measure: str, places: int = 1, scale: float = 100, sign: str = "") -> str:
-        """The mean ± the margin of its interval; by default, of a share in per cent."""
+        """The mean ± the margin of its interval; by default, of a share in per cent.
+
+        An interval that passes what the measure can be is cut there, and given by its ends.
+        """
         if (found := self.estimates.get(measure)) is None:
             return units.MISSING
         text = f"{scale * found.mean:{sign}z.{places}f}"
         if found.margin is not None:
-            text += f" ± {scale * found.margin:.{places}f}"
+            low, high = interval(found, measure)
+            if (low, high) == (found.mean - found.margin, found.mean + found.margin):
+                text += f" ± {scale * found.margin:.{places}f}"
+            else:
+                text += f" [{scale * low:z.{places}f}, {scale * high:z.{places}f}]"
         # Cells of release 0.1.0 have accuracy alone.
         return text if found.count == len(self.group.runs) else f"{text} ({units.count(found.count, 'run')})"
 
 
-def read_sweep(folder: Path) -> tuple[list[Row], list[Setup]]:
-    stored = {cell.digest: cell.summary for cell in Cell.read_lines(folder / CELLS)}
+def interval(estimate: Estimate, measure: str) -> tuple[float, float]:
+    """The ends of the 95% interval, within the values that `measure` can take."""
+    least = -1 if measure.endswith((GAP, "_score")) else 0
+    most = math.inf if measure in ("proximity", "sparsity") else 1
+    margin = estimate.margin or 0
+    return max(estimate.mean - margin, least), min(estimate.mean + margin, most)
+
+
+def as_typed(cell: str) -> str:
+    """A cell of results.csv without the apostrophe that keeps a spreadsheet from running it."""
+    if cell.startswith(("('", "['", "((")):
+        # Release 0.1.0 wrote a list as Python writes it.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return spelled(ast.literal_eval(cell))
+    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@", "'\t", "'\r")) else cell
+
+
+def read_sweep(folder: Path) -> tuple[list[Row], list[Setup], Plan]:
+    # In this order, since a sweep that goes on adds a cell to the second file before the first.
     rows = read_results(folder)
+    stored = {cell.digest: cell.summary for cell in Cell.read_lines(folder / CELLS)}
     groups = summarise(rows)
     if any(row.digest not in stored for group in groups for row in group.runs):
         raise InputError(
             f"{folder} is damaged: {RESULTS} has a result that {CELLS} lacks. "
             f"Run the sweep's command again to rewrite {RESULTS}."
         )
-    return rows, [Setup(group, [stored[row.digest] for row in group.runs]) for group in groups]
+    plan = _read_plan(folder, rows)
+    return rows, [Setup(group, [stored[row.digest] for row in group.runs], plan) for group in groups], plan
+
+
+def _read_plan(folder: Path, rows: list[Row]) -> Plan:
+    if (folder / PLAN).exists():
+        return Plan.parse(read_json(folder / PLAN), folder / PLAN)
+    keys = rows[0].settings if rows else ()
+    values = {key: dict.fromkeys(as_typed(row.settings[key]) for row in rows) for key in keys}
+    return Plan(values={key: list(filter(None, each)) for key, each in values.items()}, complete=False)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from fedveil._report.sweep.folder import METRICS, Setup
+from fedveil._report.sweep.folder import METRICS, Setup, as_typed
 
 # A value of one of these keys is shown without its key. The value "none" is shown as the words given here.
 _SELF_EVIDENT = {
@@ -47,6 +47,8 @@ def describe(settings: Mapping[str, str], keys: Sequence[str]) -> str:
             parts.append(_SELF_EVIDENT[key] if value == "none" else value)
         elif key == "model.generator":
             parts.append("with generator" if value == "True" else "no generator")
+        elif key == "dp.noise_at":
+            parts.append(f"noise at the {'key holders' if value == 'keyholder' else 'clients'}")
         elif key == "dp.epsilon":
             parts.append(f"ε={value.removesuffix('.0')}")
         else:
@@ -80,8 +82,3 @@ def split(setups: Sequence[Setup], keys: Sequence[str]) -> dict[str, list[Setup]
 
 def heading(text: str) -> str:
     return text[:1].upper() + text[1:]
-
-
-def as_typed(cell: str) -> str:
-    """Remove the apostrophe with which results.csv keeps a spreadsheet from running the cell."""
-    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@", "'\t", "'\r")) else cell

@@ -3,20 +3,24 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from statistics import fmean
 
 from fedveil._report import units
 from fedveil._report.page import Block, Choice, Fact, Facts, Table, Text
-from fedveil._report.sweep import naming
-from fedveil._report.sweep.folder import METRICS, Setup
+from fedveil._report.sweep import naming, setting
+from fedveil._report.sweep.folder import METRICS, Setup, as_typed
 from fedveil_bench.sweep.results import RECALL, UNTRAINED
 from fedveil_bench.sweep.summaries import ACCURACY, GAP, GAPS, Row
+
+INTERVALS = "± gives the 95% t-interval; one that had to be cut, as at 100%, is in brackets."
 
 _MOST_WARNINGS = 8
 _MOST_CLASSES = 20
 _RULE_KEYS = ("aggregation.", "model.generator")
 """Only some rules need a generator, and they belong in one table with those that do not."""
+_WEIGHT = "attacker_weight_share"
 _OPTIONAL = {
-    "attacker_weight_share": "Attackers' weight",
+    _WEIGHT: "Attackers' weight",
     "backdoor_success": "Backdoor success",
     "uncovered_accuracy": "Uncovered client's accuracy",
 }
@@ -51,17 +55,22 @@ def overview(rows: Sequence[Row], setups: Sequence[Setup]) -> Iterator[Block]:
     ]
     yield Facts(facts)
     yield Text(
-        "Figures are means over a setup's runs, and ± gives the 95% t-interval, which needs two runs. "
+        f"Figures are means over a setup's runs. With two runs or more, {INTERVALS} "
         "Cells share the machine's cores, so costs are in CPU seconds, not wall time."
     )
+    if setups:
+        yield from setting.trust(setups)
     if UNTRAINED in statuses:
         ended = f"{units.count(statuses[UNTRAINED], 'run')} ended with an untrained model"
-        yield Text(f"{ended}, whose accuracy counts in the means. The last section says why.", "warning")
+        yield Text(f"{ended}, whose accuracy counts in the means. A section below says why.", "warning")
     if any(setup.group.private is False for setup in setups):
         yield Text("Setups marked NOT PRIVATE drew noise from the seed: their ε does not hold.", "warning")
     runs = [summary for setup in setups for summary in setup.summaries]
-    for note, _ in Counter(note for run in runs for note in run.notes).most_common(_MOST_WARNINGS):
+    notes = Counter(note for run in runs for note in run.notes)
+    for note, _ in notes.most_common(_MOST_WARNINGS):
         yield Text(f"Note: {note}", "aside")
+    if len(notes) > _MOST_WARNINGS:
+        yield Text(f"These are the commonest of {len(notes)} notes; cells.jsonl has all.", "aside")
     if warnings := Counter(warning for run in runs for warning in run.warnings):
         top = [[f"{count:,}", text] for text, count in warnings.most_common(_MOST_WARNINGS)]
         caption = f"The commonest of {len(warnings)}; cells.jsonl has all."
@@ -84,7 +93,7 @@ def metric_columns(setups: Sequence[Setup]) -> Columns:
     return _columns(setups, titles, Setup.formatted)
 
 
-def summaries(setups: Sequence[Setup]) -> Iterator[Table]:
+def summaries(setups: Sequence[Setup]) -> Iterator[Block]:
     keys = naming.differing(setups)
     columns = {
         "Setup": [naming.name(setup, keys) for setup in setups],
@@ -92,7 +101,7 @@ def summaries(setups: Sequence[Setup]) -> Iterator[Table]:
         **metric_columns(setups),
         "Worst run's accuracy, %": [f"{100 * setup.estimates[ACCURACY].least:.1f}" for setup in setups],
         **_columns(setups, {GAP: "Accuracy gap to oracle, points"}, partial(Setup.formatted, sign="+")),
-        **_columns(setups, _OPTIONAL, lambda setup, measure: units.percent(setup.mean(measure))),
+        **_columns(setups, _OPTIONAL, _share),
         "CPU": [units.seconds(setup.mean("cpu_seconds")) for setup in setups],
         "Traffic": [units.size(setup.mean("bytes")) for setup in setups],
     }
@@ -100,21 +109,25 @@ def summaries(setups: Sequence[Setup]) -> Iterator[Table]:
     if any(setup.privacy for setup in setups):
         columns["Differential privacy"] = [_privacy(setup) for setup in setups]
     caption = "summary.csv has these numbers in full, with the other measures; results.csv has each run."
-    if any(setup.has("attacker_weight_share") for setup in setups):
+    if any(setup.has(_WEIGHT) for setup in setups):
+        caption += " The attackers' weight is a mean over the rounds in which one took part."
         caption += " Under a coordinate-wise rule such as the median, a weight says only who took part."
     yield Table("Every setup", list(columns), list(zip(*columns.values(), strict=True)), caption, numeric)
     classes = {key: key.removeprefix(RECALL) for s in setups for key in s.estimates if key.startswith(RECALL)}
     if 0 < len(classes) <= _MOST_CLASSES:
         columns = _columns(setups, {key: f"Class {name}" for key, name in classes.items()}, Setup.formatted)
         yield from _by_setup("Recall by class, %", list(setups), keys, columns, "")
+    elif classes:
+        yield Text(f"summary.csv has the recall of each of the {len(classes):,} classes.", "aside")
 
 
 def scores(setups: Sequence[Setup]) -> list[Table]:
     scored = [setup for setup in setups if any(map(setup.has, _SCORES))]
     columns = _columns(scored, _SCORES, partial(Setup.formatted, places=3, scale=1))
     caption = (
-        "Means over rounds. Under fbs a score is a reputation from −1 to 1; under fbs-paper the clients' "
-        "scores sum to 1. A low score is not an accusation."
+        "The standing that the rule gave each kind of client, as a mean over rounds. Under fbs a score "
+        "is a reputation from −1 to 1; under fbs-paper the clients' scores sum to 1. The uncovered client is "
+        "an honest one whose kind of rows the server lacks. A low score is not an accusation."
     )
     return _by_setup("Scores by kind of client", scored, naming.differing(setups), columns, caption)
 
@@ -136,7 +149,7 @@ def unfinished(rows: Sequence[Row]) -> list[Block]:
     alike = defaultdict(list)
     for row in rows:
         if row.status != "ok":
-            alike[row.status, naming.as_typed(row.error)].append(row.settings)
+            alike[row.status, as_typed(row.error)].append(row.settings)
     listed = [
         [status, f"{len(cells):,}", naming.describe(cells[0], list(cells[0])), error]
         for (status, error), cells in alike.items()
@@ -186,6 +199,13 @@ def _columns(setups: Sequence[Setup], titles: dict[str, str], show: Callable[[Se
 def _by_setup(title: str, setups: list[Setup], keys: list[str], columns: Columns, note: str) -> list[Table]:
     rows = list(zip((naming.name(setup, keys) for setup in setups), *columns.values(), strict=True))
     return [Table(title, ["Setup", *columns], rows, note)] if rows else []
+
+
+def _share(setup: Setup, measure: str) -> str:
+    if measure != _WEIGHT or not setup.has(measure):
+        return units.percent(setup.mean(measure))
+    weights = [weight for run in setup.summaries if (weight := run.attackers_weight) is not None]
+    return units.percent(fmean(weights)) if weights else "not sampled"
 
 
 def _whole(setup: Setup, measure: str) -> str:

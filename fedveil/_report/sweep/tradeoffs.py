@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from fedveil._report import charts, units
 from fedveil._report.page import Block, Choice, Figure, Text
 from fedveil._report.sweep import naming
-from fedveil._report.sweep.folder import METRICS, Setup
+from fedveil._report.sweep.folder import METRICS, Setup, interval
 from fedveil_bench.sweep.summaries import RULE, Estimate
 
 _OWN_STYLES = 20
 """With more setups than this, the legend lists rules."""
+_APART = 0.014
+"""The share of the horizontal axis by which error bars are kept apart."""
 
 # For each measure of cost: its name, its axis, and how a value of it is written.
 _COSTS = {
@@ -44,8 +47,13 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
 
 def _figures(setups: list[Setup], problem: str, metric: str) -> list[Figure]:
     suffix = f" ({problem})" if problem else ""
-    # ε means something else at another δ or for another unit, so each has a figure of its own.
-    guarantees = {setup.privacy.terms: setup.privacy.mechanism for setup in setups if setup.privacy}
+    # ε means something else at another δ, for another unit or with more trust, so each has its own figure.
+    guarantees = {
+        s.privacy.terms: s.privacy.mechanism
+        + " at the key holders, a weaker trust model" * s.privacy.at_keyholders
+        for s in setups
+        if s.privacy and s.group.private
+    }
     figures = [_against_epsilon(setups, metric, terms, name + suffix) for terms, name in guarantees.items()]
     for measure, (name, xaxis, shown) in _COSTS.items():
         costs = {setup: setup.mean(measure) for setup in setups}
@@ -54,7 +62,10 @@ def _figures(setups: list[Setup], problem: str, metric: str) -> list[Figure]:
 
 
 def _against_epsilon(setups: list[Setup], metric: str, terms: str, mechanism: str) -> Figure:
-    costs = {s: s.epsilon if s.privacy and s.privacy.terms == terms else None for s in setups}
+    """A setup whose noise follows from the seed has no ε, and so no place here."""
+    costs = {
+        s: s.epsilon if s.privacy and s.group.private and s.privacy.terms == terms else None for s in setups
+    }
     best = max((s.estimates[metric].mean for s in setups if not s.privacy and not s.is_oracle), default=None)
     name, xaxis = f"ε under {mechanism}", charts.axis(f"ε {terms}")
     return _figure(metric, name, costs, xaxis, lambda value: f"ε = {units.number(value)} {terms}", best)
@@ -72,16 +83,18 @@ def _figure(
     setups = list(costs)
     keys = naming.differing(setups)
     placed = {setup: cost for setup, cost in costs.items() if cost is not None}
-    data = [_front(placed, metric)]
+    scale = _scale(list(placed.values()))
+    drawn = placed | _dodged(placed, metric, logarithmic="type" in scale)
+    data = [_front(placed, drawn, metric)]
     series = naming.split(setups, keys if len(setups) <= _OWN_STYLES else [RULE])
     for index, (title, members) in enumerate(series.items()):
         if here := {setup: placed[setup] for setup in members if setup in placed}:
             name = naming.name(members[0], keys) if len(members) == 1 else title or "setups"
             hints = [(naming.name(setup, keys), shown(cost)) for setup, cost in here.items()]
-            data.append(_series(index, name, here, hints, metric))
+            data.append(_series(index, name, {s: drawn[s] for s in here}, hints, metric))
     span = _range([setup.estimates[metric] for setup in placed], without_dp)
     layout: dict[str, Any] = {
-        "xaxis": xaxis | _scale(list(placed.values())),
+        "xaxis": xaxis | scale,
         "yaxis": charts.axis(naming.metric(setups, metric), tickformat=".1~%", range=span),
         "legend": {"orientation": "v", "x": 1.02, "y": 1, "yref": "paper", "yanchor": "top"},
         "showlegend": True,
@@ -89,16 +102,41 @@ def _figure(
     if without_dp is not None:
         line = charts.horizontal_line(without_dp, color=charts.BLACK)
         layout["shapes"] = [line | {"name": "best without DP", "showlegend": True}]
-    scale = " The horizontal axis is logarithmic." if layout["xaxis"].get("type") == "log" else ""
-    caption = f"Bars are 95% t-intervals.{scale}"
+    caption = "Bars are 95% t-intervals, cut at 0 and 100%."
+    caption += " The horizontal axis is logarithmic." * ("type" in scale)
+    if drawn != placed:
+        caption += " Setups of nearly one cost stand side by side; point at one for its true cost."
     title = f"{naming.heading(METRICS[metric])} against {cost_name}"
     return Figure(title, data, layout, caption, max(380, 110 + 19 * len(data)))
 
 
-def _front(costs: dict[Setup, float], metric: str) -> dict[str, Any]:
-    front = pareto_front(
-        [(cost, setup.estimates[metric].mean) for setup, cost in costs.items() if not setup.is_oracle]
-    )
+def _dodged(costs: dict[Setup, float], metric: str, *, logarithmic: bool) -> dict[Setup, float]:
+    """New places for the setups whose error bars would hide one another, around their true ones."""
+    along = {setup: math.log(cost) if logarithmic else cost for setup, cost in costs.items()}
+    barred = sorted((setup for setup in costs if setup.estimates[metric].margin), key=along.__getitem__)
+    if not barred:
+        return {}
+    length = max(along.values()) - (min(along.values()) if logarithmic else 0)
+    # However many there are, they spread over no more than a fifth of the axis.
+    step = length * min(_APART, 0.2 / len(barred))
+
+    def places(group: list[Setup]) -> list[float]:
+        first = fmean(map(along.__getitem__, group)) - step * (len(group) - 1) / 2
+        return [first + step * index for index in range(len(group))]
+
+    groups: list[list[Setup]] = []
+    for setup in barred:
+        groups.append([setup])
+        while len(groups) > 1 and places(groups[-1])[0] - places(groups[-2])[-1] < step:
+            groups[-2:] = [groups[-2] + groups[-1]]
+    moved = (pair for group in groups if len(group) > 1 for pair in zip(group, places(group), strict=True))
+    return {setup: math.exp(place) if logarithmic else place for setup, place in moved}
+
+
+def _front(costs: dict[Setup, float], drawn: dict[Setup, float], metric: str) -> dict[str, Any]:
+    """It follows from the true `costs`, and leads through the places at which they are `drawn`."""
+    places = {(cost, s.estimates[metric].mean): drawn[s] for s, cost in costs.items() if not s.is_oracle}
+    front = [(places[point], point[1]) for point in pareto_front(list(places))]
     return {
         "name": "Pareto front",
         "x": [cost for cost, _ in front],
@@ -114,14 +152,19 @@ def _series(
     index: int, name: str, costs: dict[Setup, float], hints: list[tuple[str, str]], metric: str
 ) -> dict[str, Any]:
     marker = charts.marker(index, 11)
-    margins = [setup.estimates[metric].margin for setup in costs]
+    means = [setup.estimates[metric].mean for setup in costs]
+    lows, highs = zip(*(interval(setup.estimates[metric], metric) for setup in costs), strict=True)
+    bars = {
+        "array": [high - mean for high, mean in zip(highs, means, strict=True)],
+        "arrayminus": [mean - low for low, mean in zip(lows, means, strict=True)],
+    }
     return {
         "name": charts.label(name),
         "x": list(costs.values()),
-        "y": [setup.estimates[metric].mean for setup in costs],
+        "y": means,
         "mode": "markers",
         "marker": marker,
-        "error_y": {"array": margins, "color": marker["color"], "thickness": 1, "width": 3},
+        "error_y": {**bars, "color": marker["color"], "thickness": 1, "width": 3},
         "text": ["<br>".join(map(charts.label, hint)) for hint in hints],
         "hovertemplate": "%{text}<br>" + METRICS[metric] + " %{y:.1%}<extra></extra>",
     }

@@ -1,8 +1,8 @@
 import pytest
+from fedveil._report.sweep.projection import round_needs
 
 from fedveil._report import write_report
 from fedveil._report.sweep.folder import Summary
-from fedveil._report.sweep.projection import round_needs
 from fedveil_core.errors import InputError
 from support.report_folders import Parsed, cell, write_sweep
 

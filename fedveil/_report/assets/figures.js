@@ -1,0 +1,86 @@
+// Draws a figure so that its labels fit the room that it has.
+(() => {
+  "use strict";
+
+  const NARROW = 600;
+  const LETTER = 6.8;
+  const LINE = 19;
+
+  const axis = {
+    automargin: true,
+    gridcolor: "#e8ebef",
+    zerolinecolor: "#b9bdc4",
+    ticklabelstandoff: 4,
+    title: { standoff: 8 },
+  };
+  const template = {
+    layout: {
+      font: { family: "system-ui, sans-serif", size: 12, color: "#1b1f24" },
+      margin: { l: 50, r: 16, t: 12, b: 40 },
+      legend: { orientation: "h", x: 0, xref: "container", y: 0, yref: "container", yanchor: "bottom" },
+      hovermode: "closest",
+      hoverlabel: { namelength: -1 },
+      xaxis: axis,
+      yaxis: axis,
+    },
+  };
+  // The buttons are listed, because plotly's own set may include one that uploads the figure.
+  const config = {
+    responsive: true,
+    displaylogo: false,
+    typesetMath: false,
+    modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "resetScale2d"]],
+  };
+
+  /** Plotly breaks no lines by itself. */
+  function wrapped(text, pixels) {
+    const lines = [];
+    for (const word of text.split(" ")) {
+      if (lines.length && `${lines.at(-1)} ${word}`.length * LETTER <= pixels) lines.push(`${lines.pop()} ${word}`);
+      else lines.push(word);
+    }
+    return lines.join("<br>");
+  }
+
+  /** The figure's traces, layout and height for a plot that is `width` pixels wide. */
+  function fitted(figure, width) {
+    let { data } = figure.drawn;
+    let height = Number(figure.dataset.height);
+    const layout = { template, ...structuredClone(figure.drawn.layout) };
+    const beside = layout.legend?.orientation === "v";
+    for (const [key, { title }] of Object.entries(layout).filter(([key]) => /^[xy]axis/.test(key))) {
+      const room = key[0] === "y" ? height - 170 : beside && width >= NARROW ? width / 2 : width - 130;
+      if (title?.text) title.text = wrapped(title.text, room);
+    }
+    if (beside) {
+      data = data.map((trace) => ({ ...trace, name: wrapped(trace.name, width < NARROW ? width - 70 : width * 0.4) }));
+      const lines = data.reduce((sum, { name }) => sum + name.split("<br>").length, 1);
+      height = width < NARROW ? 340 + LINE * lines : Math.max(height, 80 + LINE * lines);
+      if (width < NARROW) layout.legend = { orientation: "v", maxheight: LINE * lines + 20 };
+    }
+    return { data, layout, height };
+  }
+
+  function render(figure) {
+    const plot = figure.querySelector(".plot");
+    figure.drawn.width = plot.clientWidth;
+    const { data, layout, height } = fitted(figure, plot.clientWidth);
+    plot.style.height = `${height}px`;
+    return Plotly.react(plot, data, layout, config);
+  }
+
+  function draw(figure, data, layout, title = figure.dataset.title) {
+    figure.drawn = { data, layout };
+    figure.querySelector("h3").textContent = title;
+    return render(figure);
+  }
+
+  addEventListener("resize", () => {
+    for (const figure of document.querySelectorAll(".chart")) {
+      const width = figure.querySelector(".plot").clientWidth;
+      if (figure.drawn && width && Math.abs(width - figure.drawn.width) > 40) render(figure);
+    }
+  });
+
+  Object.assign(fedveil, { draw, fitted });
+})();

@@ -1,0 +1,159 @@
+"""What protection cost: a sentence and a chart that set the run beside the same run without it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fedveil._report import charts, units
+from fedveil._report.page import Block, Fact, Figure, Text
+from fedveil._report.run.folder import Run
+from fedveil._report.run.spending import CLIENTS, KEYHOLDER, ROLES, Spending, spent, unprotected
+
+
+def party(run: Run, role: str) -> str:
+    several = len(run.config.keyholder_names) > 1
+    return "key holder" + "s" * several if role == KEYHOLDER else role
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The run's `own` spending, and the `plain` one that it would have had without protection."""
+
+    run: Run
+    own: Spending
+    plain: Spending
+    estimated: bool
+
+    @classmethod
+    def of(cls, run: Run) -> "Comparison | None":
+        found = unprotected(run)
+        return found and cls(run, spent(run), found.spending, found.source == "estimate")
+
+    @property
+    def protection(self) -> str:
+        """What the plain run lacks."""
+        noisy = self.run.config.dp.mechanism != "none" and not self.estimated
+        names = ["encryption"] * self.run.config.encrypted + ["differential privacy"] * noisy
+        return " and ".join(names)
+
+    @property
+    def plain_name(self) -> str:
+        return "without encryption (estimate)" if self.estimated else "without protection"
+
+    @property
+    def times(self) -> tuple[str, float, float]:
+        """The clock by which the two are compared, and each one's seconds. CPU time does not depend on the
+        cores or their load, but a deployed server does not know that of its clients."""
+        if self.run.deployed:
+            return "wall time", self.own.wall or 0, self.plain.wall or 0
+        return "CPU time", self.own.cpu_of(), self.plain.cpu_of()
+
+    def added_share(self, role: str) -> float | None:
+        """The role's part of the CPU time that protection added."""
+        added = {each: max(self.own.cpu_of(each) - self.plain.cpu_of(each), 0) for each in ROLES}
+        return added[role] / total if (total := sum(added.values())) else None
+
+    def blocks(self) -> Iterator[Block]:
+        yield Text(self._sentence(), "lead")
+        yield self._figure()
+
+    def fact(self) -> Fact:
+        clock, own, plain = self.times
+        larger = units.multiple(self.own.sent(), self.plain.sent())
+        detail = f"the {clock}, and {larger} the traffic" + ", estimated" * self.estimated
+        return Fact(f"Cost of {self.protection}", units.multiple(own, plain), detail)
+
+    def _sentence(self) -> str:
+        clock, own, plain = self.times
+        sent, plain_sent = self.own.sent(), self.plain.sent()
+        begin = f"By an estimate, {self.protection}" if self.estimated else self.protection.capitalize()
+        bound = "" if not self.estimated else "about " if self.run.deployed else "up to "
+        text = (
+            f"{begin} made this run{'' if self.run.finished else ' so far'} "
+            f"take {bound}{units.multiple(own, plain)} the {clock} "
+            f"({units.seconds(own)} instead of {units.seconds(plain)}) "
+            f"and send {units.multiple(sent, plain_sent)} the bytes "
+            f"({units.size(sent)} instead of {units.size(plain_sent)})"
+        )
+        shares = sorted(((self.added_share(role) or 0, role) for role in ROLES), reverse=True)
+        paid = [(party(self.run, role), f"{share:.0%}") for share, role in shares if share >= 0.005]
+        if not paid or own <= plain:
+            return f"{text}."
+        (first, most), rest = paid[0], [f"the {name} {share}" for name, share in paid[1:]]
+        known = "CPU time that is known" if self.run.deployed else "added time"
+        return f"{text}; {units.listed([f'the {first} paid {most} of the {known}', *rest])}."
+
+    def _figure(self) -> Figure:
+        clock, *seconds = self.times
+        both = {"this run": self.own, self.plain_name.replace(" (", "<br>("): self.plain}
+        slow = [f"{name}<br><b>{units.seconds(total)}</b>" for name, total in zip(both, seconds, strict=True)]
+        large = [f"{name}<br><b>{units.size(each.sent())}</b>" for name, each in both.items()]
+        bars = []
+        if self.run.deployed:
+            bars.append(_bar("all parties", slow, seconds, len(ROLES), ""))
+        for index, role in enumerate(ROLES):
+            if self.own.sent(role):
+                name = party(self.run, role)
+                if not self.run.deployed:
+                    bars.append(_bar(name, slow, [each.cpu_of(role) for each in both.values()], index, ""))
+                sent = _bar(name, large, [each.sent(role) for each in both.values()], index, "2")
+                bars.append(sent | {"showlegend": self.run.deployed})
+        layout = {
+            "barmode": "stack",
+            "xaxis": charts.axis(f"{clock}, seconds", hoverformat=".3f"),
+            "xaxis2": charts.axis("traffic, by sender", anchor="y2", tickformat="~s", ticksuffix="B"),
+            "yaxis": {"domain": [0.62, 1], "autorange": "reversed"},
+            "yaxis2": {"domain": [0, 0.38], "autorange": "reversed", "anchor": "x2"},
+            "legend": {"traceorder": "normal"},
+        }
+        return Figure(
+            f"Time and traffic with and without {self.protection}", bars, layout, self._method(), 400
+        )
+
+    def _method(self) -> str:
+        run, twin = self.run, self.run.summary.plaintext_twin
+        if twin is None:
+            return self._how_estimated()
+        text = "The run without protection was measured: the same data, seed, model and rule, in one process."
+        if twin.rounds < len(run.rounds):
+            text += f" It played {twin.rounds} of the {len(run.rounds)} rounds, and is scaled up from those."
+        if run.config.transport == "grpc":
+            text += " This run also pays for gRPC and a process for each party."
+        text += (
+            f" On the clock, the rounds took {units.seconds(self.own.wall)} instead of "
+            f"{units.seconds(self.plain.wall)}, which depends on the cores that were free."
+        )
+        if twin.test_accuracy is not None and (own := run.rounds[-1].test_accuracy) is not None:
+            text += f" They reached {own:.1%} test accuracy, and {twin.test_accuracy:.1%} without protection."
+        return text
+
+    def _how_estimated(self) -> str:
+        run, text = self.run, "The run without encryption is an estimate, which sends each model as float32."
+        if CLIENTS not in self.own.cpu:
+            text += (
+                " A server has none of its clients' rows to run it with. The time is the server's wait for "
+                "its clients, which still holds their encryption and uploads, and none of its own work."
+            )
+        else:
+            text += " Its time is the clients' training alone, so the true multiple is somewhat lower."
+            text += (
+                " A run with evaluation.baselines = true measures it at its end, if that is cheap and calls "
+                "no train hook, rule or attack of yours."
+            )
+        noisy = run.config.dp.mechanism != "none" and not run.config.dp.at_keyholders
+        return text + " Both include the time of differential privacy, a part of training." * noisy
+
+
+def _bar(name: str, labels: list[str], values: list[float], index: int, panel: str) -> dict[str, Any]:
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": name,
+        "legendgroup": name,
+        "y": labels,
+        "x": values,
+        "xaxis": f"x{panel}",
+        "yaxis": f"y{panel}",
+        "marker": charts.fill(index),
+        "hoverinfo": "name+x",
+    }

@@ -1,0 +1,157 @@
+"""The table for a paper: each setup's metric, ε, CPU time and traffic, beside the unprotected setup's."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fedveil._report import units
+from fedveil._report.sweep import naming, setting
+from fedveil._report.sweep.folder import Plan, Setup, as_typed
+from fedveil_bench.sweep.summaries import RULE
+
+_IN_PROTECTION = (
+    "encryption.scheme",
+    "encryption.keyholders",
+    "dp.mechanism",
+    "dp.epsilon",
+    "dp.noise_at",
+    "dp.reproducible",
+)
+"""The keys that the columns Protection and ε stand for."""
+_PROBLEM = ("data.", "clients", "participation", "rounds", "model.", "attack.", RULE)
+"""A setup is never compared with one that differs in these."""
+_HEADINGS = {
+    RULE: "Rule",
+    "attack.kind": "Attack",
+    "clients": "Clients",
+    "data.name": "Data",
+    "model.name": "Model",
+    "rounds": "Rounds",
+    "training.learning_rate": "Learning rate",
+}
+_MECHANISMS = {"dp-sgd": ("DP-SGD", "row"), "update": ("update DP", "client")}
+"""Each one's name, and its unit of privacy in a word."""
+
+
+@dataclass(frozen=True)
+class CostTable:
+    """All strings are plain text. The columns from `first_number` on align right."""
+
+    caption: str
+    columns: list[str]
+    groups: list[list[list[str]]]
+    """The rows that share an unprotected setup, which leads them."""
+    first_number: int
+    notes: list[str]
+
+    @property
+    def rows(self) -> list[list[str]]:
+        return [row for group in self.groups for row in group]
+
+
+def cost_table(setups: Sequence[Setup], plan: Plan) -> CostTable:
+    keys = naming.differing(setups, lambda key: key not in _IN_PROTECTION)
+    bases = unprotected_setups(setups)
+    groups: dict[Setup | None, list[Setup]] = {}
+    for setup in setups:
+        groups.setdefault(bases[setup], []).append(setup)
+    ordered = [sorted(group, key=lambda setup: setup.protected) for group in groups.values()]
+    # A key that goes with the protection, such as DP-SGD's own learning rate, stands after it.
+    leading = [key for key in keys if not any(naming.differing(g, key.__eq__) for g in ordered)]
+
+    def cost(measure: str, shown: Callable[[float | None], str]) -> Callable[[Setup], str]:
+        def cell(setup: Setup) -> str:
+            own, base = setup.mean(measure), bases[setup]
+            times = "1×" if base is setup else base and units.multiple(own, base.mean(measure))
+            return f"{shown(own)} ({times})" if times else shown(own)
+
+        return cell
+
+    labels = [*map(_key_column, leading), ("Protection", _protection)]
+    labels += [_key_column(key) for key in keys if key not in leading]
+    numbers = [
+        (f"{naming.heading(naming.metric(setups, plan.metric))}, %", lambda s: _metric(s, plan.metric)),
+        *([("ε", _epsilon)] if any(setup.privacy for setup in setups) else []),
+        ("CPU time", cost("cpu_seconds", units.seconds)),
+        ("Traffic", cost("bytes", units.size)),
+    ]
+    headings, cells = zip(*labels, *numbers, strict=True)
+    rows = [[[cell(setup) for cell in cells] for setup in group] for group in ordered]
+    caption = ": ".join(filter(None, ("What privacy costs", setting.described(plan))))
+    return CostTable(f"{caption}.", list(headings), rows, len(labels), _notes(setups, bases))
+
+
+def unprotected_setups(setups: Sequence[Setup]) -> dict[Setup, Setup | None]:
+    """For each setup, the one without encryption or DP that solves the same problem, if there is one.
+
+    A key on which all unprotected setups agree does not count, so a protection may bring its own
+    learning rate.
+    """
+    plain = [setup for setup in setups if not setup.protected]
+    if not plain:
+        return dict.fromkeys(setups)
+    keys = naming.differing(plain, lambda key: not key.startswith(("encryption.", "dp.")))
+    keys += naming.differing(setups, lambda key: key.startswith(_PROBLEM))
+
+    def problem(setup: Setup) -> tuple[str, ...]:
+        return tuple(setup.group.settings[key] for key in keys)
+
+    by_problem = {problem(setup): setup for setup in reversed(plain)}
+    return {setup: by_problem.get(problem(setup)) if setup.protected else setup for setup in setups}
+
+
+def _key_column(key: str) -> tuple[str, Callable[[Setup], str]]:
+    return _HEADINGS.get(key, key), lambda setup: as_typed(setup.group.settings[key]) or "unset"
+
+
+def _protection(setup: Setup) -> str:
+    parts = []
+    if setup.summaries[0].encryption:
+        parts.append("CKKS" + f" ({setup.keyholders} key holders)" * (setup.keyholders > 1))
+    if setup.privacy:
+        parts.append(_MECHANISMS.get(setup.privacy.mechanism, (setup.privacy.mechanism,))[0])
+    return " + ".join(parts) or "none"
+
+
+def _metric(setup: Setup, metric: str) -> str:
+    group, text = setup.group, setup.formatted(metric)
+    remarks = [f"{len(group.runs)} of {len(group.runs) + group.missing} runs"] * bool(group.missing)
+    remarks += [f"{group.untrained} untrained"] * bool(group.untrained)
+    return f"{text} ({', '.join(remarks)})" if remarks else text
+
+
+def _epsilon(setup: Setup) -> str:
+    if setup.privacy is None or setup.epsilon is None:
+        return units.MISSING
+    if not setup.group.private:
+        return "NOT PRIVATE"
+    # Rounding down would claim more privacy than there is.
+    step = 10.0 ** (math.floor(math.log10(setup.epsilon or 1)) - 2)
+    epsilon = math.ceil(round(setup.epsilon / step, 6)) * step
+    return f"{units.number(epsilon)} ({_unit(setup)}){'†' * setup.privacy.at_keyholders}"
+
+
+def _unit(setup: Setup) -> str:
+    assert setup.privacy is not None
+    return _MECHANISMS.get(setup.privacy.mechanism, (setup.privacy.mechanism,))[-1]
+
+
+def _notes(setups: Sequence[Setup], bases: dict[Setup, Setup | None]) -> list[str]:
+    counts = sorted({len(setup.group.runs) for setup in setups})
+    runs = units.count(counts[-1], "run") if len(counts) == 1 else f"{counts[0]} to {counts[-1]} runs"
+    notes = [f"Means over {runs}, with 95% t-intervals." if counts[-1] > 1 else "One run for each row."]
+    notes.append("CPU time and traffic are those of all parties over a whole run, keys included.")
+    if any(bases.values()):
+        notes.append("× is the multiple of the same setup without protection.")
+    if not all(bases.values()):
+        notes.append("A cost has no multiple if its setup has not been run without protection.")
+    private = {setup: setup.privacy for setup in setups if setup.privacy and setup.group.private}
+    if private:
+        deltas = " or ".join(dict.fromkeys(f"{privacy.delta:g}" for privacy in private.values()))
+        protected = dict.fromkeys(f"{each.protects} ({_unit(setup)})" for setup, each in private.items())
+        notes.append(f"ε is at δ = {deltas}, for {' or '.join(protected)}.")
+    if any(privacy.at_keyholders for privacy in private.values()):
+        notes.append("† A weaker trust model: key holders add the noise, so ε holds only if one is honest.")
+    if any(setup.group.private is False for setup in setups):
+        notes.append("NOT PRIVATE: the noise follows from the seed, so no ε holds.")
+    return notes
