@@ -108,7 +108,9 @@ def write_sweep(folder, cells):
             "rounds_completed": 10,
             "parameters": 125_000,
             "bytes": row["bytes"],
-            "privacy": PRIVACY | {"private": row["private"]} if row["epsilon"] else None,
+            "privacy": row["epsilon"]
+            and PRIVACY | {"private": row["private"], "noise_at": row.get("dp.noise_at")},
+            "encryption": "N=16384" if row.get("encryption.scheme") == "ckks" else None,
             "costs": costs,
         }
         for row in rows

@@ -77,7 +77,7 @@ def write_results(folder: Path, cells: Sequence[Cell], errors: Mapping[str, str]
 
 
 def _settings(cells: Sequence[Cell], keys: list[str]) -> list[list[str]]:
-    """Each cell's values of `keys`. A refused cell has no config, so it takes the spelling of one that has."""
+    """Each cell's values of `keys`. A refused cell has no config, so it takes another cell's spelling."""
     resolved = [flatten(cell.config.model_dump()) if cell.config else None for cell in cells]
     as_resolved = {
         (key, repr(typed)): values.get(key)

@@ -3,7 +3,7 @@
   "use strict";
 
   const NARROW = 600;
-  const LETTER = 6.8;
+  const FAMILY = "system-ui, sans-serif";
   const LINE = 19;
 
   const axis = {
@@ -15,9 +15,9 @@
   };
   const template = {
     layout: {
-      font: { family: "system-ui, sans-serif", size: 12, color: "#1b1f24" },
+      font: { family: FAMILY, size: 12, color: "#1b1f24" },
       margin: { l: 50, r: 16, t: 12, b: 40 },
-      legend: { orientation: "h", x: 0, xref: "container", y: 0, yref: "container", yanchor: "bottom" },
+      legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" },
       hovermode: "closest",
       hoverlabel: { namelength: -1 },
       xaxis: axis,
@@ -32,11 +32,14 @@
     modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "resetScale2d"]],
   };
 
+  const ruler = document.createElement("canvas").getContext("2d");
+
   /** Plotly breaks no lines by itself. */
-  function wrapped(text, pixels) {
+  function wrapped(text, pixels, fontSize) {
+    ruler.font = `${fontSize}px ${FAMILY}`;
     const lines = [];
     for (const word of text.split(" ")) {
-      if (lines.length && `${lines.at(-1)} ${word}`.length * LETTER <= pixels) lines.push(`${lines.pop()} ${word}`);
+      if (lines.length && ruler.measureText(`${lines.at(-1)} ${word}`).width <= pixels) lines.push(`${lines.pop()} ${word}`);
       else lines.push(word);
     }
     return lines.join("<br>");
@@ -49,14 +52,14 @@
     const layout = { template, ...structuredClone(figure.drawn.layout) };
     const beside = layout.legend?.orientation === "v";
     for (const [key, { title }] of Object.entries(layout).filter(([key]) => /^[xy]axis/.test(key))) {
-      const room = key[0] === "y" ? height - 170 : beside && width >= NARROW ? width / 2 : width - 130;
-      if (title?.text) title.text = wrapped(title.text, room);
+      const room = key[0] === "y" ? height - (width < NARROW ? 220 : 150) : beside && width >= NARROW ? width / 2 : width - 130;
+      if (title?.text) title.text = wrapped(title.text, room, 14);
     }
     if (beside) {
-      data = data.map((trace) => ({ ...trace, name: wrapped(trace.name, width < NARROW ? width - 70 : width * 0.4) }));
+      data = data.map((trace) => ({ ...trace, name: wrapped(trace.name, width < NARROW ? width - 70 : width * 0.35, 12) }));
       const lines = data.reduce((sum, { name }) => sum + name.split("<br>").length, 1);
       height = width < NARROW ? 340 + LINE * lines : Math.max(height, 80 + LINE * lines);
-      if (width < NARROW) layout.legend = { orientation: "v", maxheight: LINE * lines + 20 };
+      if (width < NARROW) layout.legend = { orientation: "v", xref: "container", maxheight: LINE * lines + 20 };
     }
     return { data, layout, height };
   }

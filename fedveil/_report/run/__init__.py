@@ -48,7 +48,7 @@ def live_report(folder: Path) -> LiveReport[dict[str, Any]]:
 
 def _attack(attack: AttackConfig) -> str:
     when = f" from round {attack.start}" * (attack.start > 1)
-    when += f" every {attack.every} rounds" * (attack.every > 1)
+    when += f" once in {attack.every} rounds" * (attack.every > 1)
     strength = "" if attack.strength is None else f" at strength {attack.strength:g}"
     return f"{attack.clients} attacking by {attack.kind}{strength}{when}"
 

@@ -67,7 +67,7 @@ class Comparison:
         clock, own, plain = self.times
         sent, plain_sent = self.own.sent(), self.plain.sent()
         begin = f"By an estimate, {self.protection}" if self.estimated else self.protection.capitalize()
-        bound = "" if not self.estimated else "about " if self.run.deployed else "up to "
+        bound = "" if not self.estimated else "at least " if self.run.deployed else "up to "
         text = (
             f"{begin} made this run{'' if self.run.finished else ' so far'} "
             f"take {bound}{units.multiple(own, plain)} the {clock} "
@@ -106,9 +106,14 @@ class Comparison:
             "yaxis2": {"domain": [0, 0.38], "autorange": "reversed", "anchor": "x2"},
             "legend": {"traceorder": "normal"},
         }
-        return Figure(
-            f"Time and traffic with and without {self.protection}", bars, layout, self._method(), 400
-        )
+        caption = f"{self._method()} {self._keys()}".strip()
+        return Figure(f"Time and traffic with and without {self.protection}", bars, layout, caption, 400)
+
+    def _keys(self) -> str:
+        seconds = units.seconds(sum(phases.get("keys", 0) for phases in self.own.cpu.values()))
+        lifetime = units.count(self.run.config.encryption.rotate_every, "round")
+        text = f"Keys took {seconds} of CPU time and {units.size(self.own.key_bytes)}, once for {lifetime}."
+        return text * self.run.config.encrypted
 
     def _method(self) -> str:
         run, twin = self.run, self.run.summary.plaintext_twin
@@ -132,7 +137,8 @@ class Comparison:
         if CLIENTS not in self.own.cpu:
             text += (
                 " A server has none of its clients' rows to run it with. The time is the server's wait for "
-                "its clients, which still holds their encryption and uploads, and none of its own work."
+                "its clients. That still holds their encryption and uploads, so the true multiple "
+                "can be far higher."
             )
         else:
             text += " Its time is the clients' training alone, so the true multiple is somewhat lower."

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 from fedveil._report import charts, projection, units
 from fedveil._report.page import Beside, Block, Figure, Table, Text
@@ -125,7 +126,7 @@ def _phase_table(run: Run, own: Spending) -> Table:
         for role, phases in own.cpu.items()
         if phase in phases
     ]
-    for above, row in zip(rows, rows[1:], strict=False):
+    for above, row in pairwise(rows):
         row[-1] = "" if row[0] == above[0] else row[-1]
     caption = (
         "CPU times add up to the run's. Wall time is time on the clock: parties overlap and the clients' "
@@ -142,13 +143,15 @@ def _traffic_table(run: Run, own: Spending) -> Table:
         [" → ".join(party(run, role) for role in link), units.size(total), units.size(usual.get(link))]
         for link, total in own.traffic.items()
     ]
-    rows.append(["all links", *map(units.size, (own.sent(), (own.sent() - own.key_bytes) / len(run.rounds)))])
+    in_a_round = sum(usual.values()) if keyless else (own.sent() - own.key_bytes) / len(run.rounds)
+    rows.append(["all links", units.size(own.sent()), units.size(in_a_round)])
     caption = "Bytes of the messages, without TLS."
     if run.config.encrypted:
         rows.append(["of which keys", units.size(own.key_bytes), ""])
+        lifetime = units.count(run.config.encryption.rotate_every, "round")
         caption += (
-            f" A key pair is sent once and serves {units.count(run.config.encryption.rotate_every, 'round')}, "
-            "so a link's round is the mean of the rounds that sent no key."
+            f" A key pair is sent once and serves {lifetime}, "
+            "so a round here is the mean of the rounds that sent no key."
         )
         if expansion := run.rounds[-1].expansion:
             caption += f" An upload is {units.multiple(expansion, 1)} the size of the update as float32."

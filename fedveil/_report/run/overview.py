@@ -17,7 +17,8 @@ def blocks(run: Run, *, live: bool) -> Iterator[Block]:
     if run.summary.privacy and not run.summary.privacy.private:
         yield Text("NOT PRIVATE: the noise follows from the seed, so no ε on this page holds.", "warning")
     yield Facts([*_results(run), *_protection(run), *_costs(run)] if run.rounds else [*_protection(run)])
-    yield Text(f"Who must be honest: {trust(run)}")
+    holder = " A key holder is a party beside the server and the clients, which keeps the secret key."
+    yield Text(f"Who must be honest: {trust(run)}" + holder * run.config.encrypted)
     yield from _remarks(run.summary)
     if run.summary.metrics:
         yield _recall(run.summary.metrics)

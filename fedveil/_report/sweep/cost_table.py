@@ -78,7 +78,7 @@ def cost_table(setups: Sequence[Setup], plan: Plan) -> CostTable:
     headings, cells = zip(*labels, *numbers, strict=True)
     rows = [[[cell(setup) for cell in cells] for setup in group] for group in ordered]
     caption = ": ".join(filter(None, ("What privacy costs", setting.described(plan))))
-    return CostTable(f"{caption}.", list(headings), rows, len(labels), _notes(setups, bases))
+    return CostTable(f"{caption}.", list(headings), rows, len(labels), _notes(setups, plan.metric, bases))
 
 
 def unprotected_setups(setups: Sequence[Setup]) -> dict[Setup, Setup | None]:
@@ -123,12 +123,12 @@ def _metric(setup: Setup, metric: str) -> str:
 def _epsilon(setup: Setup) -> str:
     if setup.privacy is None or setup.epsilon is None:
         return units.MISSING
+    # Two digits, and upward, since rounding down would claim more privacy than there is.
+    step = 10.0 ** (math.floor(math.log10(setup.epsilon or 1)) - 1)
+    epsilon = units.number(math.ceil(round(setup.epsilon / step, 6)) * step)
     if not setup.group.private:
-        return "NOT PRIVATE"
-    # Rounding down would claim more privacy than there is.
-    step = 10.0 ** (math.floor(math.log10(setup.epsilon or 1)) - 2)
-    epsilon = math.ceil(round(setup.epsilon / step, 6)) * step
-    return f"{units.number(epsilon)} ({_unit(setup)}){'†' * setup.privacy.at_keyholders}"
+        return f"NOT PRIVATE (noise for {epsilon})"
+    return f"{epsilon} ({_unit(setup)}){'†' * setup.privacy.at_keyholders}"
 
 
 def _unit(setup: Setup) -> str:
@@ -136,10 +136,12 @@ def _unit(setup: Setup) -> str:
     return _MECHANISMS.get(setup.privacy.mechanism, (setup.privacy.mechanism,))[-1]
 
 
-def _notes(setups: Sequence[Setup], bases: dict[Setup, Setup | None]) -> list[str]:
+def _notes(setups: Sequence[Setup], metric: str, bases: dict[Setup, Setup | None]) -> list[str]:
     counts = sorted({len(setup.group.runs) for setup in setups})
     runs = units.count(counts[-1], "run") if len(counts) == 1 else f"{counts[0]} to {counts[-1]} runs"
     notes = [f"Means over {runs}, with 95% t-intervals." if counts[-1] > 1 else "One run for each row."]
+    if any("[" in setup.formatted(metric) for setup in setups):
+        notes.append("An interval in brackets is cut at 0 or 100%.")
     notes.append("CPU time and traffic are those of all parties over a whole run, keys included.")
     if any(bases.values()):
         notes.append("× is the multiple of the same setup without protection.")

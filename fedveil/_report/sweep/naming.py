@@ -47,6 +47,8 @@ def describe(settings: Mapping[str, str], keys: Sequence[str]) -> str:
             parts.append(_SELF_EVIDENT[key] if value == "none" else value)
         elif key == "model.generator":
             parts.append("with generator" if value == "True" else "no generator")
+        elif key == "dp.reproducible":
+            parts += ["seeded noise"] * (value == "True")
         elif key == "dp.noise_at":
             parts.append(f"noise at the {'key holders' if value == 'keyholder' else 'clients'}")
         elif key == "dp.epsilon":

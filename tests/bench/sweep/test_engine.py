@@ -15,6 +15,7 @@ from fedveil_core.config import parse_settings
 from fedveil_core.data.sets.diabetes import COLUMNS, LABEL
 from fedveil_core.errors import FedveilError, InputError
 from fedveil_core.parallel import ClusterLost
+from support.report_folders import Parsed
 
 BASE = '[base]\nrounds = 1\nclients = 3\nencryption.scheme = "none"\naggregation.rule = "fedavg"\n'
 TABLE = 'data = { name = "table", path = "rows.csv", label = "y" }\n'
@@ -79,6 +80,35 @@ def test_impossible_cells_are_listed_with_their_reasons_before_any_runs(bench, c
         assert reason in said[0]
 
 
+def test_a_sweep_is_live_names_its_setting_and_writes_its_table_again_from_stored_cells(bench, monkeypatch):
+    monkeypatch.setattr("fedveil._report.live._LEAST_SECONDS", 0)
+    monkeypatch.setattr("fedveil._report.live._PAUSE", 0)
+    out, seen = bench.folder / "out", []
+    bench.before_cell = lambda config: seen.append(Parsed(out / "report.html").text)
+    text = f'{BASE}attack = {{ kind = "scale", start = 2 }}\n[grid]\nseed = [0, 1]'
+    bench.sweep(text)
+    assert "0 of 2" in seen[0] and "1 of 2" in seen[1] and "Live" in seen[1]
+    final = Parsed(out / "report.html").text
+    assert (
+        "breast-cancer data, quadratic model, 3 clients, 1 attacker by scale from round 2, 1 round" in final
+    )
+    assert "Live" not in final and "Who must be honest: The server sees every update." in final
+
+    (out / "table.md").unlink()
+    bench.sweep(text, metric="macro_f1")
+    assert bench.ran == [] and "| Test macro F1, % |" in (out / "table.md").read_text()
+    with pytest.raises(InputError, match="one of accuracy, balanced_accuracy, macro_f1, auc"):
+        bench.sweep(text, metric="f1")
+
+
+def test_a_setting_is_written_in_one_way_whether_or_not_its_cell_can_run(bench, capsys):
+    axes = '"training.class_weights" = [[1, 2.5]]\n"training.clip" = [5]\nclients = [3, 900]'
+    rows = bench.sweep(f"{BASE}[grid]\n{axes}")
+    assert [row["status"] for row in rows] == ["ok", "impossible"]
+    assert {(row["training.class_weights"], row["training.clip"]) for row in rows} == {("[1, 2.5]", "5.0")}
+    assert capsys.readouterr().err.count("training.class_weights=[1, 2.5]") == 2
+
+
 def test_a_sweep_with_no_possible_cell_leaves_no_folder(bench):
     with pytest.raises(InputError, match="no cell"):
         bench.sweep(f'{BASE}[grid]\n"aggregation.rule" = ["bulyan"]')
@@ -117,7 +147,7 @@ def test_a_lost_scheduler_is_named_once_and_leaves_the_cells_pending(bench):
     assert [row["status"] for row in bench.rows()] == ["pending", "pending"]
 
 
-def test_an_interrupted_sweep_repeats_no_finished_cell(bench):
+def test_an_interrupted_sweep_repeats_no_finished_cell(bench, capsys):
     def interrupt_the_third(config):
         if len(bench.ran) == 2:
             raise KeyboardInterrupt
@@ -125,6 +155,9 @@ def test_an_interrupted_sweep_repeats_no_finished_cell(bench):
     text, bench.before_cell = f"{BASE}[grid]\nseed = [0, 1, 2, 3]", interrupt_the_third
     with pytest.raises(KeyboardInterrupt):
         bench.sweep(text)
+    assert "the same command resumes the sweep" in capsys.readouterr().err
+    assert "2 of 4" in Parsed(bench.folder / "out" / "report.html").text
+    assert not (bench.folder / "out" / "report.live.js").exists()
     first, finished = bench.ran, [row for row in bench.rows() if row["status"] == "ok"]
     assert sorted(row["status"] for row in bench.rows()) == ["ok", "ok", "pending", "pending"]
     with open(bench.folder / "out" / "cells.jsonl", "a") as file:

@@ -5,9 +5,10 @@ import sys
 import pytest
 
 import fedveil
-from fedveil._report import write_report
+from fedveil._report import units, write_report
 from fedveil._report.run import planes
 from fedveil_core.errors import InputError
+from fedveil_core.storage.files import read_records
 from support.report_folders import PRIVACY, TAG, Parsed, round_record, three_rounds, write_lines, write_run
 
 
@@ -20,7 +21,8 @@ def test_a_real_run_gets_a_report_that_agrees_with_its_summary(tmp_path):
     summary = fedveil.run("demo", out=tmp_path, overrides=settings | {"evaluation.baselines": False}).summary
     page = Parsed(tmp_path / "report.html")
     assert page.trace("Accuracy and validity by round", "accuracy")["y"][-1] == summary["test_accuracy"]
-    assert sum(page.figures["Bytes by link"]["data"][0]["x"]) == summary["bytes"]
+    assert ["all links", units.size(summary["bytes"]), units.size(summary["bytes"] / 2)] in page.rows
+    assert summary["plaintext_twin"] is None and "paid nothing for them" in page.text
     cpu = sum(sum(bar["x"]) for bar in page.figures["CPU time by party and phase"]["data"])
     assert cpu == pytest.approx(summary["costs"]["total_cpu_seconds"])
     assert len(page.widgets["explorer"]["planes"]) == 2
@@ -28,8 +30,8 @@ def test_a_real_run_gets_a_report_that_agrees_with_its_summary(tmp_path):
 
 def test_costs_are_summed_over_rounds_and_clients(tmp_path):
     page = report(tmp_path, three_rounds())
-    assert ["clients", "training", "4.50 s", "4.50 s"] in page.rows
-    assert ["server", "waiting", "6.00 s", "0.000 s"] in page.rows
+    assert ["training", "clients", "4.50 s", "4.50 s"] in [row[:4] for row in page.rows]
+    assert ["waiting", "server", "0.000 s", "6.00 s"] in [row[:4] for row in page.rows]
     assert ["clients → server", "6.0 MB", "2.0 MB"] in page.rows
 
 
@@ -39,10 +41,49 @@ def test_each_missing_weight_has_its_status_and_reason(tmp_path):
     records[1]["clients"]["bob"] = {"status": "dropped", "weight": 0.0, "reason": "too large"}
     page = report(tmp_path, records)
     assert "A low weight is not an accusation" in page.text
-    assert ["bob", "16.7%", "50.0%", "1 of 2", "dropped: too large (1 round)"] in page.rows
+    assert ["bob", "25.0%", "50.0%", "1 of 2", "dropped: too large (1 round)"] in page.rows
     assert page.figures["Weights by client and round"]["data"][0]["z"][1] == [None, None, 0.5]
     assert page.trace("Weights by client and round", "dropped")["z"][1] == [None, 1, None]
     assert page.trace("Weights by client and round", "no weight")["z"][2] == [1, 1, 1]
+
+
+def test_an_attacker_that_was_not_sampled_is_not_shown_as_caught(tmp_path, capsys):
+    settings = {
+        "rounds": 2,
+        "clients": 6,
+        "participation": 0.5,
+        "aggregation.rule": "fedavg",
+        "attack.start": 2,
+    }
+    settings |= {"encryption.scheme": "none", "transport": "inprocess", "evaluation.baselines": False}
+    summary = fedveil.run("demo", out=tmp_path, overrides=settings, progress=True).summary
+    weights = [each["clients"]["client-6"]["weight"] for each in read_records(tmp_path / "rounds.jsonl")]
+    assert min(weights) == 0 < max(weights) == summary["attacker_turn_weight"]
+    assert "attackers' weight not sampled" in capsys.readouterr().err
+    page = Parsed(tmp_path / "report.html")
+    assert page.trace("Attackers' weight by round", "weight")["y"] == [each or None for each in weights]
+    assert f"{max(weights):.1%} on average when they took part" in page.text
+    assert "6 clients (3 in each round), 1 attacking by label-flip from round 2" in page.text
+
+
+def test_a_client_that_was_never_sampled_has_no_mean_weight(tmp_path):
+    records = three_rounds()
+    for record in records:
+        record["clients"]["eve"] = {"status": "not-sampled", "weight": 0.0, "attacker": True}
+    page = report(tmp_path, records)
+    assert "Attackers' weight not sampled in the last round" in " ".join(page.text.split())
+    assert ["eve (attacker)", "not sampled", "not sampled", "0 of 0", ""] in page.rows
+
+
+def test_the_first_page_says_whom_the_run_trusts_and_first_order_planes_are_labelled(tmp_path):
+    dp = {"mechanism": "update", "epsilon": 3.0, "noise_at": "keyholder"}
+    config = {"encryption": {"scheme": "ckks", "keyholders": 2}, "dp": dp}
+    summary = {"privacy": PRIVACY | {"noise_at": "keyholder"}}
+    page = report(tmp_path, three_rounds(), config=config, summary=summary)
+    overview = page.text[: page.text.index("By an estimate")]
+    assert "ε holds only if one of the 2 key holders is honest" in overview
+    assert "Error plane to first order" in page.figures
+    assert "reputation is the running trust" in page.text
 
 
 @pytest.mark.parametrize("private", [True, False])

@@ -1,8 +1,11 @@
+from itertools import pairwise
+
 import pytest
-from fedveil._report.sweep.projection import round_needs
 
 from fedveil._report import write_report
+from fedveil._report.projection import Workload
 from fedveil._report.sweep.folder import Summary
+from fedveil._report.sweep.network import workload
 from fedveil_core.errors import InputError
 from support.report_folders import Parsed, cell, write_sweep
 
@@ -20,9 +23,9 @@ def test_rules_are_crossed_with_attacks_and_compared_with_one_oracle(tmp_path):
     cells = [cell(*key, seed, value) for key, values in results.items() for seed, value in enumerate(values)]
     page = report(tmp_path, cells)
     assert ["Rule", "scale", "alie", "Worst mean"] in page.rows
-    # With two runs, the interval is 12.706 times half their difference.
-    assert ["fbs", "91.0 ± 12.7", "81.0 ± 12.7", "81.0"] in page.rows
-    assert ["oracle", "94.0 ± 12.7", "–", "94.0"] in page.rows
+    # With two runs, the interval is 12.706 times half their difference. It stops at 100%.
+    assert ["fbs", "91.0 [78.3, 100.0]", "81.0 ± 12.7", "81.0"] in page.rows
+    assert ["oracle", "94.0 [81.3, 100.0]", "–", "94.0"] in page.rows
     assert ["fbs", "-3.0 ± 0.0", "-13.0 ± 0.0", "-13.0"] in page.rows
     assert (tmp_path / "summary.csv").read_text().count("\n") == 4
 
@@ -51,13 +54,48 @@ def test_setups_under_different_attacks_are_not_on_one_front(tmp_path):
     assert page.trace("Accuracy against bytes (scale)", "Pareto")["y"] == [0.5]
 
 
-def test_epsilon_comes_with_its_terms_and_a_mark_if_it_does_not_hold(tmp_path):
-    cells = [cell("fbs", "none", 0, 0.9), cell("fbs", "none", 0, 0.8, epsilon=3, private=False)]
+def test_epsilon_comes_with_its_terms_and_seeded_noise_has_no_place_on_its_axis(tmp_path):
+    cells = [
+        cell("fbs", "none", 0, 0.9),
+        cell("fbs", "none", 0, 0.7, epsilon=3),
+        cell("fbs", "none", 0, 0.8, epsilon=1, private=False),
+    ]
     page = report(tmp_path, cells)
     figure = page.figures["Accuracy against ε under dp-sgd"]
     assert figure["layout"]["xaxis"]["title"]["text"] == "ε at δ = 1e-05, for one row of a client's data"
     assert figure["layout"]["shapes"][0]["y0"] == 0.9
-    assert page.trace("Accuracy against ε under dp-sgd", "NOT PRIVATE")["x"] == [3]
+    assert [(trace["x"], trace["y"]) for trace in figure["data"]] == [([3], [0.7])] * 2
+    assert page.trace("Accuracy against bytes", "NOT PRIVATE")["y"] == [0.8]
+    assert not any("ε" in title for title in report(tmp_path, cells[::2]).figures)
+
+
+def test_noise_at_the_key_holders_is_marked_and_shares_no_front_with_local_noise(tmp_path):
+    cells = [
+        {"dp.noise_at": where} | cell("fbs", "none", 0, accuracy, epsilon=3)
+        for where, accuracy in (("client", 0.5), ("keyholder", 0.9))
+    ]
+    page = report(tmp_path, cells)
+    assert page.trace("Accuracy against ε under dp-sgd", "Pareto")["y"] == [0.5]
+    weaker = page.figures["Accuracy against ε under dp-sgd at the key holders, a weaker trust model"]
+    assert weaker["layout"]["xaxis"]["title"]["text"].endswith("only if a key holder is honest")
+    table = (tmp_path / "table.md").read_text()
+    assert "| 90.0 | 3 (row)† |" in table and "| 50.0 | 3 (row) |" in table and "† A weaker trust" in table
+
+
+def test_error_bars_stand_apart_and_stop_at_all_and_none(tmp_path):
+    results = {"a": (0.9, 1.0), "b": (0.0, 0.1), "c": (0.5, 0.52)}
+    cells = [cell(rule, "none", *run) for rule, values in results.items() for run in enumerate(values)]
+    _, *traces = report(tmp_path, cells).figures["Accuracy against CPU time"]["data"]
+    places = sorted(trace["x"][0] for trace in traces)
+    assert places[1] == pytest.approx(10) and all(0.1 < b - a < 0.2 for a, b in pairwise(places))
+    assert traces[0]["y"][0] + traces[0]["error_y"]["array"][0] == pytest.approx(1)
+    assert traces[1]["y"][0] - traces[1]["error_y"]["arrayminus"][0] == pytest.approx(0)
+
+
+def test_a_list_that_the_first_release_wrote_in_two_ways_reads_the_same(tmp_path):
+    done = {"data.ignore": "('id', 'day')"} | cell("fbs", "none", 0, 0.9)
+    refused = {"data.ignore": "['id', 'day']"} | cell("krum", "none", 0, None) | {"status": "impossible"}
+    assert ["data.ignore", '["id", "day"]'] in report(tmp_path, [done, refused]).rows
 
 
 def test_scores_come_with_intervals_and_only_for_rules_that_have_them(tmp_path):
@@ -82,8 +120,10 @@ def test_an_encrypted_round_is_projected_without_its_keys_and_with_the_key_holde
         "keys": {"bytes": 7_000_000},
     }
     stored = {"rounds_completed": 2, "parameters": 1000, "bytes": 15_000_000, "costs": costs}
+    summary = Summary(**stored, encryption="N=16384")
     # Three clients: three calls to the server, three to the key holder, and two more about each client.
-    assert round_needs(Summary(**stored, encryption="N=16384")) == (1 + 1, 4_000_000, 3 + 3 + 6)
+    assert workload(summary) == Workload(2, 1 + 1, 4_000_000, 3 + 3 + 6, 9 + 3, 7_000_000)
+    assert workload(summary, keyholders=2).compute == 0.5 + 1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,55 @@
+import pytest
+
+import fedveil
+from fedveil._report import live
+from fedveil._report.run import live_report
+from fedveil._run import runner
+from support.report_folders import Parsed, three_rounds, write_run
+
+QUICK = {"rounds": 2, "encryption.scheme": "none", "transport": "inprocess", "evaluation.baselines": False}
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setattr(live, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(live, "_PAUSE", 0)
+
+
+def test_a_runs_page_has_each_round_as_it_ends_and_is_live_no_longer_than_the_run(
+    tmp_path, monkeypatch, eager
+):
+    seen = []
+
+    def look_and_interrupt(*_):
+        seen.append(Parsed(tmp_path / "report.html"))
+        assert (tmp_path / "report.live.js").exists()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "summarise", look_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fedveil.run("demo", out=tmp_path, overrides=QUICK)
+    assert len(seen[0].widgets["explorer"]["rounds"]) == 2 and "Live" in seen[0].text
+    assert "Live" not in Parsed(tmp_path / "report.html").text and not (tmp_path / "report.live.js").exists()
+
+
+def test_a_page_that_cannot_be_written_does_not_stop_the_run(tmp_path, eager):
+    (write_run(tmp_path, three_rounds(), finished=False) / "report.html").mkdir()
+    live_report(tmp_path).begin()
+    assert not (tmp_path / "report.live.js").exists()
+
+
+def test_pages_take_a_small_share_of_the_time(monkeypatch):
+    class Clock:
+        now = 0.0
+        monotonic = process_time = staticmethod(lambda: Clock.now)
+
+    def write(round_number, _):
+        written.append(round_number)
+        Clock.now += 1
+
+    monkeypatch.setattr(live, "time", Clock)
+    report, written = live.LiveReport(write), []
+    for number in range(1, 61):
+        Clock.now += 1
+        report.refresh(number)
+    assert written == [2, 27, 52]
