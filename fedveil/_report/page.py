@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -109,17 +110,7 @@ def write_page(
     A `live` page that is open in a browser loads itself again whenever it has been rewritten.
     """
     stamp = time.time_ns() // 1_000_000 if live else None
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_ASSETS),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    # This encoder takes arrays, and writes NaN and infinity as null, which plotly draws as a gap.
-    environment.policies["json.dumps_kwargs"] = {"cls": PlotlyJSONEncoder, "separators": (",", ":")}
-    environment.filters["kind"] = lambda block: type(block).__name__
-    page = environment.get_template("page.html").render(
+    page = _template().render(
         title=title,
         subtitle=subtitle,
         shown_rows=SHOWN_ROWS,
@@ -137,3 +128,18 @@ def write_page(
         with writing(folder / STAMP):
             (folder / STAMP).unlink(missing_ok=True)
     return folder / REPORT
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    # This encoder takes arrays, and writes NaN and infinity as null, which plotly draws as a gap.
+    environment.policies["json.dumps_kwargs"] = {"cls": PlotlyJSONEncoder, "separators": (",", ":")}
+    environment.filters["kind"] = lambda block: type(block).__name__
+    return environment.get_template("page.html")

@@ -42,7 +42,7 @@
       if (lines.length && ruler.measureText(`${lines.at(-1)} ${word}`).width <= pixels) lines.push(`${lines.pop()} ${word}`);
       else lines.push(word);
     }
-    return lines.join("<br>");
+    return lines.join(" <br>");
   }
 
   /** The figure's traces, layout and height for a plot that is `width` pixels wide. */

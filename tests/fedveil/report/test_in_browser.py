@@ -150,7 +150,11 @@ def test_a_heatmap_is_saved_as_vectors_at_one_size_and_nothing_is_cut_off_on_any
         assert svg.find(".//{*}path[@fill='rgb(230,159,0)']") is not None
 
 
-def test_an_open_page_keeps_up_with_a_run_and_keeps_the_readers_settings(browser, tmp_path):
+def test_an_open_page_keeps_up_with_a_run_and_keeps_the_readers_settings(browser, tmp_path, monkeypatch):
+    # Plotly would take seconds for each of the three pages, and the titles tell which round is drawn.
+    monkeypatch.setattr(
+        "fedveil._report.page.get_plotlyjs", lambda: "Plotly = { react: (p) => (p.on = () => {}) };"
+    )
     records = three_rounds([f"c{number}" for number in range(30)])
     write_run_report(write_run(tmp_path, records[:1], finished=False), live=True)
     with browser.new_page() as page:

@@ -82,7 +82,7 @@ def test_the_first_page_says_whom_the_run_trusts_and_first_order_planes_are_labe
     page = report(tmp_path, three_rounds(), config=config, summary=summary)
     overview = page.text[: page.text.index("By an estimate")]
     assert "ε holds only if one of the 2 key holders is honest" in overview
-    assert "Error plane to first order" in page.figures
+    assert page.widgets["explorer"]["planes"][0]["title"] == "Error plane to first order"
     assert "reputation is the running trust" in page.text
 
 
