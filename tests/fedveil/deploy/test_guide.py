@@ -48,7 +48,7 @@ def run_side_by_side(block, folder):
 
 def test_three_sites_train_a_model_that_predicts_new_rows(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    (config,) = blocks("toml")
+    config, _ = blocks("toml")
     config, hosts = re.subn(r"\w+\.example:\d+", lambda _: free_address(), config)
     assert hosts == 2 and "rounds = 10" in config
     (tmp_path / "federation.toml").write_text(config.replace("rounds = 10", "rounds = 3"))
