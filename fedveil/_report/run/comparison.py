@@ -27,7 +27,7 @@ class Comparison:
     @classmethod
     def of(cls, run: Run) -> "Comparison | None":
         found = unprotected(run)
-        return found and cls(run, spent(run), found.spending, found.source == "estimate")
+        return cls(run, spent(run), found, estimated=run.summary.plaintext_twin is None) if found else None
 
     @property
     def protection(self) -> str:

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from fedveil._report.run.folder import Round, Run
 
@@ -30,14 +29,6 @@ class Spending:
 
     def received(self, role: str) -> float:
         return sum(size for (_, receiver), size in self.traffic.items() if receiver == role)
-
-
-@dataclass(frozen=True)
-class Unprotected:
-    """The same run without protection. An estimate cannot take differential privacy out of training."""
-
-    spending: Spending
-    source: Literal["twin", "estimate"]
 
 
 def role(party: str) -> str:
@@ -70,13 +61,14 @@ def spent(run: Run) -> Spending:
     )
 
 
-def unprotected(run: Run) -> Unprotected | None:
-    """None if the run has no protection whose cost can be told."""
+def unprotected(run: Run) -> Spending | None:
+    """The twin's spending, or else an estimate. That cannot take differential privacy out of training, so
+    there is none for a run without encryption."""
     if twin := run.summary.plaintext_twin:
         scale = len(run.rounds) / twin.rounds
         cpu, traffic = by_role([twin.cpu_seconds], scale), by_link([twin.bytes], scale)
-        return Unprotected(Spending(scale * twin.seconds, cpu, traffic), "twin")
-    return Unprotected(_estimate(run), "estimate") if run.config.encrypted else None
+        return Spending(scale * twin.seconds, cpu, traffic)
+    return _estimate(run) if run.config.encrypted else None
 
 
 def _estimate(run: Run) -> Spending:

@@ -29,6 +29,7 @@ _HEADINGS = {
     "rounds": "Rounds",
     "training.learning_rate": "Learning rate",
 }
+_LETTERS = "abcdefgh"
 _MECHANISMS = {"dp-sgd": ("DP-SGD", "row"), "update": ("update DP", "client")}
 """Each one's name, and its unit of privacy in a word."""
 
@@ -56,8 +57,19 @@ def cost_table(setups: Sequence[Setup], plan: Plan) -> CostTable:
     for setup in setups:
         groups.setdefault(bases[setup], []).append(setup)
     ordered = [sorted(group, key=lambda setup: setup.protected) for group in groups.values()]
-    # A key that goes with the protection, such as DP-SGD's own learning rate, stands after it.
-    leading = [key for key in keys if not any(naming.differing(g, key.__eq__) for g in ordered)]
+    # The other keys go with the protection, as DP-SGD's own learning rate does.
+    leading = [
+        key
+        for key in keys
+        if key.startswith(_PROBLEM) or not any(naming.differing(g, key.__eq__) for g in ordered)
+    ]
+    others = [key for key in keys if key not in leading]
+    footnotes = _footnotes(bases, others)
+    letters = dict(zip(dict.fromkeys(filter(None, (footnotes or {}).values())), _LETTERS, strict=False))
+
+    def protection(setup: Setup) -> str:
+        letter = footnotes and letters.get(footnotes[setup])
+        return f"{_protection(setup)} ({letter})" if letter else _protection(setup)
 
     def cost(measure: str, shown: Callable[[float | None], str]) -> Callable[[Setup], str]:
         def cell(setup: Setup) -> str:
@@ -67,8 +79,8 @@ def cost_table(setups: Sequence[Setup], plan: Plan) -> CostTable:
 
         return cell
 
-    labels = [*map(_key_column, leading), ("Protection", _protection)]
-    labels += [_key_column(key) for key in keys if key not in leading]
+    labels = [*map(_key_column, leading), ("Protection", protection)]
+    labels += map(_key_column, others if footnotes is None else [])
     numbers = [
         (f"{naming.heading(naming.metric(setups, plan.metric))}, %", lambda s: _metric(s, plan.metric)),
         *([("ε", _epsilon)] if any(setup.privacy for setup in setups) else []),
@@ -78,7 +90,10 @@ def cost_table(setups: Sequence[Setup], plan: Plan) -> CostTable:
     headings, cells = zip(*labels, *numbers, strict=True)
     rows = [[[cell(setup) for cell in cells] for setup in group] for group in ordered]
     caption = ": ".join(filter(None, ("What privacy costs", setting.described(plan))))
-    return CostTable(f"{caption}.", list(headings), rows, len(labels), _notes(setups, plan.metric, bases))
+    notes = _notes(setups, plan.metric, bases) + [
+        f"({letter}) With {text}." for text, letter in letters.items()
+    ]
+    return CostTable(f"{caption}.", list(headings), rows, len(labels), notes)
 
 
 def unprotected_setups(setups: Sequence[Setup]) -> dict[Setup, Setup | None]:
@@ -100,6 +115,21 @@ def unprotected_setups(setups: Sequence[Setup]) -> dict[Setup, Setup | None]:
     return {setup: by_problem.get(problem(setup)) if setup.protected else setup for setup in setups}
 
 
+def _footnotes(bases: dict[Setup, Setup | None], keys: list[str]) -> dict[Setup, str] | None:
+    """How each setup differs from its unprotected one in `keys`, or None if they need columns instead."""
+    footnotes = {}
+    for setup, base in bases.items():
+        if base is None and keys:
+            return None
+        own, plain = setup.group.settings, (base or setup).group.settings
+        changes = [f"{key} = {as_typed(own[key]) or 'unset'}" for key in keys if own[key] != plain[key]]
+        changes += ["first-order planes"] * bool(base and setup.first_order and not base.first_order)
+        footnotes[setup] = units.listed(changes)
+    rows = {(base, _protection(setup), _epsilon(setup)) for setup, base in bases.items()}
+    is_an_axis = bool(keys) and len(rows) < len(bases)
+    return None if is_an_axis or len({*footnotes.values(), ""}) > len(_LETTERS) + 1 else footnotes
+
+
 def _key_column(key: str) -> tuple[str, Callable[[Setup], str]]:
     return _HEADINGS.get(key, key), lambda setup: as_typed(setup.group.settings[key]) or "unset"
 
@@ -107,7 +137,7 @@ def _key_column(key: str) -> tuple[str, Callable[[Setup], str]]:
 def _protection(setup: Setup) -> str:
     parts = []
     if setup.summaries[0].encryption:
-        parts.append("CKKS" + f" ({setup.keyholders} key holders)" * (setup.keyholders > 1))
+        parts.append("CKKS" + f", {setup.keyholders} holders" * (setup.keyholders > 1))
     if setup.privacy:
         parts.append(_MECHANISMS.get(setup.privacy.mechanism, (setup.privacy.mechanism,))[0])
     return " + ".join(parts) or "none"

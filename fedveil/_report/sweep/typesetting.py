@@ -100,7 +100,7 @@ def latex_text(text: str) -> str:
 def _latex_sign(sign: str) -> str:
     if sign in _LATEX_SIGNS or sign.isascii():
         return _LATEX_SIGNS.get(sign, sign)
-    letter, *marks = unicodedata.normalize("NFD", sign)
+    letter, *marks = list(unicodedata.normalize("NFD", sign))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _LATEX_ACCENTS:
         return f"\\{_LATEX_ACCENTS[marks[0]]}{{{letter}}}"
     return f"{{[U+{ord(sign):04X}]}}"

@@ -45,6 +45,11 @@ def test_each_cost_is_a_multiple_of_the_unprotected_setup_with_the_same_rule(tmp
     assert "δ = 1e-05, for one row" in markdown and "has not been run without protection" in markdown
     assert r"krum & CKKS & 0.2 & 80.5 $\pm$ 6.4 & {--} & 25.0 s (100$\times$)" in latex
 
+    # If every setup has an unprotected one, a protection's own settings take no column.
+    markdown, _ = tables(tmp_path, cells[:-2])
+    assert "| fbs | DP-SGD (a) | 80.5 ± 6.4 | 3 (row) |" in markdown and "| krum | CKKS | 80.5" in markdown
+    assert markdown.endswith("(a) With training.learning\\_rate = 0.8.\n")
+
 
 @pytest.fixture(scope="module")
 def hostile(tmp_path_factory):
