@@ -56,10 +56,10 @@
       if (title?.text) title.text = wrapped(title.text, room, 14);
     }
     if (beside) {
-      data = data.map((trace) => ({ ...trace, name: wrapped(trace.name, width < NARROW ? width - 70 : width * 0.35, 12) }));
+      data = data.map((trace) => ({ ...trace, name: wrapped(trace.name, width < NARROW ? width - 130 : width * 0.35, 12) }));
       const lines = data.reduce((sum, { name }) => sum + name.split("<br>").length, 1);
       height = width < NARROW ? 340 + LINE * lines : Math.max(height, 80 + LINE * lines);
-      if (width < NARROW) layout.legend = { orientation: "v", xref: "container", maxheight: LINE * lines + 20 };
+      if (width < NARROW) layout.legend = { maxheight: LINE * lines + 20 };
     }
     return { data, layout, height };
   }

@@ -102,7 +102,7 @@ def _protection(run: Run) -> Iterator[Fact]:
     spent = max(run.summary.epsilon or 0.0, run.rounds[-1].epsilon if run.rounds else 0.0)
     epsilon = f"ε = {units.number(spent)}"
     if privacy.private:
-        yield Fact("Differential privacy", epsilon, f"{privacy.terms}, by {privacy.mechanism}")
+        yield Fact("Differential privacy", epsilon, f"{privacy.terms} ({privacy.mechanism})")
     else:
         detail = f"with secret noise, {epsilon} {privacy.terms}"
         yield Fact("Differential privacy", "NOT PRIVATE", detail, alarm=True)

@@ -60,7 +60,7 @@ def _attackers_weight(run: Run) -> Figure:
     if (start := run.config.attack.start) > 1:
         caption += f" They train honestly before round {start}."
     caption += " A round in which none took part has no point." * (None in weights)
-    layout = _layout(run, "share of the weight", tickformat=".1~%", autorangeoptions=_SHARES)
+    layout = _layout(run, "share of the weight", tickformat=".1~%", rangemode="tozero")
     return Figure("Attackers' weight by round", [weight, share], layout, caption)
 
 

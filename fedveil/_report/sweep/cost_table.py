@@ -51,7 +51,7 @@ class CostTable:
 
 
 def cost_table(setups: Sequence[Setup], plan: Plan) -> CostTable:
-    keys = naming.differing(setups, lambda key: key not in _IN_PROTECTION)
+    keys = naming.differing(setups, lambda key: key not in _IN_PROTECTION, with_tuning=True)
     bases = unprotected_setups(setups)
     groups: dict[Setup | None, list[Setup]] = {}
     for setup in setups:
@@ -105,7 +105,7 @@ def unprotected_setups(setups: Sequence[Setup]) -> dict[Setup, Setup | None]:
     plain = [setup for setup in setups if not setup.protected]
     if not plain:
         return dict.fromkeys(setups)
-    keys = naming.differing(plain, lambda key: not key.startswith(("encryption.", "dp.")))
+    keys = naming.differing(plain, lambda key: not key.startswith(("encryption.", "dp.")), with_tuning=True)
     keys += naming.differing(setups, lambda key: key.startswith(_PROBLEM))
 
     def problem(setup: Setup) -> tuple[str, ...]:

@@ -15,11 +15,17 @@ _SELF_EVIDENT = {
     "encryption.scheme": "plaintext",
     "model.name": "none",
 }
+_TUNING = ("training.", "dp.sample_rate", "dp.clip")
 _ORDER = ("data", "clients", "aggregation", "model", "encryption", "dp", "attack")
 
 
-def differing(setups: Sequence[Setup], among: Callable[[str], bool] = lambda _: True) -> list[str]:
-    """The keys, of those that `among` accepts, on which the setups do not all agree, in reading order."""
+def differing(
+    setups: Sequence[Setup], among: Callable[[str], bool] = lambda _: True, *, with_tuning: bool = False
+) -> list[str]:
+    """The keys, of those that `among` accepts, on which the setups do not all agree, in reading order.
+
+    Unless `with_tuning`, a key such as the learning rate is left out if it only follows the others.
+    """
 
     def count(*keys: str) -> int:
         return len({tuple(map(setup.group.settings.get, keys)) for setup in setups})
@@ -36,7 +42,8 @@ def differing(setups: Sequence[Setup], among: Callable[[str], bool] = lambda _: 
     keys = [key for key in varied if not comes_with_the_data_set(key)]
     # What is measured changes no result, so it is named only if nothing else tells two setups apart.
     telling = [key for key in keys if not key.startswith("evaluation.")]
-    return sorted(telling if count(*telling) == count(*keys) else keys, key=place)
+    brief = [key for key in telling if with_tuning or not key.startswith(_TUNING)]
+    return sorted(next(each for each in (brief, telling, keys) if count(*each) == count(*keys)), key=place)
 
 
 def describe(settings: Mapping[str, str], keys: Sequence[str]) -> str:
@@ -47,6 +54,8 @@ def describe(settings: Mapping[str, str], keys: Sequence[str]) -> str:
             parts.append(_SELF_EVIDENT[key] if value == "none" else value)
         elif key == "model.generator":
             parts.append("with generator" if value == "True" else "no generator")
+        elif key == "encryption.keyholders":
+            parts.append(f"{value} key holder{'s' * (value != '1')}")
         elif key == "dp.reproducible":
             parts += ["seeded noise"] * (value == "True")
         elif key == "dp.noise_at":

@@ -71,17 +71,19 @@ def as_latex(table: CostTable) -> str:
     alignment = "l" * table.first_number + "r" * (len(table.columns) - table.first_number)
     rule = "\n    \\midrule\n" if any(len(group) > 1 for group in table.groups) else "\n"
     lines = [
-        r"% Needs \usepackage{booktabs}.",
+        r"% Needs \usepackage{booktabs}. With graphicx too, a table that is too wide shrinks to fit.",
         r"\begin{table}",
         r"  \centering\footnotesize\setlength{\tabcolsep}{4pt}",
         rf"  \caption{{{latex_text(' '.join([table.caption, *table.notes]))}}}",
-        rf"  \begin{{tabular}}{{@{{}}{alignment}@{{}}}}",
+        r"  \providecommand{\resizebox}[3]{\makebox[#1]{#3}}",
+        rf"  \sbox0{{\begin{{tabular}}{{@{{}}{alignment}@{{}}}}",
         r"    \toprule",
         line(table.columns),
         r"    \midrule",
         rule.join("\n".join(map(line, group)) for group in table.groups),
         r"    \bottomrule",
-        r"  \end{tabular}",
+        r"  \end{tabular}}",
+        r"  \resizebox{\ifdim\wd0>\linewidth\linewidth\else\wd0\fi}{!}{\usebox0}",
         r"\end{table}",
     ]
     return "\n".join([*lines, ""])

@@ -13,6 +13,7 @@ from sklearn.datasets import load_breast_cancer
 
 from fedveil_core.storage.files import read_records
 from support.parties import LIMIT, free_address, until
+from support.report_folders import Parsed
 from support.sabotage import statuses
 
 ROOT = Path(__file__).parents[3]
@@ -58,7 +59,9 @@ def test_three_sites_train_a_model_that_predicts_new_rows(tmp_path):
 
     run = tmp_path / "kits/server/run"
     assert statuses(run) == [["ok"] * 3] * 3
-    assert (run / "report.html").exists() and not (run / "disclosures.jsonl").exists()
+    page = Parsed(run / "report.html").text
+    assert "Deployed run" in page and "By an estimate, encryption made this run take at least" in page
+    assert not (run / "disclosures.jsonl").exists() and not (run / "report.live.js").exists()
     assert {entry["round"] for entry in read_records(tmp_path / "kits/keyholder/disclosures.jsonl")} == {
         1,
         2,

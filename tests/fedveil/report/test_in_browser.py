@@ -19,7 +19,8 @@ QUIET = [
     "--disable-sync",
 ]
 NOTHING_STICKS_OUT = """() => document.documentElement.scrollWidth <= innerWidth
-  && [...document.querySelectorAll(".xtitle, .ytitle")].every((title) => {
+  && [...document.querySelectorAll(".xtitle, .ytitle, .legend .bg")].every((title) => {
+    if (title.closest("[hidden]")) return true;
     const [own, plot] = [title, title.closest(".plot")].map((each) => each.getBoundingClientRect());
     return own.left >= plot.left - 1 && own.right <= plot.right
       && own.top >= plot.top && own.bottom <= plot.bottom;
@@ -195,9 +196,11 @@ def test_controls_and_figures_agree_after_going_back(sweep):
     sweep.select_option(".choice select >> nth=0", "scale")
     sweep.fill("#bandwidth", "7")
     sweep.fill("#latency", "9")
+    sweep.set_viewport_size({"width": 375, "height": 720})
     sweep.goto("data:text/html,elsewhere")
     sweep.go_back()
     sweep.wait_for_selector("body[data-ready]")
     assert (sweep.input_value("#bandwidth"), sweep.input_value(".choice select >> nth=0")) == ("7", "scale")
     assert sweep.text_content("#projection-title") == "Wall time at 7 Mbit/s and 9 ms"
     assert sweep.is_visible("[data-title='Accuracy against bytes (scale)'] .legend")
+    assert sweep.evaluate(NOTHING_STICKS_OUT)
