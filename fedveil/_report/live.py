@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
-from fedveil_core.errors import FedveilError
-
 T = TypeVar("T")
 
 _LEAST_SECONDS = 2.0
@@ -34,7 +32,7 @@ class LiveReport(Generic[T]):
             return
         self._begun, start = True, time.process_time()
         # A page that cannot be written is no reason to stop the work. The final one names the fault.
-        with suppress(FedveilError, OSError):
+        with suppress(Exception):
             self._write(news, True)
         pause = _PAUSE * (time.process_time() - start) if self._due else 0
         self._due = time.monotonic() + max(_LEAST_SECONDS, pause)
@@ -46,6 +44,6 @@ class LiveReport(Generic[T]):
             yield
         except BaseException:
             if self._begun:
-                with suppress(FedveilError, OSError):
+                with suppress(Exception):
                     self._write(None, False)
             raise

@@ -126,8 +126,11 @@ def _client(run: Run, index: int, name: str) -> dict[str, Any]:
 def _plane(run: Run, field: str) -> dict[str, Any] | None:
     points = [[_rounded(getattr(entry, field)) for entry in entries] for entries in run.entries.values()]
     starts = [_rounded(getattr(each.start, field)) for each in run.rounds]
-    title = _PLANES[field]["title"] + " to first order" * run.needs.first_order
-    plane = {**_PLANES[field], "title": title, "points": points, "global": starts}
+    plane: dict[str, Any] = {**_PLANES[field], "points": points, "global": starts}
+    if run.needs.first_order:
+        # An exported figure has no title, so an axis says it too.
+        plane["title"] += " to first order"
+        plane["x"] += " (to first order)"
     return plane if any(map(any, points)) else None
 
 

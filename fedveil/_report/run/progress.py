@@ -38,9 +38,10 @@ def _figures(run: Run) -> Iterator[Figure]:
     if privacy := run.summary.privacy:
         spent = _line(0, "spent", [each.epsilon for each in run.rounds])
         budget = _reference_line(run, f"budget, {units.number(privacy.budget)}", privacy.budget)
-        title = f"ε by round, for {privacy.protects}" + ("" if privacy.private else " (NOT PRIVATE)")
+        mark = "" if privacy.private else " (NOT PRIVATE)"
+        title = f"ε by round, for {privacy.protects}{mark}"
         caption = f"The most that any honest client has spent so far, {privacy.terms}."
-        layout = _layout(run, f"ε at δ = {privacy.delta:g}", rangemode="tozero")
+        layout = _layout(run, f"ε at δ = {privacy.delta:g}{mark}", rangemode="tozero")
         yield Figure(title, [spent, budget], layout, caption)
 
 
