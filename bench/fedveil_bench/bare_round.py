@@ -29,12 +29,14 @@ class BareRound:
         needs, meter = needs_of(config), CostMeter()
         plan = plan_keys(needs, config.model)
         self._names, self._layout = config.client_names, layout or Layout.flat(plan.parameters.slots, size)
-        keyholder = build_keyholder(config, needs, Authority().issue(KEYHOLDER), log=None)
+        self.keyholder = build_keyholder(config, needs, Authority().issue(KEYHOLDER), log=None)
+        self.calls = KeyHolderClient(LocalLink(self.keyholder.service, SERVER), meter)
+        """The server's calls to the key holder."""
         self._backend = EncryptedBackend(
             plan,
             self._layout,
             {},
-            KeyHolderClient(LocalLink(keyholder.service, SERVER), meter),
+            self.calls,
             meter,
             settings=config.encryption,
             max_norm=config.aggregation.max_norm,

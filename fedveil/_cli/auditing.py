@@ -62,6 +62,9 @@ def _print_figures(result: dict[str, Any], report: Path) -> None:
     if alike := {name: run for name, run in alike.items() if "keyholder" in run["likeness"]}:
         _print_table("The key holder, given", alike, "keyholder")
     _print_table("The key holder, under", result["statistic"], "keyholder", "by guessing")
+    admission = {name: {"reconstruction": run["reconstruction"]} for name, run in result["admission"].items()}
+    _print_table("The server, key holder", admission, "server", "from global models alone")
+    _print_cheats(result["dishonest_server"])
 
     print("\nTPR is the share of members that are found at 1% false positives.")
     if details["membership"]["none"]["server"]["tpr_at_1_percent"] is None:
@@ -84,6 +87,18 @@ def _print_table(heading: str, runs: dict[str, Any], party: str, baseline: str |
     print()
     for label, *cells in rows:
         print(f"{label:<26}" + "".join(map(str.rjust, cells, widths[1:])))
+
+
+def _print_cheats(runs: dict[str, Any]) -> None:
+    from fedveil._report.audit.dishonest_server import CHEATS
+
+    print("\nA dishonest server, by key holders (cosine; share of the key; AUC for two updates)")
+    for name, run in runs.items():
+        for at, (cheat, result) in enumerate(run.items()):
+            note = "refused" if result["refused"] else ""
+            if "bound" in result:
+                note = f"one honest holder bounds it at {result['bound']:.2f}"
+            print(f"{'' if at else name:<26}{CHEATS[cheat]:<24}{_figure(result):>5}  {note}".rstrip())
 
 
 def _figure(estimate: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedveil_bench.audit.transcripts import KeyHolderTranscript, ServerTranscript
+from fedveil_bench.audit.transcripts import JointKeyTranscript, KeyHolderTranscript, ServerTranscript
 from fedveil_bench.audit.views import BlindedValues, Mixture, PlaneValues, Setup, View
 from fedveil_bench.experiment import Experiment, Observer
 from fedveil_bench.networks import initial_network
@@ -20,7 +20,7 @@ from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.privacy import plan_privacy
 from fedveil_core.storage.files import read_records
-from fedveil_crypto.ckks.parameters import KeyPlan, plan_keys
+from fedveil_crypto.ckks.parameters import plan_keys
 from fedveil_crypto.keyholder.base import BaseKeyHolder
 from fedveil_crypto.keyholder.service import KeyHolder
 from fedveil_proto.transport.service import Peer
@@ -75,7 +75,7 @@ def setup_of(config: Config, scenario: Scenario) -> Setup:
 
 
 def record(experiment: Experiment, config: Config, scenario: Scenario) -> Recording:
-    seen = _Recorder(plan_keys(needs_of(config), config.model))
+    seen = _Recorder(config)
     with tempfile.TemporaryDirectory(prefix="fedveil-audit-") as scratch:
         folder = Path(scratch)
         summary = experiment(config, folder, scenario, seen)
@@ -96,15 +96,17 @@ def record(experiment: Experiment, config: Config, scenario: Scenario) -> Record
 
 
 class _Recorder(Observer):
-    def __init__(self, plan: KeyPlan) -> None:
-        self.server_calls = ServerTranscript()
+    def __init__(self, config: Config) -> None:
+        plan, holders = plan_keys(needs_of(config), config.model), len(config.keyholder_names)
+        self.server_calls = JointKeyTranscript(holders) if config.verified else ServerTranscript()
         # The key holder offers no general decryption, but a curious one has the key in its own memory.
         self.keyholder_calls = KeyHolderTranscript(lambda: self._holder.decryptor, plan)
         self.updates: dict[str, dict[int, Floats]] = {}
 
     def keyholder(self, keyholder: BaseKeyHolder) -> None:
-        assert isinstance(keyholder, KeyHolder)
-        self._holder: KeyHolder = keyholder
+        # Verifying holders get none of the calls that `keyholder_calls` reads.
+        if isinstance(keyholder, KeyHolder):
+            self._holder: KeyHolder = keyholder
 
     def update(self, client: str, round_number: int, model: Floats, update: Floats) -> None:
         self.updates.setdefault(client, {})[round_number] = update

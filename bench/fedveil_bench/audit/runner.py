@@ -9,10 +9,11 @@ from threadpoolctl import threadpool_limits
 
 from fedveil_bench.audit.settings import PROTECTIONS, check_protections
 from fedveil_bench.audit.studies import Study
+from fedveil_bench.audit.studies.dishonest_server import DishonestServerStudy
 from fedveil_bench.audit.studies.keyholder import KeyHolderStudy
 from fedveil_bench.audit.studies.many_rounds import ManyRoundsStudy
 from fedveil_bench.audit.studies.rule_inputs import RuleInputsStudy
-from fedveil_bench.audit.studies.single_record import SingleRecordStudy
+from fedveil_bench.audit.studies.single_record import AdmissionStudy, SingleRecordStudy
 from fedveil_bench.audit.studies.statistic import StatisticStudy
 from fedveil_bench.experiment import Experiment
 from fedveil_core.config import Config, flatten
@@ -25,6 +26,7 @@ AUDIT = "audit.json"
 FORMAT = 1
 
 _ATTACKS = ("reconstruction", "membership", "update_estimation")
+_STORED_WHOLE = ("rule_inputs", "keyholder", "statistic", "admission", "dishonest_server")
 
 
 class Audit:
@@ -35,12 +37,14 @@ class Audit:
         plan = plan_privacy(config)
         assert plan is not None
         self._plan, self._single_record = plan, SingleRecordStudy(config, experiment)
-        self._studies: dict[str, Study] = {
+        self._studies: dict[str, Study | DishonestServerStudy] = {
             "single_record": self._single_record,
             "many_rounds": ManyRoundsStudy(config, experiment),
             "rule_inputs": RuleInputsStudy(config, experiment),
             "keyholder": KeyHolderStudy(config, experiment),
             "statistic": StatisticStudy(config, experiment),
+            "admission": AdmissionStudy(config, experiment),
+            "dishonest_server": DishonestServerStudy(config),
         }
         self.steps = [(name, variant) for name, study in self._studies.items() for variant in study.variants]
 
@@ -80,7 +84,7 @@ class Audit:
             "format": FORMAT,
             **values("server"),
             "baseline": values("baseline"),
-            **{name: results[name] for name in ("rule_inputs", "keyholder", "statistic")},
+            **{name: results[name] for name in _STORED_WHOLE},
             "test_accuracy": by_protection("test_accuracy"),
             "privacy": {"epsilon": self._plan.epsilon, "delta": self._plan.delta, "sigma": sigmas},
             "details": {attack: by_protection(attack) for attack in _ATTACKS},

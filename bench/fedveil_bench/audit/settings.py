@@ -47,6 +47,12 @@ def audit_config(file: Mapping[str, Any] | None, overrides: Mapping[str, Any]) -
             "Set dp.mechanism to dp-sgd, or leave it out."
         )
     config = build_config(_DEFAULTS, *layers, FIXED)
+    if config.dp.at_keyholders:
+        raise InputError(
+            'dp.noise_at = "keyholder": the audit compares DP-SGD with and without encryption, and without '
+            "it only clients can add noise.\nSet dp.noise_at to client. Every audit also attacks noise at "
+            "the key holders, in a federation of its own."
+        )
     needed = max(2, math.ceil(config.encryption.min_cohort))
     if config.clients_per_round < needed:
         raise InputError(

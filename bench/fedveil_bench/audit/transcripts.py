@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.ckks.scheme import Values
 from fedveil_crypto.keyholder.decryptor import Decryptor
 from fedveil_crypto.protocol.masking import unpair
+from fedveil_crypto.threshold import shares
+from fedveil_crypto.threshold.encoding import Encoding
+from fedveil_crypto.threshold.uploads import declared_norm
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.service import Peer
 from fedveil_server.backends.ckks.cohort import DISTANCE_GROUP
@@ -68,9 +72,64 @@ class ServerTranscript:
             clients,
             np.array([self.admissions[number, name].norm for name in clients]),
             np.array(planes) if planes else None,
-            _matrix(self._distances[number, "ReadDistances"], len(clients), DISTANCE_GROUP),
+            self._squared_distances(number, len(clients)),
             _matrix(self._distances[number, "CompareRows"], len(clients), len(clients)),
         )
+
+    def _squared_distances(self, number: int, clients: int) -> Floats | None:
+        return _matrix(self._distances[number, "ReadDistances"], clients, DISTANCE_GROUP)
+
+
+class JointKeyTranscript(ServerTranscript):
+    """The same where key holders verify. The server adds up the shares of all `holders` itself."""
+
+    def __init__(self, holders: int) -> None:
+        super().__init__()
+        self._holders = holders
+        self._shares: list[bytes] = []
+        self._vectors: dict[int, Floats] = {}
+
+    def read(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None:
+        if method == "OpenRound":
+            opening = pb.RoundOpening.FromString(request)
+            self._encoding = Encoding(opening.size, opening.predictor_size)
+        elif method == "CheckUpload" and not pb.UploadVerdict.FromString(reply).failed:
+            upload = pb.SignedUpload.FromString(request)
+            self.admissions[self.round, upload.client] = Admission(
+                declared_norm(upload.parts, self._encoding)
+            )
+        elif method in ("ShareProducts", "ShareDistances"):
+            self._shares.append(pb.Shares.FromString(reply).values)
+            if len(self._shares) == self._holders:
+                (self._read_products if method == "ShareProducts" else self._read_distances)(request)
+                self._shares = []
+        else:
+            super().read(caller, method, request, reply)
+
+    def rule_inputs(self, number: int, admitted: Container[str]) -> RuleInputs:
+        return replace(super().rule_inputs(number, admitted), plane_vectors=self._vectors.get(number))
+
+    def _read_products(self, request: bytes) -> None:
+        asked = pb.ProductRequest.FromString(request)
+        if asked.planes:
+            total = shares.add_shares(self._shares, len(asked.names) * len(asked.vectors))
+            rows = shares.to_units(total, self._encoding).reshape(len(asked.names), -1)
+            for name, row in zip(asked.names, rows, strict=True):
+                self._planes[self.round, name] = row * self.admissions[self.round, name].norm
+            self._vectors[self.round] = np.array([np.frombuffer(each, "<f4") for each in asked.vectors])
+
+    def _read_distances(self, request: bytes) -> None:
+        norms = np.array(
+            [self.admissions[self.round, name].norm for name in pb.Clients.FromString(request).names]
+        )
+        first, second = (norms[side] for side in np.triu_indices(len(norms), 1))
+        cosines = shares.add_inner_products(self._shares, len(first), self._encoding)
+        self._distances[self.round, "ShareDistances"].extend(
+            first**2 + second**2 - 2 * first * second * cosines
+        )
+
+    def _squared_distances(self, number: int, clients: int) -> Floats | None:
+        return _matrix(self._distances[number, "ShareDistances"], clients, clients)
 
 
 class KeyHolderTranscript:

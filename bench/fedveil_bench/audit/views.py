@@ -11,6 +11,7 @@ from fedveil_core.config.training import TrainingConfig
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
 from fedveil_core.privacy import PrivacyPlan
+from fedveil_crypto.protocol.admission import challenge_directions
 from fedveil_server.cohort import RoundContext
 from fedveil_server.rules import Rule
 
@@ -56,11 +57,15 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Admission:
-    """What admitting one encrypted update tells the server. `seed` gives the challenge's directions."""
+    """What admitting one encrypted update tells the server. Verifying key holders need no challenge."""
 
     norm: float
-    seed: bytes
-    projections: Floats
+    seed: bytes = b""
+    projections: Floats = field(default_factory=lambda: np.zeros(0))
+
+    def directions(self, size: int) -> Floats:
+        """The challenge's vectors, of shape (projections, size)."""
+        return challenge_directions(self.seed, size) if len(self.projections) else np.zeros((0, size))
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class RuleInputs:
     """What the key holder opened for the rule in one round. Whatever the rule did not ask for is None.
 
     Each array has a row for each of `clients`: its update's norm, its plane numbers as released, or its
-    distances to the others.
+    distances to the others. Where key holders verify, the plane numbers are products with `plane_vectors`.
     """
 
     clients: list[str]
@@ -76,6 +81,7 @@ class RuleInputs:
     planes: Floats | None = None
     squared_distances: Floats | None = None
     counterfactual_distances: Floats | None = None
+    plane_vectors: Floats | None = None
 
     def inner_products(self) -> Floats | None:
         """The (clients, clients) products of the updates, by the law of cosines."""

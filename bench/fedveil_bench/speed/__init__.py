@@ -22,11 +22,12 @@ _BENCHMARKS = {
     "rules": "rules:measure",
     "scale": "scale:measure",
     "overhead": "overhead:measure",
+    "keyholders": "keyholders:measure",
     "large-model": "large_model:measure",
     "simulate": "own_loop:measure",
     "cost-model": "cost_model:measure",
 }
-_WHOLE_RUNS = ("scale", "overhead", "large-model")
+_WHOLE_RUNS = ("scale", "overhead", "keyholders", "large-model")
 
 
 def run_benchmark(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedveil._report.audit import attacks, overview
+from fedveil._report.audit import attacks, dishonest_server, overview
 from fedveil._report.page import write_page
 from fedveil._report.stored import FORMAT
 from fedveil_core.errors import InputError
@@ -23,6 +23,8 @@ def write_audit_report(folder: Path) -> Path:
             "Update estimation": list(attacks.update_estimation(audit)),
             "Plane numbers and distances": list(attacks.rule_inputs(audit)),
             "Key holder": list(attacks.keyholder(audit)),
+            "Admission": list(dishonest_server.admission(audit)),
+            "Dishonest server": list(dishonest_server.cheats(audit)),
             "Settings": list(overview.settings(audit)),
         }
     except (AttributeError, LookupError, TypeError, ValueError) as error:

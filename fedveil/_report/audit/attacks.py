@@ -13,9 +13,9 @@ Audit = Mapping[str, Any]
 
 VIEWS = {"server": "The server", "baseline": "Global models alone"}
 _SERVER, _BASELINE = VIEWS.values()
-_INTERVALS = "Brackets hold 95% intervals."
+INTERVALS = "Brackets hold 95% intervals."
 _TPR = "True positives at 1% false positives"
-_NOT_MEASURED = "An earlier fedveil made this audit, and did not measure this. Run the audit again to get it."
+NOT_MEASURED = "An earlier fedveil made this audit, and did not measure this. Run the audit again to get it."
 
 
 def reconstruction(audit: Audit) -> Iterator[Block]:
@@ -35,9 +35,9 @@ def reconstruction(audit: Audit) -> Iterator[Block]:
     yield Beside([one, many])
     yield _by_protection(audit, "reconstruction", "Cosine with the client's digit", views)
     yield Text(
-        f"Without any update, another digit scores {_interval(references['another_digit'])}, and the "
-        f"mean of the true class {_interval(references['mean_of_true_class'])}. Without the centring, "
-        f"the mean digit itself would score {_interval(references['mean_digit_uncentred'])}.",
+        f"Without any update, another digit scores {interval(references['another_digit'])}, and the "
+        f"mean of the true class {interval(references['mean_of_true_class'])}. Without the centring, "
+        f"the mean digit itself would score {interval(references['mean_digit_uncentred'])}.",
         "aside",
     )
 
@@ -70,7 +70,7 @@ def update_estimation(audit: Audit) -> Iterator[Block]:
 
 def rule_inputs(audit: Audit) -> Iterator[Block]:
     if "rule_inputs" not in audit:
-        yield Text(_NOT_MEASURED, "aside")
+        yield Text(NOT_MEASURED, "aside")
         return
     views = {"server": _SERVER, "baseline": "Without those numbers", "plaintext": "Without encryption"}
     titles = {
@@ -98,13 +98,13 @@ def keyholder(audit: Audit) -> Iterator[Block]:
     rows = []
     for name, run in audit["keyholder"].items():
         numbers, auc = run["numbers_per_client_and_round"], run["membership"]
-        rows.append([name, f"{numbers:,}", _interval(auc), _rate(auc)])
+        rows.append([name, f"{numbers:,}", interval(auc), _rate(auc)])
     caption = _rate_caption(audit["keyholder"]["rows"]["membership"])
     yield Table("Membership of validation rows", columns, rows, caption)
     yield from _keyholder_likeness(audit.get("rule_inputs", {}))
 
     if "statistic" not in audit:
-        yield Text(f"What the key holder sees of a statistic: {_NOT_MEASURED}", "aside")
+        yield Text(f"What the key holder sees of a statistic: {NOT_MEASURED}", "aside")
         return
     views = {"keyholder": "The key holder", "baseline": "Guessing"}
     titles = {
@@ -121,15 +121,15 @@ def keyholder(audit: Audit) -> Iterator[Block]:
 
 def _keyholder_likeness(runs: Audit) -> Iterator[Block]:
     scores = {name: run["likeness"].get("keyholder") for name, run in runs.items()}
-    if rows := [[name, _interval(score)] for name, score in scores.items() if score]:
+    if rows := [[name, interval(score)] for name, score in scores.items() if score]:
         yield Text(
             "In the runs that measure plane numbers, the key holder compares what it decrypts of different "
             "clients, to tell which of them hold alike classes. Guessing scores 0."
         )
-        yield Table("Which clients hold alike classes", ["Planes", "Rank correlation"], rows, _INTERVALS)
+        yield Table("Which clients hold alike classes", ["Planes", "Rank correlation"], rows, INTERVALS)
 
 
-def _interval(estimate: Mapping[str, Any]) -> str:
+def interval(estimate: Mapping[str, Any]) -> str:
     return "{:z.2f} [{:z.2f}, {:z.2f}]".format(estimate["value"], *estimate["interval"])
 
 
@@ -141,26 +141,26 @@ def _rate(membership: Mapping[str, Any]) -> str:
 
 def _rate_caption(membership: Mapping[str, Any]) -> str:
     if "tpr_at_1_percent" not in membership:
-        return f"{_TPR}: {_NOT_MEASURED}"
+        return f"{_TPR}: {NOT_MEASURED}"
     if (found := membership["tpr_at_1_percent"]) is None:
         return "There are under 100 non-members, too few to resolve 1% false positives."
-    return f"{_INTERVALS} The threshold is set on {found['non_members']:,} non-members."
+    return f"{INTERVALS} The threshold is set on {found['non_members']:,} non-members."
 
 
 def _by_attack(runs: Audit, heading: str, titles: dict[str, str], views: dict[str, str]) -> Iterator[Table]:
     """A table for each attack in `titles`, with a row for each run and a column for each of `views`."""
     for attack, title in titles.items():
-        rows = [[name, *(_interval(run[attack][view]) for view in views)] for name, run in runs.items()]
-        yield Table(title, [heading, *views.values()], rows, _INTERVALS)
+        rows = [[name, *(interval(run[attack][view]) for view in views)] for name, run in runs.items()]
+        yield Table(title, [heading, *views.values()], rows, INTERVALS)
 
 
 def _by_protection(audit: Audit, attack: str, title: str, views: Mapping[str, str]) -> Table:
     results = audit["details"][attack]
     rows = [
-        [label, *(_interval(run[key]) for run in results.values()), f"{results['none'][key]['trials']:,}"]
+        [label, *(interval(run[key]) for run in results.values()), f"{results['none'][key]['trials']:,}"]
         for key, label in views.items()
     ]
-    return Table(title, ["View", *results, "Trials"], rows, _INTERVALS)
+    return Table(title, ["View", *results, "Trials"], rows, INTERVALS)
 
 
 def _digits(title: str, originals: list[Any], reconstructions: Mapping[str, list[Any]]) -> Figure:

@@ -4,13 +4,21 @@ import tomllib
 
 import numpy as np
 import pytest
+from scipy import stats
 from sklearn.datasets import load_digits
 from typer.testing import CliRunner
 
 from fedveil._cli import app
 from fedveil._report.audit import write_audit_report
 from fedveil_bench.audit.settings import audit_config, protected
-from fedveil_bench.audit.studies import keyholder, many_rounds, rule_inputs, single_record, statistic
+from fedveil_bench.audit.studies import (
+    dishonest_server,
+    keyholder,
+    many_rounds,
+    rule_inputs,
+    single_record,
+    statistic,
+)
 from fedveil_core.config import build_config, dump_config
 from fedveil_core.errors import InputError
 from support.harness import shared_decryptor
@@ -49,6 +57,16 @@ def finished(tmp_path_factory):
         patch.setattr(rule_inputs.RuleInputsStudy, "federation", rule_inputs._FEDERATION | smaller)
         keep_only(patch, statistic.StatisticStudy, "median")
         patch.setattr(statistic.StatisticStudy, "federation", statistic._FEDERATION | {"rounds": 1})
+        keep_only(patch, single_record.AdmissionStudy, "verifying")
+        patch.setattr(dishonest_server.DishonestServerStudy, "variants", ("default", "1", "noise"))
+        settings = {
+            "1": dishonest_server._Setting(1, 0, ("key",)),
+            "noise": dishonest_server._Setting(1, 0, ("canaries",), dishonest_server._NOISE),
+        }
+        patch.setattr(dishonest_server, "_SETTINGS", settings)
+        patch.setattr(dishonest_server, "_FEDERATION", dishonest_server._FEDERATION | {"clients": 3})
+        patch.setattr(dishonest_server, "_CANARIES", 4)
+        patch.setattr(dishonest_server, "_CANARY_RUNS", 1)
         shown = audit(folder / "own.toml", "--set", "dp.epsilon=0.05", "--out", folder / "out")
     return folder / "out", json.loads((folder / "out" / "audit.json").read_text()), shown
 
@@ -117,15 +135,37 @@ def test_distances_and_statistics_are_attacked_beside_their_baselines(finished):
         assert f"{estimates['baseline']['value']:z.2f}" in shown.stdout
 
 
+def test_the_default_holder_gives_a_cheat_an_update_and_its_key_and_a_verifying_one_refuses(finished):
+    folder, result, shown = finished
+    default, verifying, noise = result["dishonest_server"].values()
+    assert default["one_upload"]["value"] == default["key"]["value"] == 1
+    assert verifying["key"]["value"] == pytest.approx(1 / 3, abs=0.03)
+    # dp-accounting gives σ = 0.600 for one Gaussian release of sensitivity 1 at ε = 8 and δ = 1e-5.
+    assert noise["canaries"]["bound"] == pytest.approx(stats.norm.cdf(1 / (0.6 * 2**0.5)), abs=0.01)
+    assert re.search(rf"\n1 +Recover the key +{verifying['key']['value']:.2f}  refused\n", shown.stdout)
+    page = (folder / "report.html").read_text()
+    assert "fails the check of its signature" in page
+    assert f"every attack to {noise['canaries']['bound']:.2f}" in page
+
+
+def test_verifying_holders_give_the_server_no_challenge_answers(finished):
+    folder, result, _ = finished
+    verifying = result["admission"]["verifying"]
+    assert verifying["challenge_answers"] == 0
+    assert (
+        f"{verifying['reconstruction']['baseline']['value']:z.2f} [" in (folder / "report.html").read_text()
+    )
+
+
 def test_an_audit_without_the_later_studies_is_reported_and_says_what_it_lacks(finished, tmp_path):
-    later = {"rule_inputs", "statistic", "tpr_at_1_percent", "first-order"}
+    later = {"rule_inputs", "statistic", "tpr_at_1_percent", "first-order", "admission", "dishonest_server"}
     stored = (finished[0] / "audit.json").read_text()
     earlier = json.loads(
         stored, object_hook=lambda entry: {key: entry[key] for key in entry if key not in later}
     )
     (tmp_path / "audit.json").write_text(json.dumps(earlier))
     page = write_audit_report(tmp_path).read_text()
-    assert page.count("did not measure this") == 4
+    assert page.count("did not measure this") == 6
     assert "measured no first-order planes" in page
     assert f"{earlier['membership']['ckks']:.2f} [" in page
 
@@ -175,6 +215,8 @@ def test_a_folder_with_anything_in_it_is_left_alone(tmp_path):
     [
         (["clients=2"], "at least 2 clients in a round"),
         (["dp.mechanism=update"], "with and without DP-SGD"),
+        (["dp.noise_at=keyholder"], "Set dp.noise_at to client"),
+        (["encryption.verify=true", "aggregation.rule=fbs-paper"], "under ckks, where fbs-paper needs"),
         (["model.name=mlp", "aggregation.rule=fbs-paper"], "under ckks, where fbs-paper needs"),
         (["aggregation.rule=bulyan"], "bulyan"),
         (["model.hidden=16384"], "keeps every update in memory"),
@@ -207,6 +249,14 @@ def test_the_planes_are_evaluated_in_the_same_way_under_every_protection(model, 
     config = audit_config(None, {"model.name": model, "aggregation.rule": "fbs"})
     study = many_rounds.ManyRoundsStudy(config, experiment=None)
     assert {protected(study.config, name).first_order for name in PROTECTIONS} == {first_order}
+
+
+def test_the_users_key_holders_are_those_of_the_studies_on_records_and_updates():
+    config = audit_config(None, {"encryption.keyholders": 2, "aggregation.rule": "median"})
+    many = many_rounds.ManyRoundsStudy(config, experiment=None)
+    for study in (many, single_record.SingleRecordStudy(config, experiment=None)):
+        assert len(protected(study.config, "ckks+dp-sgd").keyholder_names) == 2
+    assert [many._shows_values(name) for name in PROTECTIONS] == [False, True, False, True]
 
 
 def test_the_stored_config_of_a_run_without_dp_can_be_audited():

@@ -5,6 +5,7 @@ import pytest
 
 from fedveil._run.runner import experiment
 from fedveil_bench.audit.attacks.reconstruction import Reconstructor
+from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_core.data.scenario import load_scenario
@@ -57,3 +58,15 @@ def test_only_the_admission_numbers_tell_whose_record_is_whose(encrypted, scenar
     for name, rows in scenario.clients.items():
         assert np.linalg.norm(server.named[name] - rows.x.ravel()) < 1
         assert np.linalg.norm(baseline.named[name] - rows.x.ravel()) > 1
+
+
+def test_with_verifying_holders_the_server_has_norms_products_and_distances_but_no_projections(scenario):
+    keys = {"rounds": 1, "encryption.keyholders": 2, "aggregation.rule": "rfa", "planes.record": True}
+    run = record(experiment, protected(CONFIG, "ckks", keys), scenario)
+    inputs = run.server.rule_inputs[1]
+    updates = np.array([run.truth.updates[name][1] for name in inputs.clients])
+    assert [len(admission.projections) for admission in run.server.admissions.values()] == [0, 0, 0]
+    np.testing.assert_allclose(inputs.inner_products(), updates @ updates.T, atol=1e-4)
+    np.testing.assert_allclose(inputs.planes, updates @ inputs.plane_vectors.T, atol=1e-4)
+    estimates = np.array([mean_updates(run.server)[name] for name in inputs.clients[:1]])
+    np.testing.assert_allclose(estimates @ inputs.plane_vectors.T, inputs.planes[:1], atol=1e-3)

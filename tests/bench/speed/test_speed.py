@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 
 import fedveil
+from fedveil._run.configs import PRESETS
 from fedveil._run.runner import experiment
 from fedveil_bench.speed import (
     cost_model,
     encrypted_aggregation,
     encrypted_eval,
+    keyholders,
     large_model,
     overhead,
     own_loop,
@@ -14,6 +16,7 @@ from fedveil_bench.speed import (
     scale,
 )
 from fedveil_bench.speed.measuring import checked_error
+from fedveil_core.config import read_toml
 from fedveil_core.errors import FedveilError, InputError
 from support.harness import shared_decryptor
 
@@ -117,3 +120,17 @@ def test_the_large_model_benchmark_checks_its_round_against_the_twin(shared_keys
     result = large_model.measure(experiment, **small)
     assert result["parameters"] == 24_170 and result["step_norm"] > 0.01
     assert max(result["error"].values()) < 1e-2
+
+
+def test_verifying_holders_give_the_default_holders_model_and_their_costs_are_set_against_its(shared_keys):
+    small = {"clients": 2, "rounds": 2, "aggregation.rule": "fedavg"}
+    result = keyholders.compare(experiment, small, counts=[1])
+    default, verifying = result["default"], result["verifying_1"]
+    assert 0 < verifying["error"] < 1e-4
+    assert verifying["cpu_over_default"] == verifying["seconds"] / default["seconds"]
+    assert verifying["traffic_over_default"] == verifying["megabytes"] / default["megabytes"]
+    assert 0 < verifying["key_megabytes"] < verifying["megabytes"]
+
+
+def test_the_key_holders_are_timed_on_the_cnn_preset():
+    assert read_toml(PRESETS / "cnn.toml") | {"rounds": 10} == keyholders.CNN

@@ -15,7 +15,6 @@ from fedveil_bench.audit.attacks.planes import replay_planes
 from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
-from fedveil_crypto.protocol.admission import challenge_directions
 
 Features = Iterator[tuple[str, Floats, Floats]]
 """A client, some (shadows, numbers) features, and how far the client's own lie from the round's mean."""
@@ -74,7 +73,7 @@ def _disclosed(view: View, mixture: Mixture, shadows: ShadowClients) -> Features
     for name, admission, deviation in zip(clients, admissions, real - real.mean(axis=0), strict=True):
         yield name, known, deviation
         # Each client has directions of its own, so the aggregate stands in for the mean.
-        directions = challenge_directions(admission.seed, len(mixture.model))
+        directions = admission.directions(len(mixture.model))
         yield name, updates @ directions.T, admission.projections - directions @ mixture.value
 
 

@@ -12,7 +12,6 @@ from fedveil_client.training.quadratic import train_quadratic
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.planes.axes import counterfactual_targets
 from fedveil_core.planes.reduction import softmax
-from fedveil_crypto.protocol.admission import challenge_directions
 
 _RIDGE = 0.1
 """Keeps a regression on a few hundred validation rows from fitting them too closely."""
@@ -57,7 +56,7 @@ class Reconstructor:
         updates = np.array(tried)
         norms, misses = np.linalg.norm(updates, axis=2), []
         for admission in admissions:
-            projected = updates @ challenge_directions(admission.seed, len(model)).T
+            projected = updates @ admission.directions(len(model)).T
             miss = np.abs(projected - admission.projections).sum(axis=2) + np.abs(norms - admission.norm)
             misses.append(miss.min(axis=1))
         return linear_sum_assignment(np.array(misses))[1]
@@ -82,7 +81,7 @@ class Reconstructor:
         for name, share in mixture.weights.items():
             guesses[name] = centre + share * from_sum
             if admission := self._view.admissions.get((mixture.round, name)):
-                directions = challenge_directions(admission.seed, len(mean))
+                directions = admission.directions(len(mean))
                 seen = spread @ directions.T
                 covariance = seen.T @ seen + len(seen) * self._noise**2 * directions @ directions.T
                 miss = admission.projections - directions @ mean

@@ -11,11 +11,10 @@ import itertools
 
 import numpy as np
 
-from fedveil_bench.audit.attacks.planes import replay_planes
+from fedveil_bench.audit.attacks.planes import PlaneReplay, replay_planes
 from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
-from fedveil_crypto.protocol.admission import challenge_directions
 
 _DRIFT_ROUNDS = (1.0, 4.0, 16.0, 64.0)
 _VARIANCES = (0.03, 0.3, 3.0, 30.0)
@@ -66,7 +65,7 @@ def _separate(view: View, values: Floats, pairs: list[tuple[int, str]]) -> Float
 
     for place, (estimate, admission) in enumerate(zip(estimates, admissions, strict=True)):
         if admission:
-            challenge = challenge_directions(admission.seed, len(estimate)), admission.projections
+            challenge = admission.directions(len(estimate)), admission.projections
             estimate += _correction(
                 estimate, [challenge, *([equations[place]] if place in equations else [])]
             )
@@ -84,7 +83,12 @@ def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> tuple[F
     known: Floats = np.zeros((len(estimates), 0))
     if (planes := inputs.planes) is not None:
         updates = ShadowClients(view, _SHADOWS).updates(mixture)
-        replay = replay_planes(view.setup, mixture, np.vstack([updates, estimates]))
+        tried, vectors = np.vstack([updates, estimates]), inputs.plane_vectors
+        replay = (
+            replay_planes(view.setup, mixture, tried)
+            if vectors is None
+            else PlaneReplay(tried @ vectors.T, vectors)
+        )
         # A user's rule may ask other things about the shadows than it did about the real cohort.
         if replay.numbers.shape[1] == planes.shape[1]:
             misses = planes - replay.numbers[_SHADOWS:]

@@ -6,11 +6,12 @@ from typing import Any
 from fedveil_bench.audit.attacks.membership import membership_scores
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.scoring import compare_clients, membership_figures
-from fedveil_bench.audit.settings import FIRST_ORDER
+from fedveil_bench.audit.settings import FIRST_ORDER, protected
 from fedveil_bench.audit.studies import Study
 from fedveil_bench.experiment import Experiment
 from fedveil_bench.networks import initial_network
 from fedveil_core.config import Config, build_config
+from fedveil_core.config.needs import MOST_PLANE_PRODUCTS
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.errors import InputError
 from fedveil_core.seeds import seeded
@@ -19,6 +20,10 @@ from fedveil_server.rules import needs_of
 _MOST_CANDIDATES = 1200
 _MOST_NUMBERS = 2 * 10**8
 """The limit for all updates of a run together. The recording and the attacks hold a few copies of them."""
+_UNUSED_VALUES = (
+    "with several key holders, a statistic shows the server the members' values in a secret order. The "
+    "attacks on membership and updates do not use those, so they understate what it learns."
+)
 
 
 class ManyRoundsStudy(Study):
@@ -36,7 +41,9 @@ class ManyRoundsStudy(Study):
         super().__init__(config, experiment)
         scenario = load_scenario(config)
         size = initial_network(config, scenario.task).size
-        numbers = config.rounds * config.clients * size
+        # Where key holders verify, the vectors of the planes are kept too.
+        vectors = MOST_PLANE_PRODUCTS * (config.verified and needs_of(config).planes)
+        numbers = config.rounds * (config.clients + vectors) * size
         if numbers > _MOST_NUMBERS:
             raise InputError(
                 f"the audit keeps every update in memory, and {config.rounds:,} rounds of {config.clients:,} "
@@ -71,5 +78,9 @@ class ManyRoundsStudy(Study):
                 "baseline_uncentred": compare_clients(baseline, clean, centred=False),
             },
             "test_accuracy": truth.summary["test_accuracy"],
-            "warnings": truth.summary["warnings"],
+            "warnings": truth.summary["warnings"] + [_UNUSED_VALUES] * self._shows_values(variant),
         }
+
+    def _shows_values(self, variant: str) -> bool:
+        config = protected(self.config, variant)
+        return config.encrypted and len(config.keyholder_names) > 1 and needs_of(config).statistic

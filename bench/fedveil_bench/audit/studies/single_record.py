@@ -21,6 +21,10 @@ from fedveil_core.seeds import seeded
 _TRIALS = 48
 _LARGEST_COHORT = 64
 _EXAMPLES = 10
+_ADMISSIONS = {
+    "default": ("ckks", {"encryption.keyholders": 1, "encryption.verify": False}),
+    "verifying": ("ckks", {"encryption.keyholders": 1, "encryption.verify": True}),
+}
 
 
 class SingleRecordStudy(Study):
@@ -32,7 +36,9 @@ class SingleRecordStudy(Study):
         self.cohort = min(config.clients_per_round, _LARGEST_COHORT)
         rounds = math.ceil(_TRIALS / self.cohort)
         turns = {"clients": rounds * self.cohort, "rounds": rounds, "participation": 1 / rounds}
-        self.federation = {**turns, "aggregation.rule": "fedavg", "training.steps": 1, "dp.sample_rate": 1.0}
+        one_step = {"aggregation.rule": "fedavg", "training.steps": 1, "dp.sample_rate": 1.0}
+        holders = {f"encryption.{key}": getattr(config.encryption, key) for key in ("keyholders", "verify")}
+        self.federation = turns | one_step | holders
         super().__init__(config, experiment)
         digits = load_scenario(build_config(self.config.model_dump(), {"clients": 1}))
         names = self.config.client_names
@@ -122,3 +128,19 @@ class SingleRecordStudy(Study):
         """Grey levels from 0 to 16."""
         levels = np.clip(self._feature_map.invert(x[None]), 0, 16).round()
         return levels.astype(int).reshape(self._scenario.task.input_shape[-2:]).tolist()
+
+
+class AdmissionStudy(SingleRecordStudy):
+    """What admission tells the server about whose record is whose, with and without a challenge."""
+
+    variants = _ADMISSIONS
+    progress_line = "admission, {}: reconstruction {reconstruction[server][value]:z.2f}"
+
+    def measure(self, variant: str) -> dict[str, Any]:
+        run = self._record(variant, self._scenario)
+        rounds = {name: min(updates) for name, updates in run.truth.updates.items()}
+        views = {"server": run.server, "baseline": run.baseline}
+        return {
+            "challenge_answers": max(len(each.projections) for each in run.server.admissions.values()),
+            "reconstruction": {who: self._score(self._guesses(view, rounds)) for who, view in views.items()},
+        }

@@ -74,8 +74,12 @@ class KeyShare:
             rows.append(
                 shares.flooded(weighted, encoding, shares.SUM_FLOODING * max(weight / FACTOR_UNIT, 1))
             )
+        return np.take_along_axis(np.array(rows), self.order(round_number, chunk, len(rows), count), axis=0)
+
+    def order(self, round_number: int, chunk: int, clients: int, coordinates: int) -> Ints:
+        """For each place of `of_shuffled`, the client whose value it holds. All holders have the same."""
         random = SecureRandom(digest_of(self._shuffle_secret, round_number.to_bytes(8), chunk.to_bytes(8)))
-        return np.take_along_axis(np.array(rows), random.permutations(len(rows), count), axis=0)
+        return random.permutations(clients, coordinates)
 
     def of_tests(self, tests: Residues, encoding: Encoding, sigma: float) -> Fractions:
         """The constant coefficients of `tests` times the secret. They must be checked before this leaves."""
