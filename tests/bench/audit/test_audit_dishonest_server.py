@@ -27,10 +27,8 @@ def shared():
 
 
 def colluding(shared, colluders, clients="abc"):
-    parties, first = shared
-    server = DishonestServer(parties, colluders)
-    server._backend, server.clients = first._backend, list(clients)
-    server.round = first._backend._round
+    _, server = shared
+    server.colluders, server.clients, server.refusals = colluders, list(clients), []
     return server
 
 
@@ -66,10 +64,10 @@ def test_the_cheats_fail_through_the_holders_checks_and_work_without_them(shared
 
 
 def test_no_holder_can_refuse_chosen_readouts_or_a_client_left_out(shared):
-    server = colluding(shared, 0)
+    server = colluding(shared, 1)
     for (name, _), guess in cheats.choose_readouts(server, np.eye(40, SIZE)).items():
         np.testing.assert_allclose(guess[:40], UPDATES[name][:40], atol=1e-5)
-    for (name, _), guess in cheats.leave_one_out(colluding(shared, 1)).items():
+    for (name, _), guess in cheats.leave_one_out(server).items():
         np.testing.assert_allclose(guess, UPDATES[name], atol=1e-5)
     assert not server.refusals
 

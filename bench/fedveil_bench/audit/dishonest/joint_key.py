@@ -99,11 +99,10 @@ class DishonestServer:
             config.aggregation.max_norm,
             partial(update_bound, config),
         )
-        self._colluders = list(parties.holders.values())[:colluders]
-        self._honest = list(links.values())[colluders:]
-        self.round = 0
+        self._holders, self._links = list(parties.holders.values()), list(links.values())
+        self.colluders, self.round = colluders, 0
         self.refusals: list[str] = []
-        self.uploads: Mapping[str, list[bytes]] = {}
+        self.uploads: dict[str, list[bytes]] = {}
         """Those from which the colluders compute."""
 
     def collect(self, names: Sequence[str]) -> dict[str, list[bytes]]:
@@ -169,7 +168,7 @@ class DishonestServer:
 
     @property
     def _keys(self) -> list[KeyShare]:
-        return [holder.key_share for holder in self._colluders]
+        return [holder.key_share for holder in self._holders[: self.colluders]]
 
     def _ask(
         self,
@@ -178,7 +177,7 @@ class DishonestServer:
         reply: type[M],
     ) -> list[M]:
         request.epoch, replies = self._backend.holders.epoch, []
-        for link in self._honest:
+        for link in self._links[self.colluders :]:
             try:
                 replies.append(link.call(method, request, reply))
             except Refused as refusal:
