@@ -62,6 +62,8 @@ def compare(
 
     The models are compared after the first round, since a ReLU's kink can part any two runs later.
     """
+    # Or the first side would pay for what torch loads on first use.
+    _run(experiment, settings, {"rounds": 2, "encryption.scheme": "none"})
     default, expected = _run(experiment, settings)
     sides = {"default": default}
     for count in counts:
@@ -87,6 +89,7 @@ def _run(experiment: Experiment, *settings: Settings) -> tuple[dict[str, Any], F
     """The run's costs, and its model after one round."""
     config, seen = build_config(_BASE, *settings), _SecondModel()
     holders = f"{len(config.keyholder_names)} verifying" if config.verified else "the default holder"
+    holders = holders if config.encrypted else "warming up"
     print(f"{config.model.name}, {config.aggregation.rule}, {holders}", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="fedveil-") as folder:
         costs = experiment(config, Path(folder), None, seen)["costs"]
