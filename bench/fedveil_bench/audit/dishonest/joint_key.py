@@ -22,7 +22,7 @@ from fedveil_crypto.threshold import ring, shares
 from fedveil_crypto.threshold.encoding import Encoding
 from fedveil_crypto.threshold.ring import PRIMES, N
 from fedveil_crypto.threshold.share_checks import chunks_of
-from fedveil_crypto.threshold.shares import FACTOR_UNIT, PRODUCT_FLOODING, SUM_FLOODING, Fractions
+from fedveil_crypto.threshold.shares import FACTOR_UNIT, LINEAR_FLOODING, Fractions
 from fedveil_crypto.threshold.terms import terms_of
 from fedveil_crypto.threshold.uploads import declared_norm
 from fedveil_proto import fedveil_pb2 as pb
@@ -67,7 +67,7 @@ class Parties:
         """For scoring alone. The ciphertext (0, 1) decrypts to the key."""
         one = {"": [plus_constant(bytes(2 * ring.POLYNOMIAL_BYTES), self.encoding.scale)]}
         parts = [
-            holder.key_share.of_sum(one, self.encoding, range(N), np.array([FACTOR_UNIT]), SUM_FLOODING)
+            holder.key_share.of_sum(one, self.encoding, range(N), np.array([FACTOR_UNIT]), LINEAR_FLOODING)
             for holder in self.holders.values()
         ]
         return np.rint(shares.to_units(np.sum(parts, axis=0), self.encoding)).astype(np.int64)
@@ -138,14 +138,14 @@ class DishonestServer:
             names=self.uploads, parts=[{"chosen": [1] * len(weights), "factors": factors}]
         )
         replies, part = self._ask("ShareSum", request, pb.Shares), range(self.encoding.size)
-        own = [key.of_sum(self.uploads, self.encoding, part, factors, SUM_FLOODING) for key in self._keys]
+        own = [key.of_sum(self.uploads, self.encoding, part, factors, LINEAR_FLOODING) for key in self._keys]
         return Opened(length * self._add(replies, own, len(part)), float(length) * _noise(replies))
 
     def open_products(self, vectors: Floats) -> Opened:
         """Each update's products with the `vectors`, which the request passes off as those of the planes."""
         sent, count = vectors.astype("<f4"), len(self.uploads)
         request = pb.ProductRequest(names=self.uploads, vectors=map(bytes, sent), planes=True)
-        replies, flooding = self._ask("ShareProducts", request, pb.Shares), np.full(count, PRODUCT_FLOODING)
+        replies, flooding = self._ask("ShareProducts", request, pb.Shares), np.full(count, LINEAR_FLOODING)
         own = [key.of_products(self.uploads, self.encoding, sent, flooding) for key in self._keys]
         values = self._add(replies, own, count * len(sent)).reshape(count, -1)
         return Opened(values * self.norms[:, None], float(self.norms[0]) * _noise(replies))

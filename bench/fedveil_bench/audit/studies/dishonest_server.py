@@ -25,17 +25,17 @@ from fedveil_core.privacy import plan_privacy
 from fedveil_core.seeds import seeded
 
 _FEDERATION = {
-    "clients": 6,
+    "clients": 5,
     "transport": "inprocess",
     "data": {"name": "digits", "features": "raw", "partition": "dirichlet"},
-    # 8,260 parameters, so that one sum has room for all 8,192 coefficients of a key.
-    "model": {"hidden": 110, "generator": False},
+    # 16,435 parameters, so that one sum has room for all 16,384 coefficients of a key.
+    "model": {"hidden": 219, "generator": False},
     "planes.evaluation": "first-order",
     "encryption.workers": 0,
 }
 _NOISE = {"dp": {"mechanism": "update", "epsilon": 8.0, "noise_at": "keyholder"}}
 _SHADOWS, _SHADOW_CLASSES = 64, 3
-_CANARIES, _CANARY_RUNS = MOST_PLANE_PRODUCTS, 5
+_CANARIES, _CANARY_RUNS = MOST_PLANE_PRODUCTS, 3
 
 
 @dataclass(frozen=True)
