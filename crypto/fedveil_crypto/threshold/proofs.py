@@ -85,23 +85,36 @@ def verify(relation: Relation, polynomials: Iterable[NDArray[Any]], statement: b
     answers = np.stack([packed[str(at)] for at in range(len(relation.norms))], 1, dtype=np.int64)
     if not _are_short(answers, relation.sigmas):
         return False
-    pairs = zip(answers, _fold(polynomials, seed), strict=True)
-    return hmac.compare_digest(seed, _hash(statement, (relation.image(z) - folded for z, folded in pairs)))
+    chunks = list(polynomials)
+
+    def commitment(answer: Ints, powers: list[int]) -> Ints:
+        """The answer's image less the folded chunks, in place. X^N is −1."""
+        image = relation.image(answer)
+        for chunk, power in zip(chunks, powers, strict=True):
+            ring.add_shifted(image, chunk, (power + N) % (2 * N))
+        return image
+
+    commitments = map(commitment, answers, _challenges(seed, len(chunks)))
+    return hmac.compare_digest(seed, _hash(statement, commitments))
 
 
 def _are_short(answers: Ints, sigmas: Floats) -> bool:
     return bool((np.linalg.norm(answers.astype(float), axis=-1) <= _TAIL * math.sqrt(N) * sigmas).all())
 
 
-def _fold(chunks: Iterable[NDArray[Any]], seed: bytes) -> Ints:
-    """For each repeat, the sum of the chunks, each times a power of X that the `seed` chooses."""
-    random, totals = SecureRandom(seed), None
-    for chunk in chunks:
-        wide = chunk.astype(np.int64)
-        totals = np.zeros((REPEATS, *chunk.shape), np.int64) if totals is None else totals
-        for total, power in zip(totals, random.residues(2 * N, REPEATS).tolist(), strict=True):
-            ring.add_shifted(total, wide, power)
-    assert totals is not None
+def _challenges(seed: bytes, chunks: int) -> list[list[int]]:
+    """For each repeat, the power of X by which each chunk is multiplied."""
+    random = SecureRandom(seed)
+    powers: list[list[int]] = np.transpose([random.residues(2 * N, REPEATS) for _ in range(chunks)]).tolist()
+    return powers
+
+
+def _fold(chunks: Sequence[NDArray[Any]], seed: bytes) -> Ints:
+    """For each repeat, the sum of the chunks, each times its power of X."""
+    totals = np.zeros((REPEATS, *chunks[0].shape), np.int64)
+    for total, powers in zip(totals, _challenges(seed, len(chunks)), strict=True):
+        for chunk, power in zip(chunks, powers, strict=True):
+            ring.add_shifted(total, chunk, power)
     return totals
 
 

@@ -105,7 +105,11 @@ def join_limbs(parts: Ints) -> Ints:
 
 def multiply(x: Spectrum, small: Spectrum) -> Ints:
     """The product of `limb_spectra` with one polynomial of norm under 2²⁶. It is under 2⁶², not reduced."""
-    return join_limbs(coefficients(x * small))
+    product = np.empty((*x.shape[1:-1], N), np.int64)
+    # One prime at a time stays in the processor's cache, and takes little over half as long.
+    for at in np.ndindex(x.shape[1:-1]):
+        product[at] = join_limbs(coefficients(x[:, *at] * small))
+    return product
 
 
 def multiply_ternary(x: Residues, ternary: Spectrum) -> Residues:
