@@ -31,11 +31,11 @@ CNN = {
 """The preset `cnn`, for half of its rounds."""
 _MLP = {
     "rounds": 2,
-    "clients": 6,
+    "clients": 4,
     "data": {"name": "digits", "partition": "iid"},
     "model": {"name": "mlp", "hidden": 3333},
 }
-_QUADRATIC = {"rounds": 10, "aggregation.rule": "fedavg"}
+_QUADRATIC = {"rounds": 3, "aggregation.rule": "fedavg"}
 _BASE = {
     "transport": "inprocess",
     "encryption": {"workers": 0},
