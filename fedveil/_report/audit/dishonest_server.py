@@ -23,7 +23,8 @@ def admission(audit: Audit) -> Iterator[Block]:
     yield Text(
         "Each client holds one digit, and the sum gives the digits away. To tell whose each one is, the "
         "server has the answers to its challenge and the update's norm. Verifying key holders need no "
-        "challenge, but the server still learns the norm, unless they add the noise."
+        "challenge, but the server still learns the norm, unless they add the noise. Gradients that reach "
+        "training.clip all have the same norm."
     )
     rows = [
         [name, str(run["challenge_answers"]), *(interval(run["reconstruction"][view]) for view in VIEWS)]

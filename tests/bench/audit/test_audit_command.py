@@ -152,6 +152,8 @@ def test_verifying_holders_give_the_server_no_challenge_answers(finished):
     folder, result, _ = finished
     verifying = result["admission"]["verifying"]
     assert verifying["challenge_answers"] == 0
+    server, baseline = (verifying["reconstruction"][view]["value"] for view in ("server", "baseline"))
+    assert server == pytest.approx(baseline, abs=0.01) and server < 0.9 < result["reconstruction"]["ckks"]
     assert (
         f"{verifying['reconstruction']['baseline']['value']:z.2f} [" in (folder / "report.html").read_text()
     )

@@ -1,5 +1,6 @@
 """Reconstructs the records behind single-step updates of the quadratic model."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedveil_core.planes.reduction import softmax
 
 _RIDGE = 0.1
 """Keeps a regression on a few hundred validation rows from fitting them too closely."""
+_SAME_NORM = 1e-5
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class Reconstructor:
         admissions = [self._view.admissions.get((mixture.round, name)) for name in mixture.weights]
         if known := [admission for admission in admissions if admission]:
             order = self._attribute(mixture.model, records, labels, known)
-            return Guess(dict(zip(mixture.weights, records[order], strict=True)), records)
+            named = [records[order[_indistinguishable(known, own)]].mean(axis=0) for own in known]
+            return Guess(dict(zip(mixture.weights, named, strict=True)), records)
         # Not knowing which record is whose, the best guess for each client is their mean.
         return Guess(dict.fromkeys(mixture.weights, records.mean(axis=0)), records)
 
@@ -119,3 +122,13 @@ class Reconstructor:
             clipped = QuadraticGradients(network, clip=self._setup.dp.clip, closeness=training.closeness)
             return -training.learning_rate * clipped(model, *batch)
         return train_quadratic(network, model, [batch], training, slopes=(None, None))
+
+
+def _indistinguishable(admissions: list[Admission], own: Admission) -> list[int]:
+    """Without a challenge, clients differ only by their norms, which clipping makes the same."""
+    return [
+        at
+        for at, other in enumerate(admissions)
+        if other is own
+        or (not len(own.projections) and math.isclose(other.norm, own.norm, rel_tol=_SAME_NORM))
+    ]

@@ -21,9 +21,11 @@ from fedveil_core.seeds import seeded
 _TRIALS = 48
 _LARGEST_COHORT = 64
 _EXAMPLES = 10
+_VERIFYING = {"encryption.keyholders": 1, "encryption.verify": True}
 _ADMISSIONS = {
     "default": ("ckks", {"encryption.keyholders": 1, "encryption.verify": False}),
-    "verifying": ("ckks", {"encryption.keyholders": 1, "encryption.verify": True}),
+    "verifying": ("ckks", _VERIFYING),
+    "verifying, no clipping": ("ckks", _VERIFYING | {"training.clip": 1e6}),
 }
 
 
