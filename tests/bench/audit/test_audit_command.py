@@ -35,7 +35,7 @@ def keep_only(patch, study, *variants):
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def finished(tmp_path_factory, short_proofs):
     """A small audit of a user's table, with real encryption and real noise."""
     folder, random = tmp_path_factory.mktemp("audit"), np.random.default_rng(100)
     rows = [[*(7_654_000 + random.normal(size=20)).round(3), f"kind{row % 2}"] for row in range(200)]

@@ -9,6 +9,8 @@ from fedveil_core.privacy import plan_privacy
 from fedveil_crypto.keyholder.verifying.policy import VerifyingPolicy
 from fedveil_crypto.threshold import ring
 
+pytestmark = pytest.mark.usefixtures("short_proofs")
+
 SIZE = 4000
 UPDATES = dict(zip("abc", np.random.default_rng(0).normal(0, 0.01, (3, SIZE)), strict=True))
 BASE = {"names": list(UPDATES), "rounds": 50, "encryption.keyholders": 2}
@@ -20,7 +22,7 @@ def parties_with(*keys):
 
 
 @pytest.fixture(scope="module")
-def shared():
+def shared(short_proofs):
     """One key serves all tests that have the same config."""
     parties = parties_with()
     return parties, DishonestServer(parties, 0)

@@ -60,6 +60,7 @@ def test_only_the_admission_numbers_tell_whose_record_is_whose(encrypted, scenar
         assert np.linalg.norm(baseline.named[name] - rows.x.ravel()) > 1
 
 
+@pytest.mark.usefixtures("short_proofs")
 def test_with_verifying_holders_the_server_has_norms_products_and_distances_but_no_projections(scenario):
     keys = {"rounds": 1, "encryption.keyholders": 2, "aggregation.rule": "rfa", "planes.record": True}
     run = record(experiment, protected(CONFIG, "ckks", keys), scenario)

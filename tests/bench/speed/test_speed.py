@@ -122,6 +122,7 @@ def test_the_large_model_benchmark_checks_its_round_against_the_twin(shared_keys
     assert max(result["error"].values()) < 1e-2
 
 
+@pytest.mark.usefixtures("short_proofs")
 def test_verifying_holders_give_the_default_holders_model_and_their_costs_are_set_against_its(shared_keys):
     small = {"clients": 2, "rounds": 2, "aggregation.rule": "fedavg"}
     result = keyholders.compare(experiment, small, counts=[1])
