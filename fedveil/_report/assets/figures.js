@@ -37,17 +37,16 @@
   /** Plotly breaks no lines by itself. */
   function wrapped(text, pixels, fontSize) {
     ruler.font = `${fontSize}px ${FAMILY}`;
-    const lines = [];
-    for (const word of text.split(" ")) {
-      if (lines.length && ruler.measureText(`${lines.at(-1)} ${word}`).width <= pixels) lines.push(`${lines.pop()} ${word}`);
-      else lines.push(word);
-    }
-    return lines.join(" <br>");
+    const fits = (line) => ruler.measureText(line).width <= pixels;
+    // A word that is too long by itself breaks between any two letters, of which an escaped sign is one.
+    const pieces = text.split(/(?<= )/).flatMap((word) => (fits(word) ? word : word.match(/&\w+;|./gsu)));
+    const lines = [""];
+    for (const piece of pieces) lines.push(fits(lines.at(-1) + piece.trimEnd()) ? lines.pop() + piece : piece);
+    return lines.join("<br>");
   }
 
   /** The figure's traces, layout and height for a plot that is `width` pixels wide. */
   function fitted(figure, width) {
-    let { data } = figure.drawn;
     let height = Number(figure.dataset.height);
     const layout = { template, ...structuredClone(figure.drawn.layout) };
     const beside = layout.legend?.orientation === "v";
@@ -55,8 +54,9 @@
       const room = key[0] === "y" ? height - (width < NARROW ? 220 : 150) : beside && width >= NARROW ? width / 2 : width - 130;
       if (title?.text) title.text = wrapped(title.text, room, 14);
     }
+    const legend = beside && width >= NARROW ? width * 0.35 : width - 140;
+    const data = figure.drawn.data.map((trace) => (trace.name ? { ...trace, name: wrapped(trace.name, legend, 12) } : trace));
     if (beside) {
-      data = data.map((trace) => ({ ...trace, name: wrapped(trace.name, width < NARROW ? width - 130 : width * 0.35, 12) }));
       const lines = data.reduce((sum, { name }) => sum + name.split("<br>").length, 1);
       height = width < NARROW ? 340 + LINE * lines : Math.max(height, 80 + LINE * lines);
       if (width < NARROW) layout.legend = { maxheight: LINE * lines + 20 };

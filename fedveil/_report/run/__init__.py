@@ -26,8 +26,9 @@ def write_run_report(folder: Path, latest: dict[str, Any] | None = None, live: b
     model = "your own" if config.model.name == GIVEN else config.model.name
     subtitle = (
         f"{units.count(config.clients, 'client')}{sampled}{attack} · {model} model · "
-        f"{units.count(config.rounds, 'round')} · seed {config.seed}"
+        f"{units.count(config.rounds, 'round')}"
     )
+    subtitle += f" · seed {config.seed}" * (not run.deployed)
     sections: dict[str, Iterable[Block]] = {"Overview": overview.blocks(run, live=live)}
     if run.rounds:
         sections["Costs"] = costs.blocks(run)
@@ -36,7 +37,7 @@ def write_run_report(folder: Path, latest: dict[str, Any] | None = None, live: b
         sections["Weights"] = weights.blocks(run)
         sections["Progress"] = progress.blocks(run)
         sections["Counterfactuals"] = overview.counterfactuals(run.summary)
-    sections |= {"Disclosures": disclosures.blocks(run), "Config": _config(config)}
+    sections |= {"Disclosures": disclosures.blocks(run), "Config": _config(config, deployed=run.deployed)}
     title = f"{'Deployed run' if run.deployed else 'Run'}: {config.aggregation.rule} on {data}"
     return write_page(folder, title, subtitle, sections, live=live)
 
@@ -53,11 +54,15 @@ def _attack(attack: AttackConfig) -> str:
     return f"{attack.clients} attacking by {attack.kind}{strength}{when}"
 
 
-def _config(config: Config) -> Iterator[Block]:
+def _config(config: Config, *, deployed: bool) -> Iterator[Block]:
     if config.data.name == GIVEN:
         yield Text(
             "The model and each client's rows were given to fedveil.simulate, so the keys that would load "
             "and split data or build a predictor were not used. A train hook does not show here.",
             "aside",
         )
-    yield Listing(dump_config(config))
+    text = dump_config(config)
+    if deployed:
+        # The server keeps it from its clients, and a report gets passed around.
+        text = text.replace(f"seed = {config.seed}\n", "# The seed is left out.\n", 1)
+    yield Listing(text)

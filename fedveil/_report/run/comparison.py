@@ -61,16 +61,20 @@ class Comparison:
         clock, own, plain = self.times
         larger = units.multiple(self.own.sent(), self.plain.sent())
         detail = f"the {clock}, and {larger} the traffic" + ", estimated" * self.estimated
-        return Fact(f"Cost of {self.protection}", units.multiple(own, plain), detail)
+        return Fact(f"Cost of {self.protection}", self._bound + units.multiple(own, plain), detail)
+
+    @property
+    def _bound(self) -> str:
+        """The side on which an estimate's multiple of time errs."""
+        return "" if not self.estimated else "at least " if self.run.deployed else "up to "
 
     def _sentence(self) -> str:
         clock, own, plain = self.times
         sent, plain_sent = self.own.sent(), self.plain.sent()
         begin = f"By an estimate, {self.protection}" if self.estimated else self.protection.capitalize()
-        bound = "" if not self.estimated else "at least " if self.run.deployed else "up to "
         text = (
             f"{begin} made this run{'' if self.run.finished else ' so far'} "
-            f"take {bound}{units.multiple(own, plain)} the {clock} "
+            f"take {self._bound}{units.multiple(own, plain)} the {clock} "
             f"({units.seconds(own)} instead of {units.seconds(plain)}) "
             f"and send {units.multiple(sent, plain_sent)} the bytes "
             f"({units.size(sent)} instead of {units.size(plain_sent)})"

@@ -80,6 +80,7 @@ def test_a_deployed_server_estimates_from_its_wait_and_claims_no_time_of_its_cli
     page = report(tmp_path, records)
     assert "at least 5.0× the wall time (30.0 s instead of 6.00 s)" in page.text
     assert "none of its clients' rows" in page.text and "known only to the simulator, and" not in page.text
+    assert "seed = 0" not in page.text and "seed 0" not in page.text
     assert ["clients", "not known", "6.0 MB", "1.5 MB"] in [row[:4] for row in page.rows]
 
 
