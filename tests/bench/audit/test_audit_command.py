@@ -152,8 +152,12 @@ def test_verifying_holders_give_the_server_no_challenge_answers(finished):
     folder, result, _ = finished
     verifying = result["admission"]["verifying"]
     assert verifying["challenge_answers"] == 0
-    server, baseline = (verifying["reconstruction"][view]["value"] for view in ("server", "baseline"))
-    assert server == pytest.approx(baseline, abs=0.01) and server < 0.9 < result["reconstruction"]["ckks"]
+    # This narrow model's gradients are not all clipped, so the norms alone tell whose record is whose.
+    assert (
+        verifying["reconstruction"]["server"]["value"]
+        > 0.99
+        > verifying["reconstruction"]["baseline"]["value"]
+    )
     assert (
         f"{verifying['reconstruction']['baseline']['value']:z.2f} [" in (folder / "report.html").read_text()
     )

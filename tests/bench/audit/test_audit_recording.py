@@ -8,6 +8,7 @@ from fedveil_bench.audit.attacks.reconstruction import Reconstructor
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.settings import audit_config, protected
+from fedveil_bench.audit.views import Admission
 from fedveil_core.data.scenario import load_scenario
 from fedveil_crypto.protocol.admission import challenge_directions
 
@@ -58,6 +59,13 @@ def test_only_the_admission_numbers_tell_whose_record_is_whose(encrypted, scenar
     for name, rows in scenario.clients.items():
         assert np.linalg.norm(server.named[name] - rows.x.ravel()) < 1
         assert np.linalg.norm(baseline.named[name] - rows.x.ravel()) > 1
+
+
+def test_without_projections_equal_norms_tell_no_more_than_the_models(encrypted):
+    view = replace(encrypted.server, admissions=dict.fromkeys(encrypted.server.admissions, Admission(0.25)))
+    server, baseline = (Reconstructor(each).guess(each.mixtures[0]) for each in (view, encrypted.baseline))
+    for name in view.mixtures[0].weights:
+        np.testing.assert_allclose(server.named[name], baseline.named[name], atol=0.01)
 
 
 @pytest.mark.usefixtures("short_proofs")
