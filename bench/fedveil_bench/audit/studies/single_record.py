@@ -21,8 +21,8 @@ from fedveil_core.seeds import seeded
 _TRIALS = 48
 _LARGEST_COHORT = 64
 _EXAMPLES = 10
-_VERIFYING = {"encryption.keyholders": 1, "encryption.verify": True}
-_ADMISSIONS = {
+_VERIFYING: dict[str, Any] = {"encryption.keyholders": 1, "encryption.verify": True}
+_ADMISSIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "default": ("ckks", {"encryption.keyholders": 1, "encryption.verify": False}),
     "verifying": ("ckks", _VERIFYING),
     "verifying, no clipping": ("ckks", _VERIFYING | {"training.clip": 1e6}),
