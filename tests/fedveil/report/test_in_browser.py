@@ -135,7 +135,9 @@ def test_a_figure_is_saved_as_svg_and_png(run):
         assert download.value.suggested_filename == f"run-fbs-on-breast-cancer-error-plane-round-3.{kind}"
         saved[kind] = download.value.path().read_bytes()
     assert saved["png"].startswith(b"\x89PNG")
-    assert TAG in set(ElementTree.fromstring(saved["svg"]).itertext())
+    assert TAG in {
+        "".join(text.itertext()) for text in ElementTree.fromstring(saved["svg"]).findall(".//{*}text")
+    }
 
 
 def test_a_heatmap_is_saved_as_vectors_at_one_size_and_nothing_is_cut_off_on_any_screen(run):
