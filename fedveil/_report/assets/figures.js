@@ -56,10 +56,14 @@
     }
     const legend = beside && width >= NARROW ? width * 0.35 : width - 140;
     const data = figure.drawn.data.map((trace) => (trace.name ? { ...trace, name: wrapped(trace.name, legend, 12) } : trace));
-    if (beside) {
-      const lines = data.reduce((sum, { name }) => sum + name.split("<br>").length, 1);
-      height = width < NARROW ? 340 + LINE * lines : Math.max(height, 80 + LINE * lines);
-      if (width < NARROW) layout.legend = { maxheight: LINE * lines + 20 };
+    const listed = data.filter(({ name, showlegend }) => name && showlegend !== false);
+    const lines = listed.reduce((sum, { name }) => sum + name.split("<br>").length, 1);
+    if (width < NARROW) {
+      // The legend goes under the plot, and must not squeeze it.
+      height = beside ? 340 + LINE * lines : height + LINE * Math.max(lines - 5, 0);
+      layout.legend = { traceorder: layout.legend?.traceorder, maxheight: LINE * lines + 20 };
+    } else if (beside) {
+      height = Math.max(height, 80 + LINE * lines);
     }
     return { data, layout, height };
   }
