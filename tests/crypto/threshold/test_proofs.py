@@ -82,6 +82,8 @@ def test_no_proven_upload_can_wrap_its_squared_norm(chunks):
     # Of four times what one chunk decrypts to, with eight holders at the limits of their own proofs.
     longest = 2 * (encoding.gain * message + first_error) + math.sqrt(N) * (error * v + secret * second_error)
     assert encoding.chunks == chunks and chunks * longest**2 < Q / 2
+    # The longest answer for v that passes must also be short enough for `ring.multiply`.
+    assert proofs._TAIL * math.sqrt(N) * proofs.mask_sigmas(encoding.secret_norms)[0] < 2**26
 
 
 @pytest.mark.parametrize(
