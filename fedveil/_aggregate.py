@@ -20,6 +20,7 @@ from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.cohort import OpenableCohort
 from fedveil_server.rules import Rule, make_rule, require_enough_clients
 from fedveil_server.rules.classic import FedAvg
+from fedveil_server.rules.fltrust import FlTrust
 
 
 def aggregate(
@@ -56,7 +57,7 @@ def aggregate(
         }
     )
     chosen = make_rule(config)
-    if chosen.uses_planes or chosen.knows_attackers:
+    if chosen.uses_planes or chosen.knows_attackers or isinstance(chosen, FlTrust):
         raise InputError(
             f"{rule} needs a whole federation, not bare updates.\nUse fedveil.run, or a rule such as bulyan."
         )

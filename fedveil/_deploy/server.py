@@ -113,7 +113,9 @@ def _play_rounds(
                 for link in keyholders.values():
                     _await_keyholder(link, config.network.patience, "s" * (len(keyholders) > 1))
 
-        server = build_server(federation, progress.validation, folder, keyholders, progress, run=run_name)
+        # Every kit has the seed, so that cannot stand in for the secret here.
+        rows, secret = progress.validation, int.from_bytes(os.urandom(32))
+        server = build_server(federation, rows, folder, keyholders, progress, run=run_name, secret=secret)
         serve_rounds(server, kit.credentials, address, listening)
 
 

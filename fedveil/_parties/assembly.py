@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -196,10 +196,12 @@ def build_server(
     drive: Callable[[Sequence[str]], None] | None = None,
     *,
     run: bytes | None = None,
+    secret: int | None = None,
 ) -> Server:
     """`rows` are the validation rows; `keyholders` are by name, and not used without encryption.
 
     `run` is the name that the keys are signed for. Only a server whose clients outlive it needs to keep one.
+    `secret` draws what clients must not foresee. A simulation leaves that to the seed, so that it repeats.
     """
     config, needs, meter, network = federation.config, federation.needs, CostMeter(), federation.network()
     if needs.planes and needs.first_order:
@@ -209,7 +211,10 @@ def build_server(
         # They are used many times in a round, and a Dataset that augments would give other rows each time.
         with seeded_torch(CPU, config.seed):
             rows = Rows(np.asarray(rows.x), rows.y)
-    initial, validation, rule = network.vector(), Validation(network, rows), make_rule(config)
+    # Few rules train on the server, and a trainer for a user's hook copies the model.
+    trainer = cache(partial(federation.local_trainer, network, rows, "server"))
+    validation = Validation(network, rows, lambda model, number: trainer().update(model, number))
+    initial, rule = network.vector(), make_rule(config)
     max_norm, per_round = config.aggregation.max_norm, config.clients_per_round
     validation.buffer_guard.robust = rule.withstands_attackers
     initial = validation.buffer_guard.start(initial, max_norm)
@@ -249,7 +254,9 @@ def build_server(
         ),
         coordinator=Coordinator(names, hello, uploads, config.network, private=bool(privacy), drive=drive),
         backend=backend,
-        context_for=partial(RoundContext.of_round, validation=validation, needs=needs, seed=config.seed),
+        context_for=partial(
+            RoundContext.of_round, validation=validation, needs=needs, seed=config.seed, secret=secret
+        ),
         initial_model=initial,
         folder=folder,
         meter=meter,

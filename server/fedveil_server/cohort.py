@@ -45,6 +45,9 @@ class RoundContext:
     """Draws the sketches of first-order evaluation. With None, models are evaluated exactly."""
     last_step: Floats | None = None
     """The latest change of the global model, which is zero before there was one."""
+    round: int = 1
+    secret: int = 0
+    """Draws what no client may foresee. A deployed server takes it from the operating system."""
 
     @classmethod
     def of_round(
@@ -56,12 +59,17 @@ class RoundContext:
         validation: "Validation",
         needs: Needs,
         seed: int,
+        secret: int | None = None,
     ) -> "RoundContext":
-        """The sketches follow from the run's `seed`, so an encrypted run and its twin draw the same."""
+        """The sketches follow from the run's `seed`, so an encrypted run and its twin draw the same.
+
+        For the same reason, a simulation gives no `secret`, and the seed stands in for it.
+        """
         sketch_seed = (
             int(seeded(seed, "sketches", round_number).integers(2**63)) if needs.first_order else None
         )
-        return cls(model, validation, needs.disclosure, sketch_seed, last_step)
+        secret = seed if secret is None else secret
+        return cls(model, validation, needs.disclosure, sketch_seed, last_step, round_number, secret)
 
     @property
     def first_order(self) -> bool:
@@ -119,6 +127,12 @@ class Cohort(ABC):
             raise FedveilError("this rule needs a model and validation rows, and bare updates have neither.")
         return self._context
 
+    @property
+    def last_step(self) -> Floats:
+        """The latest change of the global model. It is zero before there was one, and for bare updates."""
+        step = None if self._context is None else self._context.last_step
+        return np.zeros(self.parameters) if step is None else step
+
     def median_norm(self) -> float:
         """Of two middle norms, the lower. A minority cannot move it out of the range of the others' norms."""
         return float(np.sort(self.norms)[(len(self) - 1) // 2])
@@ -159,6 +173,15 @@ class Cohort(ABC):
                 f"cohort.inner_products() takes finite vectors of shape (count, {self.parameters}), and was "
                 f"given {'NaN or infinity' if vectors.shape[1:] == (self.parameters,) else vectors.shape}."
             )
+        # Unit vectors keep encrypted products in range, and small ones precise. `hypot` cannot overflow.
+        lengths = np.hypot.reduce(np.abs(vectors), axis=1)
+        return self.unit_products(vectors / np.where(lengths > 0, lengths, 1)[:, None]) * lengths
+
+    def unit_products(self, vectors: Floats) -> Floats:
+        """The built-in rules' form of `inner_products`, which is not part of the stable interface.
+
+        It takes vectors of length at most 1, also as float32, and makes no copy of them.
+        """
         if len(vectors) > self._products_left:
             raise FedveilError(
                 f"the rule asks for {len(vectors)} inner products, and has {self._products_left} left in "
@@ -168,12 +191,10 @@ class Cohort(ABC):
         if not len(vectors):
             return np.zeros((len(self), 0))
         self._products_left -= len(vectors)
-        # Unit vectors keep encrypted products in range, and small ones precise. `hypot` cannot overflow.
-        lengths = np.hypot.reduce(np.abs(vectors), axis=1)
         with self._meter.phase("planes"):
-            products = self._inner_products(vectors / np.where(lengths > 0, lengths, 1)[:, None])
+            products = self._inner_products(vectors)
         check_products(products, self.norms + self.product_noise_bound, self.names)
-        return products * lengths
+        return products
 
     def behaviour(self, readouts: Sequence[Readout] = ()) -> Behaviour:
         """Evaluate each `global + update` on the validation rows; a rule may ask once a round.

@@ -1,6 +1,6 @@
 """The server's validation rows, and plaintext models evaluated on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,10 +15,15 @@ from fedveil_server.guards.buffers import BufferGuard
 
 
 class Validation:
-    """`axes` has the flattened rows `x`, their `labels` and their counterfactual `targets`."""
+    """`axes` has the flattened rows `x`, their `labels` and their counterfactual `targets`.
 
-    def __init__(self, network: Network, rows: Rows) -> None:
-        self._network, self._rows = network, rows
+    `train` turns a model and a round's number into the update of a client that holds these rows.
+    """
+
+    def __init__(
+        self, network: Network, rows: Rows, train: Callable[[Floats, int], Floats] | None = None
+    ) -> None:
+        self._network, self._rows, self._train = network, rows, train
         self.classes = network.task.classes
         self.has_generator = network.generator is not None
         self.predictor_size = network.predictor_size
@@ -45,6 +50,11 @@ class Validation:
         """Run only a plaintext model's predictor on the validation rows."""
         self._network.load_vector(model)
         return self._network.logits(self._rows.x)
+
+    def own_update(self, model: Floats, round_number: int) -> Floats:
+        """Train a plaintext model on the validation rows as a client would, without differential privacy."""
+        assert self._train is not None
+        return self._train(model, round_number)
 
     def after(self, model: Floats, step: Floats) -> tuple[Floats, list[str]]:
         """The global model after `step`, with buffers that can be trusted, and any warnings about them."""

@@ -66,7 +66,10 @@ class Recording:
 
 def setup_of(config: Config, scenario: Scenario) -> Setup:
     network = initial_network(config, scenario.task)
-    validation = Validation(network, scenario.validation)
+    own = LocalTrainer(
+        network, scenario.validation, config.training, seed=config.seed, name="server", rounds=config.rounds
+    )
+    validation = Validation(network, scenario.validation, own.update)
     context_for = partial(
         RoundContext.of_round, validation=validation, needs=needs_of(config), seed=config.seed
     )

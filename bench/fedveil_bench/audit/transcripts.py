@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class ServerTranscript:
         self._seeds: dict[tuple[int, str], bytes] = {}
         self._projections: dict[tuple[int, str], Floats] = {}
         self._planes: dict[tuple[int, str], Floats] = {}
+        self._products: dict[tuple[int, str], list[float]] = defaultdict(list)
         self._distances: dict[tuple[int, str], list[float]] = defaultdict(list)
 
     def read(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None:
@@ -57,6 +59,9 @@ class ServerTranscript:
         elif method in _PLANE_REQUESTS:
             asked = _PLANE_REQUESTS[method].FromString(request)
             self._planes[self.round, asked.client] = np.frombuffer(pb.Numbers.FromString(reply).values)
+        elif method == "ReadProducts":
+            at = self.round, pb.Products.FromString(request).client
+            self._products[at].extend(np.frombuffer(pb.Numbers.FromString(reply).values))
         elif method in ("ReadDistances", "CompareRows"):
             self._distances[self.round, method].extend(np.frombuffer(pb.Numbers.FromString(reply).values))
 
@@ -64,12 +69,14 @@ class ServerTranscript:
         """A cohort lists its clients in the order in which they were admitted."""
         clients = [name for at, name in self.admissions if at == number and name in admitted]
         planes = [self._planes[number, name] for name in clients if (number, name) in self._planes]
+        products = np.array([self._products[number, name] for name in clients])
         return RuleInputs(
             clients,
             np.array([self.admissions[number, name].norm for name in clients]),
             np.array(planes) if planes else None,
             _matrix(self._distances[number, "ReadDistances"], len(clients), DISTANCE_GROUP),
             _matrix(self._distances[number, "CompareRows"], len(clients), len(clients)),
+            products if products.size else None,
         )
 
 
@@ -82,7 +89,7 @@ class KeyHolderTranscript:
         self._decryptor, self._plan = decryptor, plan
 
     def read(self, number: int, method: str, request: bytes) -> None:
-        """Decrypt a request of round `number`, if it is for the planes or for a statistic."""
+        """Decrypt a request of round `number`, if it is for planes, for products, or for a statistic."""
         if method == "ReadRows":
             rows = pb.RowValues.FromString(request)
             blocks = np.array([self._blocks(content).sum(axis=1) for content in rows.ciphertexts])
@@ -95,16 +102,23 @@ class KeyHolderTranscript:
             squares = [self._blocks(each)[:, 0].real.sum() for each in sums.block_totals]
             self.plane_values.append(PlaneValues(number, sums.client, np.append(totals, squares)))
         elif method == "ReadFirstOrder":
-            products, merged = pb.Products.FromString(request), self._plan.merged
-            counts = [min(merged, left) for left in range(products.count, 0, -merged)]
-            values = np.concatenate(
-                list(map(self._decryptor().decrypt_shortened, products.ciphertexts, counts))
-            )
-            self.plane_values.append(PlaneValues(number, products.client, values, sketches=products.sketches))
+            asked = pb.Products.FromString(request)
+            values = self._products(asked)
+            self.plane_values.append(PlaneValues(number, asked.client, values, sketches=asked.sketches))
+        elif method == "ReadProducts":
+            asked = pb.Products.FromString(request)
+            for at, seen in enumerate(self.plane_values):
+                if (seen.round, seen.client) == (number, asked.client):
+                    products = np.append(seen.products, self._products(asked))
+                    self.plane_values[at] = replace(seen, products=products)
         elif method == "OpenStatistic":
             blinded = pb.Blinded.FromString(request)
             slots = np.array([self._blocks(content).ravel() for content in blinded.ciphertexts])
             self.blinded[number].append(slots.view(float) if blinded.paired else slots.real)
+
+    def _products(self, request: pb.Products) -> Floats:
+        counts = [min(self._plan.merged, left) for left in range(request.count, 0, -self._plan.merged)]
+        return np.concatenate(list(map(self._decryptor().decrypt_shortened, request.ciphertexts, counts)))
 
     def _blocks(self, content: bytes) -> Values:
         """A ciphertext's slots, in one block for each row."""

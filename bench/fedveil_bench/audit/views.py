@@ -67,8 +67,8 @@ class Admission:
 class RuleInputs:
     """What the key holder opened for the rule in one round. Whatever the rule did not ask for is None.
 
-    Each array has a row for each of `clients`: its update's norm, its plane numbers as released, or its
-    distances to the others.
+    Each array has a row for each of `clients`: its update's norm, its plane numbers as released, its
+    distances to the others, or its `products` with the rule's unit vectors.
     """
 
     clients: list[str]
@@ -76,6 +76,7 @@ class RuleInputs:
     planes: Floats | None = None
     squared_distances: Floats | None = None
     counterfactual_distances: Floats | None = None
+    products: Floats | None = None
 
     def inner_products(self) -> Floats | None:
         """The (clients, clients) products of the updates, by the law of cosines."""
@@ -114,7 +115,7 @@ class PlaneValues:
 
     Under `rows` that is (readouts, rows) `values`, the logits first, with the rows' `labels`.
     Under `sums` it is a few totals, and no labels. To first order it is a few sums, then the rotated buckets
-    of each of the `sketches`.
+    of each of the `sketches`. `products` are those with the rule's own vectors, if it asked for any.
     """
 
     round: int
@@ -123,6 +124,7 @@ class PlaneValues:
     labels: Ints | None = None
     classes: int = 0
     sketches: int = 0
+    products: Floats = field(default_factory=lambda: np.zeros(0))
 
 
 @dataclass(frozen=True)

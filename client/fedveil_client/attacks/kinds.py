@@ -7,6 +7,7 @@ import numpy as np
 
 from fedveil_client.attacks.adaptive import AdaptiveAttack
 from fedveil_client.attacks.context import Toolkit, Update
+from fedveil_client.attacks.informed import orthogonal, validation_aware
 from fedveil_client.training.local import inverse_cross_entropy
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.data.lazy import changed
@@ -15,7 +16,7 @@ from fedveil_core.models import Network
 from fedveil_core.seeds import seeded
 from fedveil_core.storage.files import write_atomically
 
-NEEDS_HONEST_UPDATES = frozenset({"alie", "ipm", "adaptive"})
+NEEDS_HONEST_UPDATES = frozenset({"alie", "ipm", "adaptive", "validation-aware"})
 """These attacks read the honest clients' updates, so they run only when all clients share a process."""
 
 BACKDOOR_CLASS = 0
@@ -149,5 +150,7 @@ ATTACKS: dict[str, tuple[Callable[[Toolkit, float], Update], float]] = {
     "backdoor": (_backdoor, 1.0),
     "generator": (_generator, 3.0),
     "adaptive": (lambda tools, strength: AdaptiveAttack(tools, length=strength).update, 2.0),
+    "orthogonal": (orthogonal, 2.0),
+    "validation-aware": (validation_aware, 2.0),
 }
 """Each attack and its default strength."""

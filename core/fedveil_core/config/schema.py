@@ -15,11 +15,12 @@ from fedveil_core.config.training import TrainingConfig
 
 MODELS = ("quadratic", "mlp", "relu-cnn", "groupnorm-cnn")
 
-_CLASSIC_RULES = ("fedavg", "median", "trimmed-mean", "krum", "multi-krum", "rfa")
-RULES = ("fbs", "fbs-paper", "bulyan", "bulyan-trimmed", *_CLASSIC_RULES, "oracle")
+_CLASSIC_RULES = ("fedavg", "median", "trimmed-mean", "krum", "multi-krum", "rfa", "centred-clipping")
+RULES = ("fbs", "fbs-paper", "bulyan", "bulyan-trimmed", *_CLASSIC_RULES, "fltrust", "oracle")
 
 _FBS_PAPER_ATTACKS = ("label-flip", "inverted-loss", "noise", "inverted-gradient")
-ATTACKS = ("none", *_FBS_PAPER_ATTACKS, "scale", "alie", "ipm", "backdoor", "generator", "adaptive")
+_INFORMED = ("adaptive", "orthogonal", "validation-aware")
+ATTACKS = ("none", *_FBS_PAPER_ATTACKS, "scale", "alie", "ipm", "backdoor", "generator", *_INFORMED)
 
 
 class ModelConfig(Section):
@@ -50,6 +51,7 @@ class AggregationConfig(Section):
     neighbours: int = Field(default=7, ge=1)
     keep: int = Field(default=5, ge=1)
     trim: float = Field(default=0.2, ge=0, lt=0.5)
+    radius: float | None = Field(default=None, gt=0)
     planes: Annotated[str, one_of("both", "error", "counterfactual")] = "both"
     max_norm: float = Field(default=1e4, gt=0, le=5e5)
     max_samples: int = Field(default=10_000_000, ge=1)

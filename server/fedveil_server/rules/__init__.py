@@ -14,6 +14,8 @@ from fedveil_core.config.plugins import described, load_plugin
 from fedveil_core.errors import InputError
 from fedveil_server.rules import classic
 from fedveil_server.rules.base import Decision, Rule
+from fedveil_server.rules.centred_clipping import CentredClipping
+from fedveil_server.rules.fltrust import FlTrust
 from fedveil_server.rules.plugin import call_rule
 from fedveil_server.rules.published import PublishedShields
 from fedveil_server.rules.rfa import Rfa
@@ -40,6 +42,8 @@ _RULES: dict[str, type[Rule]] = {
     "krum": classic.Krum,
     "multi-krum": classic.MultiKrum,
     "rfa": Rfa,
+    "centred-clipping": CentredClipping,
+    "fltrust": FlTrust,
     "oracle": classic.Oracle,
 }
 _MOST_CLIENTS = 10_000

@@ -6,8 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats
+from fedveil_core.config import Config
+from fedveil_core.config.needs import MOST_INNER_PRODUCTS
 from fedveil_server.cohort import Cohort
 from fedveil_server.rules.base import BuiltInRule, Decision
+from fedveil_server.rules.shields_agreement import DIRECTIONS, FEWEST_CLIENTS, Agreement, median_cosines
 from fedveil_server.rules.shields_evidence import gather_evidence, spread
 from fedveil_server.rules.shields_rare import is_neglected
 from fedveil_server.rules.shields_step import step_size
@@ -31,6 +34,7 @@ _LAG = 1.5
 _TOO_LONG = f"its update is over {_GATE} times as long as the median one"
 _RETREATS = "its update undoes the global model's last step"
 _DISTRUSTED = "its recent updates did not lower the validation error, or were too long"
+_DISSENTS = "its recent updates oppose the other clients', while theirs lower the validation error"
 _IMPLAUSIBLE = "generator only: its counterfactuals fall short of the other clients'"
 
 
@@ -39,12 +43,20 @@ class Shields(BuiltInRule):
 
     `reputation` follows whether its steps correct the global model's errors, and `plausibility` whether its
     counterfactuals move toward their target class as far as the others' do. If a class is rare, `teaching`
-    follows whether it holds that class, which excuses a long update that opposes the others.
+    follows whether it holds that class, which excuses a long update that opposes the others. To first order,
+    `accord` takes the weight of a client that keeps cancelling the others' progress, whatever the planes say.
     """
 
     uses_planes = True
     planes_disclosure = "sums"
     weighs_by_trust = True
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        # The key holders' noise would drown the projections, and they would take from the privacy budget.
+        self._compares_clients = config.first_order and not config.dp.at_keyholders
+        if self._compares_clients:
+            self.uses_inner_products = min(self.uses_inner_products + DIRECTIONS, MOST_INNER_PRODUCTS)
 
     def decide(self, cohort: Cohort) -> Decision:
         names, evidence = cohort.names, gather_evidence(cohort)
@@ -81,6 +93,12 @@ class Shields(BuiltInRule):
         scores["reputation"] = reputation
 
         trust = np.maximum(reputation, 0) * modest
+        distrust = np.where(reputation > 0, _DISSENTS, _DISTRUSTED).tolist()
+        if self._compares_clients and len(cohort) >= FEWEST_CLIENTS:
+            scores["agreement"], scores["accord"] = self._compare(
+                cohort, scales, evidence.help[0], teaching > 0
+            )
+            trust = trust * scores["accord"]
         generator_trust = trust if evidence.shortfall is None else np.minimum(trust, vouched)
         correction = np.maximum(evidence.help[0], lesson)
         return Decision(
@@ -88,7 +106,7 @@ class Shields(BuiltInRule):
             None if evidence.shortfall is None else cohort.samples * generator_trust,
             scales=scales,
             reasons={
-                int(i): _IMPLAUSIBLE if trust[i] else _DISTRUSTED if modest[i] else _gated(length[i])
+                int(i): _IMPLAUSIBLE if trust[i] else distrust[i] if modest[i] else _gated(length[i])
                 for i in np.flatnonzero(generator_trust == 0)
             },
             scores=scores,
@@ -100,6 +118,17 @@ class Shields(BuiltInRule):
         history = self.state.setdefault("brier", []) if cohort.context.first_order else []
         size = step_size(cohort.context, aggregate, history)
         return size * aggregate, {"size": size}
+
+    def _compare(
+        self, cohort: Cohort, scales: Floats, correction: Floats, teaches: NDArray[np.bool_]
+    ) -> tuple[Floats, Floats]:
+        """Each client's agreement with the others, and the factor on its weight that follows from it."""
+        norm = _typical_norm(cohort.norms)
+        memory = Agreement(**self.state.get("peers", {"norm": norm}))
+        pulls = median_cosines(cohort) * cohort.norms * scales
+        verdict = memory.judge(cohort.names, pulls, norm, float(np.median(correction)), teaches)
+        self.state["peers"] = vars(memory)
+        return verdict
 
     def _uncovered(self, names: Sequence[str], correction: Floats, trust: Floats) -> list[str]:
         before = self._recall("agreement", names, 0.0)

@@ -23,7 +23,7 @@ RELEASED = {
     "planes": {"fbs", "fbs-paper"},
     "distances": {"bulyan", "bulyan-trimmed", "krum", "multi-krum", "rfa"},
     "statistic": {"bulyan", "bulyan-trimmed", "median", "trimmed-mean"},
-    "inner_products": set(),
+    "inner_products": {"centred-clipping", "fltrust"},
 }
 
 

@@ -31,6 +31,8 @@ DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
         FIRST_ORDER | {"data.name": "digits", "model.name": "relu-cnn", "model.generator": True, "rounds": 2},
         FIRST_ORDER | {"aggregation.rule": "median", "planes.record": True, "model.name": "mlp", "dp": DP},
         {"aggregation.rule": "bulyan", "clients": 7, "data.name": "digits", "model.name": "groupnorm-cnn"},
+        {"aggregation.rule": "fltrust", "model.name": "mlp", "rounds": 2},
+        {"aggregation.rule": "centred-clipping", "model.name": "mlp", "rounds": 3},
         {"aggregation.rule": "rfa", "model.name": "mlp", "dp": DP},
     ],
     ids=lambda settings: "-".join(str(value) for value in settings.values() if isinstance(value, str)),

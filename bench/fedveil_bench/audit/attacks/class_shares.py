@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from fedveil_bench.audit.attacks.planes import replay_planes
+from fedveil_bench.audit.attacks.planes import known_products, replay_planes
 from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
@@ -68,6 +68,8 @@ def _disclosed(view: View, mixture: Mixture, shadows: ShadowClients) -> Features
     features = [(np.linalg.norm(updates, axis=1), np.array([admission.norm for admission in admissions]))]
     if inputs and inputs.planes is not None:
         features.append((replay_planes(view.setup, mixture, updates).numbers, inputs.planes))
+    if own := known_products(view, mixture, updates):
+        features.append((updates @ own[0].T, own[1]))
     if inputs and (products := inputs.products_with(mixture)) is not None:
         features.append((updates @ mixture.value, products))
     known, real = (np.column_stack(side) for side in zip(*features, strict=True))

@@ -28,7 +28,7 @@ def plane_dissimilarity(seen: Sequence[PlaneValues], names: Sequence[str]) -> Fl
 
 def _standardised(cohort: Sequence[PlaneValues]) -> Floats:
     """(clients, values), each divided by its spread. A sketch has one spread, which no rotation changes."""
-    values = np.array([each.values.ravel() for each in cohort])
+    values = np.array([np.append(each.products, each.values) for each in cohort])
     variances, start = values.var(axis=0), values.shape[1] - BUCKETS * cohort[0].sketches
     variances[start:] = variances[start:].reshape(-1, BUCKETS).mean(axis=1).repeat(BUCKETS)
     return values / np.sqrt(np.maximum(variances, 1e-18))

@@ -4,14 +4,15 @@ An update, divided by its norm, is modelled as a part that all clients share plu
 own, both drifting over the rounds, plus noise. That is a Gaussian process, the same for every coordinate.
 Pairwise distances tell how alike the clients' own parts are. Each estimate is then corrected by what the
 server knows of that one update: its plane numbers, its product with the aggregate, and its projections.
-The sums of first-order planes are linear equations like the projections, and are solved together with them.
+The sums of first-order planes and the rule's inner products are linear equations like the projections, and
+are solved together with them.
 """
 
 import itertools
 
 import numpy as np
 
-from fedveil_bench.audit.attacks.planes import replay_planes
+from fedveil_bench.audit.attacks.planes import known_products, replay_planes
 from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
@@ -77,7 +78,7 @@ def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> tuple[F
     """Move one round's estimates toward updates that would have given the numbers that the rule got.
 
     Returns:
-        The new estimates, the directions of first-order planes, and each client's products with those.
+        The new estimates, the directions of first-order planes and of the rule, and the products with those.
     """
     inputs, aggregate = view.rule_inputs[mixture.round], mixture.value
     directions: Floats = np.zeros((0, len(aggregate)))
@@ -91,6 +92,8 @@ def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> tuple[F
             # What all clients miss alike is in the aggregate, and so in the estimates already.
             estimates = estimates + regress(replay.numbers[:_SHADOWS], updates, misses - misses.mean(axis=0))
             directions, known = replay.directions, planes[:, : len(replay.directions)]
+    if own := known_products(view, mixture, estimates):
+        directions, known = np.vstack([directions, own[0]]), np.hstack([known, own[1]])
     if (products := inputs.products_with(mixture)) is not None:
         misses = products - estimates @ aggregate
         estimates = estimates + np.outer(misses, aggregate / (aggregate @ aggregate))

@@ -41,5 +41,5 @@ class KeyHolderStudy(Study):
             clients[name] = Rows(np.concatenate([own.x, shared.x[held]]), np.append(own.y, shared.y[held]))
         seen = self._record(variant, replace(scenario, clients=clients)).plane_values
         scores = dict.fromkeys(holds, np.zeros(rows)) | overlap_scores(seen, rows)
-        numbers = max((each.values.size for each in seen), default=0)
+        numbers = max((each.values.size + each.products.size for each in seen), default=0)
         return {"membership": membership_figures(scores, holds), "numbers_per_client_and_round": numbers}

@@ -114,7 +114,7 @@ class ThresholdCohort(OpenableCohort):
         if self.noisy:
             # The holders price one request a round.
             self._products_left = 0
-        return self._products(vectors.astype(np.float32), planes=False)
+        return self._products(vectors.astype(np.float32, copy=False), planes=False)
 
     def _read_forms(self, forms: LinearForms) -> Floats:
         if len(forms.vectors) > MOST_PLANE_PRODUCTS:
