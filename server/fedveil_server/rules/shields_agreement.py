@@ -26,9 +26,9 @@ _FADE = 0.1
 _USUAL_DISSENT = 3
 """In median absolute deviations among the round's clients."""
 _PROGRESS_RATE, _MOST_PROGRESS = 0.2, 2.0
-_LEARNING = 0.8
-"""A t-value. Over it, the median client clearly still improves the model."""
-_PARDON = 0.25
+_SETTLED, _LEARNING = 0.2, 0.5
+"""t-values of the median client. Under the first it has nothing left to teach, and over the second it has."""
+_PARDON = 2
 _NOISE = 3e-5
 """Projections under this may be encryption noise."""
 
@@ -89,11 +89,9 @@ class Agreement:
         earned = np.where(excused, 1, np.clip(1 + (agreement - bar) / _FADE, 0, 1))
         before = np.array([self.accords.get(name, 1.0) for name in names])
         # Once the model fits the majority, any client with unusual data opposes it. So dissent costs only
-        # while the majority is right, and is pardoned when the majority starts to do harm.
-        if self.progress > _LEARNING:
-            accord = earned
-        else:
-            accord = np.maximum(earned, np.minimum(before + _PARDON * (self.progress <= 0), 1))
+        # while the majority still improves the model, and is pardoned once it does not.
+        change = _PARDON * max(_SETTLED - self.progress, 0) - max(self.progress - _LEARNING, 0)
+        accord = np.clip(before + change, earned, 1)
         self.pulls.update(zip(names, means.tolist(), strict=True))
         self.accords.update(zip(names, accord.tolist(), strict=True))
         return agreement, accord
