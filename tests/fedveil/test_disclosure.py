@@ -23,7 +23,7 @@ SECURITY = (ROOT / "docs/security/what-each-party-learns.md").read_text()
 RUNS = {
     "rows": {"aggregation.rule": "fbs", "planes.disclosure": "rows", "clients": 3},
     "sums": {"aggregation.rule": "fbs", "planes.disclosure": "sums", "clients": 3},
-    "first-order": {"aggregation.rule": "fbs", "planes.evaluation": "first-order", "clients": 3},
+    "first-order": {"aggregation.rule": "fbs", "planes.evaluation": "first-order", "clients": 4},
     "products": {"aggregation.rule": "support.rules:Projecting", "clients": 3},
     "bulyan": {"aggregation.rule": "bulyan", "clients": 7, "model.hidden": 64},
 }
@@ -55,7 +55,7 @@ def documented_disclosures():
     [
         ("rows", {"admission", "plane-rows", "plane-distances", "aggregate"}),
         ("sums", {"admission", "plane-sums", "aggregate"}),
-        ("first-order", {"admission", "plane-products", "aggregate"}),
+        ("first-order", {"admission", "plane-products", "inner-products", "aggregate"}),
         ("products", {"admission", "inner-products", "aggregate"}),
         ("bulyan", {"admission", "distances", "statistic"}),
     ],
@@ -71,7 +71,7 @@ def test_the_disclosure_log_is_what_the_security_page_says(tmp_path, run, kinds)
     symbols = {
         "n": trial.config.clients,
         "c": 2,
-        "p": 3,
+        "p": 3 if run == "products" else int(re.search(r"`fbs` asks for p = (\d+)", SECURITY)[1]),
         "V": len(trial.scenario.validation),
         "k": len(sums[0].block_totals),
         "q": len(sums[0].block_totals) - 1,

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from fedveil._run.runner import experiment
 from fedveil_bench.audit.attacks.class_shares import class_shares, dissimilarity
 from fedveil_bench.audit.attacks.likeness import plane_dissimilarity
-from fedveil_bench.audit.attacks.planes import replay_planes
+from fedveil_bench.audit.attacks.planes import known_products, replay_planes
 from fedveil_bench.audit.attacks.shadows import ShadowClients
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.recording import record
@@ -102,22 +102,32 @@ def test_both_parties_recorded_first_order_numbers_are_the_plaintext_twins(numbe
     np.testing.assert_allclose(reduce_sketches(seen, sums), twin.numbers, atol=1e-4)
 
 
+def test_both_parties_recorded_products_are_those_with_the_rules_secret_directions():
+    run = run_of("first-order")
+    updates = true_updates(run, 2)
+    directions, released = known_products(run.server, run.server.mixtures[1], 0 * updates)
+    assert released.shape == (4, 8)
+    np.testing.assert_allclose(released, updates @ directions.T, atol=1e-4)
+    np.testing.assert_allclose([e.products for e in run.plane_values if e.round == 2], released, atol=1e-4)
+
+
 def test_an_estimate_agrees_with_the_true_update_along_first_order_and_challenge_directions(monkeypatch):
     monkeypatch.setattr("fedveil_bench.audit.attacks.updates._SHADOWS", 4)
     run = run_of("first-order")
     mixture = run.server.mixtures[0]
     estimates = mean_updates(replace(run.server, mixtures=[mixture]))
     planes = replay_planes(run.server.setup, mixture, true_updates(run)).directions
+    secret, _ = known_products(run.server, mixture, true_updates(run))
     for name, updates in run.truth.updates.items():
         challenge = challenge_directions(run.server.admissions[1, name].seed, len(mixture.value))
         np.testing.assert_allclose(
-            np.vstack([planes, challenge]) @ (estimates[name] - updates[1]), 0, atol=1e-4
+            np.vstack([planes, secret, challenge]) @ (estimates[name] - updates[1]), 0, atol=1e-4
         )
 
 
 def test_rotated_sketches_alone_show_the_key_holder_which_clients_hold_the_same_digit():
     run = run_of("first-order")
-    sketches = [replace(each, values=each.values[-8:], sketches=1) for each in run.plane_values]
+    sketches = [replace(each, values=each.values[-8:], sketches=1, products=[]) for each in run.plane_values]
     scores = plane_dissimilarity(sketches, sorted(run.server.samples)) + np.diag(np.full(4, np.inf))
     assert np.unravel_index(scores.argmin(), scores.shape) == (0, 3)
 

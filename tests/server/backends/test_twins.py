@@ -9,6 +9,7 @@ pytestmark = pytest.mark.usefixtures("shared_keys")
 
 ATTACKED = {"attack.kind": "label-flip", "data.name": "synthetic", "model.hidden": 20}
 FIRST_ORDER = {"aggregation.rule": "fbs", "planes.evaluation": "first-order"}
+INFORMED = FIRST_ORDER | {"attack.kind": "validation-aware", "model.name": "mlp", "rounds": 3}
 DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
 
 
@@ -21,6 +22,9 @@ DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
         {"aggregation.rule": "median", "planes.record": True},
         {"aggregation.rule": "oracle"},
         FIRST_ORDER | {"rounds": 2, "encryption.workers": 2},
+        # By round 3, disagreement has cost this attacker weight.
+        INFORMED,
+        INFORMED | {"encryption.keyholders": 2},
         FIRST_ORDER
         | {
             "aggregation.rule": "support.rules:WithReadouts",
@@ -59,3 +63,5 @@ def test_weights_planes_and_model_agree(tmp_path, settings):
         if "counterfactual_distances" in twin:
             matrices = [np.array(record["counterfactual_distances"]["matrix"]) for record in (ours, twin)]
             assert matrices[0] == pytest.approx(matrices[1], abs=1e-3)
+    if settings.get("attack.kind") == "validation-aware":
+        assert encrypted.records[-1]["clients"]["client-4"]["scores"]["accord"] < 0.9
