@@ -255,9 +255,10 @@ class Cohort(ABC):
         points = axes.points_from_sums(sums[:, : len(coordinates)], context.outputs)
         counterfactual = points[:, 2:] if points.shape[1] > 2 else None
         products = None if along is None else numbers[:, len(scaled)]
-        return Behaviour(
-            points[:, :2], counterfactual, None, sums[:, len(coordinates) :], squares, numbers, products
-        )
+        # A copy, so that the other vectors are freed.
+        gradient = forms.vectors[len(coordinates)].copy() if readouts else None
+        scored = sums[:, len(coordinates) :]
+        return Behaviour(points[:, :2], counterfactual, None, scored, squares, numbers, products, gradient)
 
     def _exact_behaviour(self, readouts: Sequence[Readout]) -> Behaviour:
         axes = self.context.validation.axes

@@ -11,7 +11,7 @@ from fedveil_core.config.needs import MOST_INNER_PRODUCTS
 from fedveil_server.cohort import Cohort
 from fedveil_server.rules.base import BuiltInRule, Decision
 from fedveil_server.rules.shields_agreement import DIRECTIONS, FEWEST_CLIENTS, Agreement, median_cosines
-from fedveil_server.rules.shields_evidence import gather_evidence, spread
+from fedveil_server.rules.shields_evidence import Evidence, gather_evidence, spread
 from fedveil_server.rules.shields_rare import is_neglected
 from fedveil_server.rules.shields_step import step_size
 
@@ -95,9 +95,7 @@ class Shields(BuiltInRule):
         trust = np.maximum(reputation, 0) * modest
         distrust = np.where(reputation > 0, _DISSENTS, _DISTRUSTED).tolist()
         if self._compares_clients and len(cohort) >= FEWEST_CLIENTS:
-            scores["agreement"], scores["accord"] = self._compare(
-                cohort, scales, evidence.help[0], teaching > 0
-            )
+            scores["agreement"], scores["accord"] = self._compare(cohort, evidence, scales, teaching > 0)
             trust = trust * scores["accord"]
         generator_trust = trust if evidence.shortfall is None else np.minimum(trust, vouched)
         correction = np.maximum(evidence.help[0], lesson)
@@ -120,13 +118,14 @@ class Shields(BuiltInRule):
         return size * aggregate, {"size": size}
 
     def _compare(
-        self, cohort: Cohort, scales: Floats, correction: Floats, teaches: NDArray[np.bool_]
+        self, cohort: Cohort, evidence: Evidence, scales: Floats, teaches: NDArray[np.bool_]
     ) -> tuple[Floats, Floats]:
         """Each client's agreement with the others, and the factor on its weight that follows from it."""
+        assert evidence.descent is not None
         norm = _typical_norm(cohort.norms)
-        memory = Agreement(**self.state.get("peers", {"norm": norm}))
-        pulls = median_cosines(cohort) * cohort.norms * scales
-        verdict = memory.judge(cohort.names, pulls, norm, float(np.median(correction)), teaches)
+        memory = Agreement(**self.state.get("peers", {}))
+        pulls = median_cosines(cohort, evidence.descent) * cohort.norms * scales
+        verdict = memory.judge(cohort.names, pulls, norm, float(np.median(evidence.help[0])), teaches)
         self.state["peers"] = vars(memory)
         return verdict
 

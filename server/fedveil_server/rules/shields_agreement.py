@@ -20,10 +20,11 @@ FEWEST_CLIENTS = 4
 """A median over three peers withstands one attacker."""
 
 _RATE = 0.1
+_PEAK_DECAY = 0.99
 # These two are in median norms.
 _LEAST_DISSENT = 0.1
 _FADE = 0.1
-_USUAL_DISSENT = 3
+_USUAL_DISSENT = 4
 """In median absolute deviations among the round's clients."""
 _PROGRESS_RATE, _MOST_PROGRESS = 0.2, 2.0
 _SETTLED, _LEARNING = 0.2, 0.5
@@ -33,10 +34,11 @@ _NOISE = 3e-5
 """Projections under this may be encryption noise."""
 
 
-def median_cosines(cohort: Cohort) -> Floats:
+def median_cosines(cohort: Cohort, descent: Floats) -> Floats:
     """Estimate each update's median cosine with the others, from its products with secret random directions.
 
-    The directions cover the predictor's trained parameters. Otherwise, an attacker could buy agreement with
+    The directions cover the predictor's trained parameters, and are at right angles to `descent`, which the
+    correction has judged. Otherwise, an attacker could buy agreement by pleasing the validation rows, or with
     honest buffers or an honest generator.
     """
     context = cohort.context
@@ -45,8 +47,11 @@ def median_cosines(cohort: Cohort) -> Floats:
         context.validation.buffer_place.start,
     )
     directions = np.zeros((DIRECTIONS, cohort.parameters), np.float32)
+    judged = descent.astype(float)
+    judged /= np.linalg.norm(judged) or 1
     for direction in directions:
         direction[:trained] = (2 * random.integers(2, size=trained, dtype=np.int8) - 1) / np.sqrt(trained)
+        direction -= (direction @ judged) * judged
     projections = cohort.unit_products(directions)
     units = projections / np.hypot(np.linalg.norm(projections, axis=1, keepdims=True), _NOISE)
     return np.array([np.median(np.delete(units @ unit, own)) for own, unit in enumerate(units)])
@@ -57,13 +62,13 @@ class Agreement:
     """What is remembered between rounds. It fits JSON.
 
     Attributes:
-        norm: The running mean of the median norm.
+        norm: The largest median norm so far, slowly forgotten.
         progress: The running mean of the median client's correction.
         pulls: By client, the running mean of how far its update goes the median other client's way.
         accords: By client, the factor on its weight.
     """
 
-    norm: float
+    norm: float = 0.0
     progress: float = 0.0
     pulls: dict[str, float] = field(default_factory=dict)
     accords: dict[str, float] = field(default_factory=dict)
@@ -76,7 +81,8 @@ class Agreement:
         Returns:
             Each client's agreement, in median norms, and its accord, from 0 to 1.
         """
-        self.norm += _RATE * (norm - self.norm)
+        # As the model fits the majority, their updates shrink. An unusual one is then long only beside them.
+        self.norm = max(_PEAK_DECAY * self.norm, norm)
         self.progress += _PROGRESS_RATE * (
             min(max(correction, -_MOST_PROGRESS), _MOST_PROGRESS) - self.progress
         )

@@ -44,6 +44,8 @@ class Evidence:
     """How far its update goes on in the direction of the global model's last step."""
     rare: RareEvidence | None = None
     """Only if a class is rare."""
+    descent: Floats | None = None
+    """To first order, the direction in which an update corrects the most."""
 
 
 def gather_evidence(cohort: Cohort) -> Evidence:
@@ -65,7 +67,7 @@ def gather_evidence(cohort: Cohort) -> Evidence:
         gain = sums[-1] / np.maximum(cohort.norms, _NOISE)
         stands_out = gain > _STANDS_OUT * np.median(np.abs(gain))
         rare = RareEvidence(t[-1], stands_out, (sums + usual_harm[:, None] >= 0)[:-1].all(axis=0))
-    return Evidence(t[: len(errors)], doubt[: len(errors)], shortfall, seen.along, rare)
+    return Evidence(t[: len(errors)], doubt[: len(errors)], shortfall, seen.along, rare, seen.gradient)
 
 
 def _last_direction(context: RoundContext) -> Floats | None:

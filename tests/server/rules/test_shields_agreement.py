@@ -16,10 +16,11 @@ LAST_OPPOSES = np.array([0, 0, 0, 0, -1.0])
 TRAINED = 60
 
 
-def cosines_of(updates, round_number=1, secret=0):
+def cosines_of(updates, round_number=1, secret=0, descent=None):
     server = SimpleNamespace(buffer_place=slice(TRAINED, TRAINED))
     context = RoundContext(np.zeros(updates.shape[1]), server, round=round_number, secret=secret)
-    return median_cosines(PlainCohort(NAMES, [1] * 5, updates, context))
+    descent = np.zeros(updates.shape[1]) if descent is None else descent
+    return median_cosines(PlainCohort(NAMES, [1] * 5, updates, context), descent)
 
 
 def judged(memory, rounds, pulls=LAST_OPPOSES, correction=2.0, excused=False):
@@ -42,6 +43,20 @@ def test_an_honest_generator_buys_no_agreement_and_zero_agrees_with_nobody():
     assert cosines_of(updates)[3:] == pytest.approx([0, -1], abs=1e-6)
 
 
+def test_pleasing_the_validation_rows_buys_no_agreement():
+    descent, rest = np.eye(TRAINED)[:2]
+    updates = 10 * descent + np.outer([1, 1, 1, 1, -1], rest)
+    assert cosines_of(updates, descent=3 * descent) == pytest.approx([1, 1, 1, 1, -1], abs=1e-6)
+
+
+def test_a_client_does_not_dissent_by_staying_long_while_the_others_shrink():
+    memory = Agreement()
+    judged(memory, 1, pulls=np.zeros(5))
+    for _ in range(10):
+        _, accord = memory.judge(NAMES, 0.1 * LAST_OPPOSES, 0.1, 2.0, np.full(5, False))
+    assert accord.tolist() == [1] * 5
+
+
 def test_the_directions_change_with_the_secret_and_the_round():
     updates = np.eye(TRAINED)[:5] + 0.1
     found = [tuple(cosines_of(updates, *each)) for each in [(1, 0), (1, 0), (2, 0), (1, 2**200)]]
@@ -49,7 +64,7 @@ def test_the_directions_change_with_the_secret_and_the_round():
 
 
 def test_a_client_that_opposes_a_learning_majority_loses_its_weight_in_four_rounds():
-    memory = Agreement(1.0)
+    memory = Agreement()
     agreement, accord = judged(memory, 2)
     # The bar is −0.1 and the progress 0.4, then 0.72: the accord falls by what that is over 0.5.
     assert agreement == pytest.approx([0, 0, 0, 0, -0.19])
@@ -71,12 +86,12 @@ def test_a_client_that_opposes_a_learning_majority_loses_its_weight_in_four_roun
     ids=["the model fits the majority", "it teaches a rare class", "two camps", "all differ", "all oppose"],
 )
 def test_honest_dissent_costs_nothing(case):
-    assert judged(Agreement(1.0), 30, **case)[1].tolist() == [1] * 5
+    assert judged(Agreement(), 30, **case)[1].tolist() == [1] * 5
 
 
 @pytest.mark.parametrize("change", [{"correction": -1.0}, {"pulls": np.zeros(5)}], ids=str)
 def test_weight_returns_if_the_majority_turns_out_wrong_or_the_dissent_ends(change):
-    memory = Agreement(1.0)
+    memory = Agreement()
     assert judged(memory, 5)[1][4] == 0
     assert judged(memory, 15, **change)[1][4] == 1
 
