@@ -91,7 +91,9 @@ class Agreement:
         agreement = means / self.norm
 
         # A majority that pulls together is harder to cancel, and is often just one of two honest camps.
-        bar = -abs(float(np.median(agreement))) - max(_LEAST_DISSENT, _USUAL_DISSENT * spread(agreement))
+        # A few clients oppose one another more, and their spread can be tiny by chance.
+        usual = max(_LEAST_DISSENT, 1 / len(names), _USUAL_DISSENT * spread(agreement))
+        bar = -abs(float(np.median(agreement))) - usual
         earned = np.where(excused, 1, np.clip(1 + (agreement - bar) / _FADE, 0, 1))
         before = np.array([self.accords.get(name, 1.0) for name in names])
         # Once the model fits the majority, any client with unusual data opposes it. So dissent costs only

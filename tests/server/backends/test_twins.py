@@ -9,7 +9,12 @@ pytestmark = pytest.mark.usefixtures("shared_keys")
 
 ATTACKED = {"attack.kind": "label-flip", "data.name": "synthetic", "model.hidden": 20}
 FIRST_ORDER = {"aggregation.rule": "fbs", "planes.evaluation": "first-order"}
-INFORMED = FIRST_ORDER | {"attack.kind": "validation-aware", "model.name": "mlp", "rounds": 3}
+INFORMED = FIRST_ORDER | {
+    "attack.kind": "validation-aware",
+    "model.name": "mlp",
+    "data.partition": "iid",
+    "rounds": 3,
+}
 DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
 
 

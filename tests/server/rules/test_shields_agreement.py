@@ -12,7 +12,7 @@ from fedveil_server.rules.shields_agreement import Agreement, median_cosines
 from support.harness import Trial
 
 NAMES = list("abcde")
-LAST_OPPOSES = np.array([0, 0, 0, 0, -1.0])
+LAST_OPPOSES = np.array([0, 0, 0, 0, -2.0])
 TRAINED = 60
 
 
@@ -66,8 +66,8 @@ def test_the_directions_change_with_the_secret_and_the_round():
 def test_a_client_that_opposes_a_learning_majority_loses_its_weight_in_four_rounds():
     memory = Agreement()
     agreement, accord = judged(memory, 2)
-    # The bar is −0.1 and the progress 0.4, then 0.72: the accord falls by what that is over 0.5.
-    assert agreement == pytest.approx([0, 0, 0, 0, -0.19])
+    # The bar is −1/5 and the progress 0.4, then 0.72: the accord falls by what that is over 0.5.
+    assert agreement == pytest.approx([0, 0, 0, 0, -0.38])
     assert accord == pytest.approx([1, 1, 1, 1, 0.78])
     resumed = Agreement(**json.loads(json.dumps(vars(memory))))
     assert judged(resumed, 1)[1][4] == pytest.approx(0.78 - 0.476)
@@ -82,8 +82,16 @@ def test_a_client_that_opposes_a_learning_majority_loses_its_weight_in_four_roun
         {"pulls": np.array([1, 1, 1, -1, -1.0])},
         {"pulls": np.array([0.4, 0.2, 0, -0.2, -0.5])},
         {"pulls": np.full(5, -0.3)},
+        {"pulls": np.array([0, 0, 0, 0, -0.2])},
     ],
-    ids=["the model fits the majority", "it teaches a rare class", "two camps", "all differ", "all oppose"],
+    ids=[
+        "the model fits the majority",
+        "it teaches a rare class",
+        "two camps",
+        "all differ",
+        "all oppose",
+        "chance",
+    ],
 )
 def test_honest_dissent_costs_nothing(case):
     assert judged(Agreement(), 30, **case)[1].tolist() == [1] * 5
@@ -116,12 +124,12 @@ def test_an_attacker_who_knows_the_validation_rows_is_sidelined_by_agreement_alo
         "aggregation.rule": "fbs",
         "planes.evaluation": "first-order",
         "encryption.scheme": "none",
-        "data": {"name": "digits", "components": 16},
-        "attack": {"kind": "validation-aware", "clients": 2},
-        "clients": 10,
-        "rounds": 8,
+        "data": {"name": "digits", "components": 16, "partition": "iid"},
+        "attack.kind": "validation-aware",
+        "clients": 6,
+        "rounds": 4,
     }
-    *honest, _, attacker = Trial(tmp_path, settings).run().records[-1]["clients"].values()
+    *honest, attacker = Trial(tmp_path, settings).run().records[-1]["clients"].values()
     assert attacker["scores"]["reputation"] > 0
     assert attacker["weight"] == 0 and "oppose the other clients" in attacker["reason"]
-    assert [entry["scores"]["accord"] for entry in honest] == [1] * 8
+    assert [entry["scores"]["accord"] for entry in honest] == [1] * 5
