@@ -27,7 +27,7 @@ DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
         {"aggregation.rule": "median", "planes.record": True},
         {"aggregation.rule": "oracle"},
         FIRST_ORDER | {"rounds": 2, "encryption.workers": 2},
-        # By round 3, disagreement has cost this attacker weight.
+        # By round 4, disagreement has cost this attacker weight.
         INFORMED,
         INFORMED | {"encryption.keyholders": 2},
         FIRST_ORDER
