@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from fedveil._run.runner import experiment
+from fedveil_bench.audit.attacks.planes import known_products
 from fedveil_bench.audit.attacks.reconstruction import Reconstructor
+from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.settings import audit_config, protected
+from fedveil_bench.audit.views import Admission
 from fedveil_core.data.scenario import load_scenario
 from fedveil_crypto.protocol.admission import challenge_directions
 
@@ -57,3 +60,33 @@ def test_only_the_admission_numbers_tell_whose_record_is_whose(encrypted, scenar
     for name, rows in scenario.clients.items():
         assert np.linalg.norm(server.named[name] - rows.x.ravel()) < 1
         assert np.linalg.norm(baseline.named[name] - rows.x.ravel()) > 1
+
+
+def test_without_projections_equal_norms_tell_no_more_than_the_models(encrypted):
+    view = replace(encrypted.server, admissions=dict.fromkeys(encrypted.server.admissions, Admission(0.25)))
+    server, baseline = (Reconstructor(each).guess(each.mixtures[0]) for each in (view, encrypted.baseline))
+    for name in view.mixtures[0].weights:
+        np.testing.assert_allclose(server.named[name], baseline.named[name], atol=0.01)
+
+
+@pytest.mark.usefixtures("short_proofs")
+def test_with_verifying_holders_the_server_has_norms_products_and_distances_but_no_projections(scenario):
+    keys = {"rounds": 1, "encryption.keyholders": 2, "aggregation.rule": "rfa", "planes.record": True}
+    run = record(experiment, protected(CONFIG, "ckks", keys), scenario)
+    inputs = run.server.rule_inputs[1]
+    updates = np.array([run.truth.updates[name][1] for name in inputs.clients])
+    assert [len(admission.projections) for admission in run.server.admissions.values()] == [0, 0, 0]
+    np.testing.assert_allclose(inputs.inner_products(), updates @ updates.T, atol=1e-4)
+    np.testing.assert_allclose(inputs.planes, updates @ inputs.plane_vectors.T, atol=1e-4)
+    estimates = np.array([mean_updates(run.server)[name] for name in inputs.clients[:1]])
+    np.testing.assert_allclose(estimates @ inputs.plane_vectors.T, inputs.planes[:1], atol=1e-3)
+
+
+@pytest.mark.usefixtures("short_proofs")
+def test_with_verifying_holders_the_server_also_has_the_rules_own_products(scenario):
+    keys = {"rounds": 1, "encryption.verify": True, "aggregation.rule": "fltrust"}
+    run = record(experiment, protected(CONFIG, "ckks", keys), scenario)
+    updates = np.array([run.truth.updates[name][1] for name in run.server.rule_inputs[1].clients])
+    vectors, products = known_products(run.server, run.server.mixtures[0], 0 * updates)
+    assert np.abs(products).max() > 1e-3
+    np.testing.assert_allclose(products, updates @ vectors.T, atol=1e-4)
