@@ -123,7 +123,9 @@ def _play_rounds(
         live.begin()
         stack.enter_context(live.until_stopped())
         _log.info("live report: %s", folder / REPORT)
-        server = build_server(federation, progress.validation, folder, keyholders, annotate, run=run_name)
+        # Every kit has the seed, so that cannot stand in for the secret here.
+        rows, secret = progress.validation, int.from_bytes(os.urandom(32))
+        server = build_server(federation, rows, folder, keyholders, annotate, run=run_name, secret=secret)
         serve_rounds(server, kit.credentials, address, listening)
 
 

@@ -72,8 +72,9 @@ class Admission:
 class RuleInputs:
     """What the key holder opened for the rule in one round. Whatever the rule did not ask for is None.
 
-    Each array has a row for each of `clients`: its update's norm, its plane numbers as released, or its
-    distances to the others. Where key holders verify, the plane numbers are products with `plane_vectors`.
+    Each array has a row for each of `clients`: its update's norm, its plane numbers as released, its
+    distances to the others, or its `products` with the rule's unit vectors. Where key holders verify, the
+    plane numbers are products with `plane_vectors`.
     """
 
     clients: list[str]
@@ -81,6 +82,7 @@ class RuleInputs:
     planes: Floats | None = None
     squared_distances: Floats | None = None
     counterfactual_distances: Floats | None = None
+    products: Floats | None = None
     plane_vectors: Floats | None = None
 
     def inner_products(self) -> Floats | None:
@@ -120,7 +122,7 @@ class PlaneValues:
 
     Under `rows` that is (readouts, rows) `values`, the logits first, with the rows' `labels`.
     Under `sums` it is a few totals, and no labels. To first order it is a few sums, then the rotated buckets
-    of each of the `sketches`.
+    of each of the `sketches`. `products` are those with the rule's own vectors, if it asked for any.
     """
 
     round: int
@@ -129,6 +131,7 @@ class PlaneValues:
     labels: Ints | None = None
     classes: int = 0
     sketches: int = 0
+    products: Floats = field(default_factory=lambda: np.zeros(0))
 
 
 @dataclass(frozen=True)

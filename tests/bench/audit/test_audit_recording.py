@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fedveil._run.runner import experiment
+from fedveil_bench.audit.attacks.planes import known_products
 from fedveil_bench.audit.attacks.reconstruction import Reconstructor
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.recording import record
@@ -79,3 +80,13 @@ def test_with_verifying_holders_the_server_has_norms_products_and_distances_but_
     np.testing.assert_allclose(inputs.planes, updates @ inputs.plane_vectors.T, atol=1e-4)
     estimates = np.array([mean_updates(run.server)[name] for name in inputs.clients[:1]])
     np.testing.assert_allclose(estimates @ inputs.plane_vectors.T, inputs.planes[:1], atol=1e-3)
+
+
+@pytest.mark.usefixtures("short_proofs")
+def test_with_verifying_holders_the_server_also_has_the_rules_own_products(scenario):
+    keys = {"rounds": 1, "encryption.verify": True, "aggregation.rule": "fltrust"}
+    run = record(experiment, protected(CONFIG, "ckks", keys), scenario)
+    updates = np.array([run.truth.updates[name][1] for name in run.server.rule_inputs[1].clients])
+    vectors, products = known_products(run.server, run.server.mixtures[0], 0 * updates)
+    assert np.abs(products).max() > 1e-3
+    np.testing.assert_allclose(products, updates @ vectors.T, atol=1e-4)

@@ -9,6 +9,12 @@ pytestmark = pytest.mark.usefixtures("shared_keys")
 
 ATTACKED = {"attack.kind": "label-flip", "data.name": "synthetic", "model.hidden": 20}
 FIRST_ORDER = {"aggregation.rule": "fbs", "planes.evaluation": "first-order"}
+INFORMED = FIRST_ORDER | {
+    "attack.kind": "validation-aware",
+    "model.name": "mlp",
+    "data.partition": "iid",
+    "rounds": 3,
+}
 DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
 
 
@@ -21,6 +27,9 @@ DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
         {"aggregation.rule": "median", "planes.record": True},
         {"aggregation.rule": "oracle"},
         FIRST_ORDER | {"rounds": 2, "encryption.workers": 2},
+        # By round 4, disagreement has cost this attacker weight.
+        INFORMED,
+        INFORMED | {"encryption.keyholders": 2},
         FIRST_ORDER
         | {
             "aggregation.rule": "support.rules:WithReadouts",
@@ -31,6 +40,8 @@ DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
         FIRST_ORDER | {"data.name": "digits", "model.name": "relu-cnn", "model.generator": True, "rounds": 2},
         FIRST_ORDER | {"aggregation.rule": "median", "planes.record": True, "model.name": "mlp", "dp": DP},
         {"aggregation.rule": "bulyan", "clients": 7, "data.name": "digits", "model.name": "groupnorm-cnn"},
+        {"aggregation.rule": "fltrust", "model.name": "mlp", "rounds": 2},
+        {"aggregation.rule": "centred-clipping", "model.name": "mlp", "rounds": 3},
         {"aggregation.rule": "rfa", "model.name": "mlp", "dp": DP},
     ],
     ids=lambda settings: "-".join(str(value) for value in settings.values() if isinstance(value, str)),
@@ -57,3 +68,5 @@ def test_weights_planes_and_model_agree(tmp_path, settings):
         if "counterfactual_distances" in twin:
             matrices = [np.array(record["counterfactual_distances"]["matrix"]) for record in (ours, twin)]
             assert matrices[0] == pytest.approx(matrices[1], abs=1e-3)
+    if settings.get("attack.kind") == "validation-aware":
+        assert encrypted.records[-1]["clients"]["client-4"]["scores"]["accord"] < 0.9
