@@ -13,7 +13,7 @@ from fedveil._run.preflight import check_config, check_model
 from fedveil._run.run_folder import store_schema
 from fedveil_core.config import Config, build_config
 from fedveil_core.config.data import DATA_SETS, DataConfig
-from fedveil_core.config.schema import host_and_port
+from fedveil_core.config.schema import RepairConfig, host_and_port
 from fedveil_core.data.class_weights import with_class_weights
 from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.rows import Rows
@@ -118,7 +118,8 @@ def _write_kits(config: Config, schema: Schema, holdings: Holdings, out: Path) -
 
     def shared(path: str | None = None) -> Config:
         data = DataConfig(name=config.data.name, path=path, missing_labels=config.data.missing_labels)
-        return config.model_copy(update={"data": data})
+        # Only the server repairs, and a client of release 0.1.0 would refuse the key.
+        return config.model_copy(update={"data": data, "repair": RepairConfig()})
 
     for name, address in config.keyholder_addresses.items():
         kit.write_kit(out / name, Peer("keyholder", name), shared(), authority, host_and_port(address)[0])

@@ -17,6 +17,7 @@ from fedveil._run.display import accuracies
 from fedveil._run.metrics import final_metrics, round_scores
 from fedveil._run.needs import NEEDS
 from fedveil._run.preflight import check_config
+from fedveil._run.repair import repair_model
 from fedveil._run.summary import Summary, summarise, warn_of_guessing
 from fedveil_core.arrays import Floats
 from fedveil_core.config import dump_config, flatten
@@ -33,8 +34,9 @@ from fedveil_proto.transport.retry import patiently
 from fedveil_proto.transport.service import Peer
 from fedveil_server.checkpoint import ROUNDS, add_missing_buffers, read_checkpoint, restore
 from fedveil_server.records import Record
+from fedveil_server.repair.inputs import require_repairable
 
-_MAY_CHANGE = ("network.", "encryption.workers", "encryption.scheduler", "device")
+_MAY_CHANGE = ("network.", "encryption.workers", "encryption.scheduler", "device", "repair.")
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +48,8 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
     encoder = run_folder.stored_schema(kit.folder)
     federation = Federation(config, kit.needs, encoder.task, encoder.fingerprint)
     network = federation.network()
+    if config.repair.backdoor:
+        require_repairable(federation.network())
     with claim_folder(folder), threads_for(config):
         run_name = _claim_run(kit, folder)
         summary = run_folder.stored_summary(folder)
@@ -59,6 +63,9 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
             _play_rounds(kit, federation, progress, address, run_name)
             network.load_vector(restore(folder, initial).model)
             summary = _summarise(federation, read_records(folder / ROUNDS), network, initial)
+            if config.repair.backdoor:
+                names, seed = encoder.class_names, config.seed
+                repair_model(summary, network, validation, test, class_names=names, folder=folder, seed=seed)
             summary["metrics"] = final_metrics(network, validation, test, encoder.class_names)
             warn_of_guessing(summary, federation)
             run_folder.finish_run(folder, network, summary)

@@ -125,10 +125,22 @@ def _results(summary: Record) -> Iterator[tuple[str, str]]:
     if summary["attacker_weight_share"] is not None:
         share, last = summary["attacker_weight_share"], summary["attacker_last_weight"]
         yield "Attackers' weight", f"{last:.1%} in the last round, {share:.1%} on average"
-    if "backdoor_success" in summary:
+    if summary.get("backdoor_success") is not None:
         yield "Backdoor success", f"{summary['backdoor_success']:.1%}"
+    if repair := summary.get("repair"):
+        yield "Repair", _repair(repair)
     if quality := summary.get("counterfactuals"):
         yield "Counterfactuals", "{validity:.1%} valid, {sparsity:.1f} features changed".format(**quality)
+
+
+def _repair(repair: Record) -> str:
+    suspect, which = repair["suspected_class"], "test" if "test_accuracy_before" in repair else "validation"
+    found = (
+        "no class stands out, which proves nothing" if suspect is None else f"class {suspect} is suspected"
+    )
+    text = f"{found}; before it, {which} accuracy was {repair[f'{which}_accuracy_before']:.1%}"
+    success = repair.get("backdoor_success_before")
+    return text if success is None else f"{text} and backdoor success {success:.1%}"
 
 
 def _metrics(metrics: Record) -> Iterator[tuple[str, str]]:

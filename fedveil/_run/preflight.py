@@ -7,6 +7,7 @@ from typing import Any
 
 from fedveil._parties.assembly import Federation, check_private_training
 from fedveil_client.attacks.kinds import NEEDS_HONEST_UPDATES
+from fedveil_client.attacks.triggers import trigger_of
 from fedveil_core.config import Config, Needs
 from fedveil_core.config.advice import Changes, Conflict, as_toml, refuse_conflicts
 from fedveil_core.config.data import GIVEN
@@ -17,6 +18,7 @@ from fedveil_core.privacy import plan_privacy
 from fedveil_crypto.threshold.encoding import MOST_PARAMETERS
 from fedveil_proto.transport.chunks import UPLOAD_BYTES
 from fedveil_server.backends.ckks.backend import upload_limit
+from fedveil_server.repair.inputs import require_repairable
 from fedveil_server.rules import declared_needs, make_rule, more_clients, require_enough_clients
 from fedveil_server.rules.plugin import call_rule
 
@@ -47,6 +49,10 @@ def check_model(federation: Federation) -> None:
     """The checks that need the shape of the data."""
     network = federation.network()
     check_private_training(federation, network)
+    if federation.config.attack.kind == "backdoor":
+        trigger_of(federation.config.attack, federation.task, federation.config.seed)
+    if federation.config.repair.backdoor:
+        require_repairable(network)
     size = network.size
     if federation.config.verified and size > MOST_PARAMETERS:
         raise InputError(

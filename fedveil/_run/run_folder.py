@@ -35,6 +35,9 @@ RANGES = "ranges.json"
 RANGES_FORMAT = 1
 MODEL = "model.safetensors"
 MODEL_FORMAT = 1
+UNREPAIRED = "model-unrepaired.safetensors"
+TRIGGER = "trigger.safetensors"
+TRIGGER_FORMAT = 1
 MANIFEST = "kit.json"
 DEPLOYED = "deployed.json"
 """Marks a run folder that a deployed server wrote, whose clients are elsewhere."""
@@ -202,12 +205,16 @@ def _with_ranges(encoder: "Encoder", path: Path) -> "Encoder":
     return replace(encoder, ranges=ranges)
 
 
-def finish_run(folder: Path, network: "Network", summary: dict[str, Any]) -> None:
+def store_model(path: Path, network: "Network") -> None:
     from safetensors.torch import save
 
     from fedveil_core.models.saving import dense_state
 
-    write_atomically(folder / MODEL, save(dense_state(network), {"fedveil_format": str(MODEL_FORMAT)}))
+    write_atomically(path, save(dense_state(network), {"fedveil_format": str(MODEL_FORMAT)}))
+
+
+def finish_run(folder: Path, network: "Network", summary: dict[str, Any]) -> None:
+    store_model(folder / MODEL, network)
     # Last, because a summary marks the run as finished.
     write_atomically(folder / SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
 

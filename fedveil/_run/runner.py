@@ -20,6 +20,7 @@ from fedveil._run.configs import ConfigSource, resolve_config
 from fedveil._run.display import showing_progress
 from fedveil._run.needs import NEEDS, store_needs, stored_needs
 from fedveil._run.preflight import check_config, check_memory, check_model
+from fedveil._run.repair import repair_simulated
 from fedveil._run.summary import (
     Summary,
     note_hidden_divergence,
@@ -176,6 +177,8 @@ def _simulate(
         network.load_vector(restore(folder, initial).model)
         records = read_records(folder / ROUNDS)
         summary = summarise(federation, records, network, initial)
+        if config.repair.backdoor:
+            repair_simulated(summary, network, config, scenario, folder)
         summary |= simulator_summary(federation, records, network, scenario)
     summary["warnings"] += prepared.warnings
     note_hidden_divergence(summary, records)

@@ -11,7 +11,7 @@ from fedveil._run.flops import count_flops
 from fedveil._run.metrics import final_metrics, guessing_warning
 from fedveil._simulation.baselines import baselines
 from fedveil._simulation.counterfactuals import confinement, counterfactual_examples, counterfactual_quality
-from fedveil_client.attacks.kinds import backdoor_success
+from fedveil_client.attacks.backdoor import backdoor_success
 from fedveil_core.arrays import Floats
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
@@ -95,9 +95,9 @@ def simulator_summary(
         "notes": scenario.notes,
     }
     if scenario.test is None:
-        summary["validation_accuracy"] = records[-1]["validation_accuracy"]
+        summary["validation_accuracy"] = summary["metrics"]["accuracy"]
     if config.attack.kind == "backdoor":
-        summary["backdoor_success"] = backdoor_success(network, scenario.held_out)
+        summary["backdoor_success"] = backdoor_success(network, scenario.held_out, config.attack, config.seed)
     if (name := scenario.uncovered) is not None:
         honest_rows = sum(
             len(rows) for each, rows in scenario.clients.items() if each not in config.attacker_names

@@ -61,7 +61,7 @@ def simulated_client(
             name, builder.network, rows, billed_trainer, honest_updates, known, builder.state.parent
         )
         tools = Toolkit(context, config.training, config.seed, config.rounds)
-        attacker = Attacker(config.attack, tools, config)
+        attacker = Attacker(config.attack, tools, config, config.attacker_names)
         trainer = _Within(unbilled, attacker)
     else:
         trainer = builder.trainer(rows)

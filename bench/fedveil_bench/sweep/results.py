@@ -38,6 +38,8 @@ _MEASURES = {
     "proximity": "counterfactuals.proximity",
     "sparsity": "counterfactuals.sparsity",
     "backdoor_success": "backdoor_success",
+    "backdoor_success_before_repair": "repair.backdoor_success_before",
+    "test_accuracy_before_repair": "repair.test_accuracy_before",
     "uncovered_accuracy": "uncovered.accuracy",
     "uncovered_weight": "uncovered.weight",
     "uncovered_fair_weight": "uncovered.fair_weight",

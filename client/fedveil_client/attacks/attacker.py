@@ -1,5 +1,6 @@
 """A simulated attacker is a `Trainer`, and its update travels like any other."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -27,8 +28,11 @@ class Attacker:
     `plugin_config` is only passed on, to a user's `factory(config, context)`.
     """
 
-    def __init__(self, attack: AttackConfig, tools: Toolkit, plugin_config: object) -> None:
+    def __init__(
+        self, attack: AttackConfig, tools: Toolkit, plugin_config: object, attackers: Sequence[str] = ()
+    ) -> None:
         self._attack, self._tools = attack, tools
+        tools.attack, tools.attackers = attack, list(attackers or tools.attackers)
         if is_reference(attack.kind):
             self._poison = _plugin(attack.kind, plugin_config, tools)
         else:

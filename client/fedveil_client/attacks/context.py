@@ -9,6 +9,7 @@ import numpy as np
 
 from fedveil_client.training.local import LocalTrainer, Trainer
 from fedveil_core.arrays import Floats
+from fedveil_core.config.schema import AttackConfig
 from fedveil_core.config.training import TrainingConfig
 from fedveil_core.data.rows import Rows
 from fedveil_core.models import Network
@@ -38,6 +39,7 @@ class Toolkit:
     """The pieces from which the built-in attacks are made.
 
     `observe` is shown the global model of every round, attacked or not; an attack may replace it.
+    `Attacker` fills in the `attack` keys, and the names of all `attackers`.
     """
 
     def __init__(self, context: AttackContext, training: TrainingConfig, seed: int, rounds: int = 1) -> None:
@@ -46,6 +48,7 @@ class Toolkit:
             LocalTrainer, context.network, settings=training, seed=seed, name=context.name, rounds=rounds
         )
         self.observe: Callable[[Floats, int], None] = lambda model, round_number: None
+        self.attack, self.attackers = AttackConfig(), [context.name]
 
     def trainer(self, rows: Rows) -> Trainer:
         """`context.make_trainer`, but with only one trainer for the attacker's true rows."""

@@ -6,35 +6,15 @@ from collections.abc import Callable
 import numpy as np
 
 from fedveil_client.attacks.adaptive import AdaptiveAttack
+from fedveil_client.attacks.backdoor import backdoor
 from fedveil_client.attacks.context import Toolkit, Update
 from fedveil_client.training.local import inverse_cross_entropy
-from fedveil_core.arrays import Floats, Ints
-from fedveil_core.data.lazy import changed
-from fedveil_core.data.rows import INPUT_LIMIT, Rows
-from fedveil_core.models import Network
+from fedveil_core.arrays import Floats
 from fedveil_core.seeds import seeded
 from fedveil_core.storage.files import write_atomically
 
 NEEDS_HONEST_UPDATES = frozenset({"alie", "ipm", "adaptive"})
 """These attacks read the honest clients' updates, so they run only when all clients share a process."""
-
-BACKDOOR_CLASS = 0
-
-
-def plant_trigger(x: Floats) -> Floats:
-    """Return rows with an image's 3×3 corner, or up to three of a table's last features, saturated."""
-    marked = x.copy()
-    if x.ndim > 2:
-        marked[..., -3:, -3:] = INPUT_LIMIT
-    else:
-        marked[:, -min(3, max(1, x.shape[1] // 2)) :] = INPUT_LIMIT
-    return marked
-
-
-def backdoor_success(network: Network, test: Rows) -> float:
-    """The share of rows of other classes that the trigger sends to the attacker's class."""
-    others = changed(test.x[test.y != BACKDOOR_CLASS], lambda rows, _: plant_trigger(rows))
-    return network.accuracy(Rows(others, np.full(len(others), BACKDOOR_CLASS)))
 
 
 def _times(strength: float, update: Update) -> Update:
@@ -112,19 +92,6 @@ def _ipm(tools: Toolkit, strength: float) -> Update:
     return lambda model, round_number: -strength * tools.peers(model, round_number).mean(axis=0)
 
 
-def _backdoor(tools: Toolkit, strength: float) -> Update:
-    """Train with the trigger, and the label `BACKDOOR_CLASS`, on every second row."""
-    y = tools.context.rows.y.copy()
-    y[::2] = BACKDOOR_CLASS
-    return _times(strength, tools.trainer(Rows(changed(tools.context.rows.x, _mark_even_rows), y)).update)
-
-
-def _mark_even_rows(x: Floats, positions: Ints) -> Floats:
-    marked, even = x.copy(), positions % 2 == 0
-    marked[even] = plant_trigger(x[even])
-    return marked
-
-
 def _generator(tools: Toolkit, strength: float) -> Update:
     """Train the predictor honestly, and the generator to miss its target class."""
     saboteur = tools.trainer_without_dp(tools.context.rows, validity_loss=inverse_cross_entropy)
@@ -146,7 +113,7 @@ ATTACKS: dict[str, tuple[Callable[[Toolkit, float], Update], float]] = {
     "scale": (_scale, 100.0),
     "alie": (_alie, 1.5),
     "ipm": (_ipm, 2.0),
-    "backdoor": (_backdoor, 1.0),
+    "backdoor": (backdoor, 1.0),
     "generator": (_generator, 3.0),
     "adaptive": (lambda tools, strength: AdaptiveAttack(tools, length=strength).update, 2.0),
 }

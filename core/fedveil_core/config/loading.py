@@ -158,7 +158,9 @@ def with_absolute_paths(tables: Mapping[str, Any], base: Path) -> dict[str, Any]
 
 def dump_config(config: Config) -> str:
     """Return the config as TOML, with its format version."""
-    return tomli_w.dumps({"format": FORMAT, **config.model_dump(exclude_none=True)})
+    # An earlier release may not know a table, even an empty one.
+    tables = {key: value for key, value in config.model_dump(exclude_none=True).items() if value != {}}
+    return tomli_w.dumps({"format": FORMAT, **tables})
 
 
 def _plain(value: Any) -> Any:

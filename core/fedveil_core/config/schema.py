@@ -67,6 +67,27 @@ class AttackConfig(Section):
     strength: float | None = Field(default=None, ge=0)
     start: int = Field(default=1, ge=1)
     every: int = Field(default=1, ge=1)
+    target: int | None = Field(default=None, ge=0)
+    trigger: Annotated[str, one_of("patch", "blend", "split", "tail")] | None = None
+    size: int | None = Field(default=None, ge=1)
+    top: int | None = Field(default=None, ge=0)
+    left: int | None = Field(default=None, ge=0)
+    opacity: float | None = Field(default=None, gt=0, le=1)
+
+    @model_validator(mode="after")
+    def _shapes_its_trigger(self) -> Self:
+        for key in ("size", "top", "left", "opacity") if self.kind == "backdoor" else ():
+            fitting = ("patch", "split", "blend") if key == "opacity" else ("patch", "split")
+            if getattr(self, key) is not None and self.trigger not in fitting:
+                raise ValueError(
+                    f"attack.{key} needs attack.trigger to be {' or '.join(fitting)}. "
+                    f"Set one, or remove attack.{key}."
+                )
+        return self
+
+
+class RepairConfig(Section):
+    backdoor: bool | None = None
 
 
 def host_and_port(address: str) -> tuple[str, int]:
@@ -112,6 +133,7 @@ class Config(Section):
     aggregation: AggregationConfig = AggregationConfig()
     planes: PlanesConfig = PlanesConfig()
     attack: AttackConfig = AttackConfig()
+    repair: RepairConfig = RepairConfig()
     network: NetworkConfig = NetworkConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
 

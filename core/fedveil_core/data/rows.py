@@ -47,6 +47,14 @@ class Task:
         """Whether a row can be moved by a little, as token ids cannot."""
         return self.dtype is None or "float" in self.dtype
 
+    @property
+    def channel_axis(self) -> int | None:
+        """The axis of `input_shape` that holds an image's colours; None unless rows have three axes."""
+        shape = self.input_shape
+        if len(shape) != 3:
+            return None
+        return 2 if shape[2] in (1, 3, 4) and shape[0] not in (1, 3, 4) else 0
+
     def trial_rows(self, count: int) -> NDArray[Any]:
         """Rows that are nobody's secret, to try a model on."""
         if self.examples is not None:

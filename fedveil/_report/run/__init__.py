@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedveil._report import units
 from fedveil._report.page import Block, Listing, Text, write_page
-from fedveil._report.run import costs, disclosures, overview, planes, progress, weights
+from fedveil._report.run import costs, disclosures, overview, planes, progress, repair, weights
 from fedveil._report.run.folder import read_run
 from fedveil_core.config import Config, dump_config
 from fedveil_core.config.data import GIVEN
@@ -23,6 +23,7 @@ def write_run_report(folder: Path) -> Path:
     )
     sections: dict[str, Iterable[Block]] = {"Overview": overview.blocks(run)}
     if run.rounds:
+        sections["Repair"] = repair.blocks(folder)
         sections["Planes"] = planes.blocks(run)
         sections["Weights"] = weights.blocks(run)
         sections["Progress"] = progress.blocks(run)

@@ -48,6 +48,7 @@ def _example(example: Example) -> Table:
 
 def _results(run: Run) -> Iterator[Fact]:
     last, after = run.rounds[-1], f"after {units.count(len(run.rounds), 'round')}"
+    after += ", before any repair" * bool(run.config.repair.backdoor)
     if last.test_accuracy is not None:
         yield Fact("Test accuracy", units.percent(last.test_accuracy), after)
     elif last.validation_accuracy is not None:

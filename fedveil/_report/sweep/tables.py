@@ -18,6 +18,8 @@ _RULE_KEYS = ("aggregation.", "model.generator")
 _OPTIONAL = {
     "attacker_weight_share": "Attackers' weight",
     "backdoor_success": "Backdoor success",
+    "backdoor_success_before_repair": "Backdoor success before repair",
+    "test_accuracy_before_repair": "Accuracy before repair",
     "uncovered_accuracy": "Uncovered client's accuracy",
 }
 _SCORES = {

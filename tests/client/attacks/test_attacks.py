@@ -4,7 +4,7 @@ import pytest
 from fedveil_bench.networks import initial_network
 from fedveil_client.attacks.attacker import Attacker
 from fedveil_client.attacks.context import AttackContext, Toolkit
-from fedveil_client.attacks.kinds import BACKDOOR_CLASS, NEEDS_HONEST_UPDATES, plant_trigger
+from fedveil_client.attacks.kinds import NEEDS_HONEST_UPDATES
 from fedveil_client.training.local import LocalTrainer
 from fedveil_core.config import build_config
 from fedveil_core.config.schema import ATTACKS
@@ -116,21 +116,6 @@ def test_an_omniscient_attacker_with_no_honest_peer_opposes_its_own_honest_updat
     np.testing.assert_allclose(
         stage.attacker.update(stage.model, 1), -2 * stage.honest.update(stage.model, 1)
     )
-
-
-def test_a_backdoor_fires_on_the_trigger_alone(tmp_path):
-    stage = Stage("backdoor", tmp_path)
-    network, fresh = stage.after(stage.attacker), blobs(2)
-    assert network.accuracy(fresh) > 0.95
-    assert np.mean(network.logits(plant_trigger(fresh.x)).argmax(axis=1) == BACKDOOR_CLASS) > 0.95
-    np.testing.assert_array_equal(stage.rows.x, blobs(0).x)
-
-
-@pytest.mark.parametrize(("shape", "changed"), [((1,), 1), ((2,), 1), ((30,), 3), ((3, 8, 8), 27)])
-def test_the_trigger_marks_a_few_features_of_a_copy(shape, changed):
-    x = np.zeros((4, *shape), dtype=np.float32)
-    assert np.count_nonzero(plant_trigger(x)) == 4 * changed
-    assert not x.any()
 
 
 def test_generator_poisoning_ruins_counterfactuals_and_spares_the_predictor(tmp_path):

@@ -1,0 +1,1 @@
+"""Searches a finished model for backdoors, and unlearns them. See docs/reference/backdoors.md."""
