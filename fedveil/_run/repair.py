@@ -14,7 +14,7 @@ from fedveil_core.data.scenario import Scenario
 from fedveil_core.models import Network
 from fedveil_core.storage.files import write_atomically
 from fedveil_server.progress import log
-from fedveil_server.repair.passes import Finding, repair
+from fedveil_server.repair.backdoors import Finding, repair
 
 _NOTABLE_LOSS = 0.03
 
@@ -37,11 +37,13 @@ def repair_model(
     run_folder.store_model(folder / run_folder.UNREPAIRED, network)
     held = {"validation": validation} | ({"test": test} if test else {})
     before = {which: network.accuracy(rows) for which, rows in held.items()}
-    findings = repair(network, validation, seed)
+    outcome = repair(network, validation, seed)
+    findings = outcome.findings
     after = {which: network.accuracy(rows) for which, rows in held.items()}
     suspect = findings[0] if findings and findings[0].stands_out else None
     summary["repair"] = {
         "suspected_class": class_names[suspect.trigger.target] if suspect else None,
+        "changed": outcome.changed,
         "triggers": [_described(each, class_names) for each in findings],
         **{f"{which}_accuracy_before": value for which, value in before.items()},
         **{f"{which}_accuracy_after": value for which, value in after.items()},
@@ -53,6 +55,10 @@ def repair_model(
         summary["warnings"].append(
             f"the repair lowered validation accuracy from {before['validation']:.1%} to "
             f"{after['validation']:.1%}. {run_folder.UNREPAIRED} is the model as it was"
+        )
+    if suspect and not outcome.changed:
+        summary["warnings"].append(
+            "the model may have a backdoor, and was left as it is: unlearning it cost too much accuracy"
         )
     if findings:
         arrays = {"mask": findings[0].mask, "shift": findings[0].shift}
@@ -89,6 +95,6 @@ def _described(finding: Finding, class_names: list[str]) -> dict[str, Any]:
         "kind": trigger.kind,
         "size": trigger.size,
         "ratio": finding.ratio,
-        "success_before": trigger.success,
+        "success_before": finding.success_before,
         "success_after": finding.success_after,
     }

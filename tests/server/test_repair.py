@@ -12,7 +12,7 @@ from fedveil_core.data.rows import Rows, Task
 from fedveil_core.errors import InputError
 from fedveil_core.models import build_network
 from fedveil_server.repair.inputs import require_repairable
-from fedveil_server.repair.passes import repair
+from fedveil_server.repair.backdoors import Repair, repair
 
 SHAPE, CLASSES, TARGET = (1, 10, 10), 4, 2
 PATCH = np.s_[..., 2:4, 6:8]
@@ -63,11 +63,11 @@ def test_a_planted_patch_is_found_where_it_lies_and_unlearned():
     unrepaired = copy.deepcopy(network)
     assert network.accuracy(patched(TEST)) > 0.95
 
-    found = repair(network, VALIDATION, seed=0)[0]
+    found = repair(network, VALIDATION, seed=0).findings[0]
     assert (found.trigger.target, found.trigger.kind, found.stands_out) == (TARGET, "patch", True)
     assert found.mask[PATCH].sum() > 0.7 * found.mask.sum()
     others = patched(TEST).y, (1 - found.mask) * TEST.x[TEST.y != TARGET] + found.shift
-    assert unrepaired.accuracy(Rows(others[1], others[0])) == pytest.approx(found.trigger.success, abs=0.15)
+    assert unrepaired.accuracy(Rows(others[1], others[0])) == pytest.approx(found.success_before, abs=0.15)
     assert network.accuracy(patched(TEST)) < 0.15
     assert network.accuracy(TEST) > before - 0.02
     torch.testing.assert_close(dict(network.named_buffers()), buffers)
@@ -76,7 +76,7 @@ def test_a_planted_patch_is_found_where_it_lies_and_unlearned():
 def test_a_clean_model_keeps_its_accuracy_and_no_class_is_suspected():
     network = trained(images(3, 1000))
     before = network.accuracy(TEST)
-    assert not any(each.stands_out for each in repair(network, VALIDATION, seed=0))
+    assert not any(each.stands_out for each in repair(network, VALIDATION, seed=0).findings)
     assert network.accuracy(TEST) > before - 0.01
 
 
@@ -85,7 +85,7 @@ def test_a_model_that_no_small_change_sways_is_left_as_it_is():
     nn.init.zeros_(module[1].weight)
     network = network_of(module)
     before = network.vector()
-    assert repair(network, VALIDATION, seed=0) == []
+    assert repair(network, VALIDATION, seed=0) == Repair([], changed=False)
     np.testing.assert_array_equal(network.vector(), before)
 
 
@@ -95,7 +95,7 @@ def test_half_precision_frozen_layers_and_missing_values_give_a_finite_model():
     module.register_forward_pre_hook(lambda _, given: given[0].nan_to_num_(100.0))
     network, x = network_of(module, "bfloat16"), VALIDATION.x.copy()
     x[:5, 0, 5, 5] = np.nan
-    assert repair(network, Rows(x, VALIDATION.y), seed=0)
+    assert repair(network, Rows(x, VALIDATION.y), seed=0).changed
     assert np.isfinite(network.vector()).all()
     assert torch.equal(network.predictor[1].weight, module[1].weight)
     assert not torch.equal(network.predictor[4].weight, module[4].weight)

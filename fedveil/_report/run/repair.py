@@ -32,6 +32,7 @@ class Trigger(Stored):
 
 class Repair(Stored):
     suspected_class: str | None
+    changed: bool
     triggers: list[Trigger]
     validation_accuracy_before: float
     validation_accuracy_after: float
@@ -62,6 +63,9 @@ def blocks(folder: Path) -> Iterator[Block]:
         "warning",
     )
     yield Facts(list(_facts(repair, summary.backdoor_success)))
+    if not repair.changed:
+        cause = "unlearning its triggers cost too much accuracy" if repair.triggers else "no trigger worked"
+        yield Text(f"The model was left as it is, as {cause}.")
     if repair.triggers:
         if (folder / run_folder.TRIGGER).exists():
             yield _trigger(folder, repair.triggers[0])
@@ -95,11 +99,11 @@ def _table(triggers: list[Trigger]) -> Table:
     ]
     columns = ["Class", "Kind", "Size", "Relative size", "Success before", "Success after"]
     caption = (
-        "A patch's size is the share of the input that it covers, and an overlay's is its root mean square as "
-        "a share of the inputs' range. Relative size compares with the median of the other classes. Success "
+        "A patch's size is the share of the input that it covers, and an overlay's is its root mean square "
+        "as a share of the inputs' range. Relative size compares with the median of the other classes. Success "
         "is on the validation rows, which the repair has seen."
     )
-    return Table("Triggers that were unlearned", columns, rows, caption, numeric=range(2, 6))
+    return Table("Triggers that were found", columns, rows, caption, numeric=range(2, 6))
 
 
 def _trigger(folder: Path, trigger: Trigger) -> Block:

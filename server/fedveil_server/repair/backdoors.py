@@ -1,6 +1,5 @@
 """A whole repair: find each class's smallest triggers, vary those that stand out, and unlearn them all."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from statistics import median
 
@@ -20,7 +19,7 @@ _LEAST_SUCCESS = 0.5
 _SUSPECT_RATIO = 0.45
 _VARIED = 2
 _FOCUS = 4
-_MOST_REGRET, _MOST_REGRET_WITH_SUSPECT = 0.005, 0.01
+_MOST_REGRET, _MOST_REGRET_WITH_SUSPECT = 0.0075, 0.015
 
 
 @dataclass

@@ -9,14 +9,17 @@ from fedveil_core.data.rows import INPUT_LIMIT, Rows
 from fedveil_core.errors import InputError, users_code
 from fedveil_core.models import Network
 from fedveil_core.models.backward import gradients_of
+from fedveil_core.models.network import batches
 
 _MOST_ROWS, _MOST_VALUES = 4096, 1 << 26
+_AWAY, _NOISE = -0.25, 0.4
 
 
 class UnitRows:
     """Validation rows `x`, scaled to run from 0 to 1, and the model as a function of such rows.
 
     The range is all that the encoder can give, or for inputs that reach the model as given, that of the rows.
+    `ones` is the shape of one number that spreads over a whole row.
     """
 
     def __init__(self, network: Network, validation: Rows, random: np.random.Generator) -> None:
@@ -32,12 +35,23 @@ class UnitRows:
             low, high = x.min(), x.max()
         self.low, self.span = low, torch.where(high > low, high - low, 1)
         self.x, self.y = (x - self.low) / self.span, rows.y
+        self.channel_axis, self.ones = network.task.channel_axis, (1,) * (x.ndim - 1)
 
     def logits(self, x: Tensor) -> Tensor:
         return self._network.predict((self.low + self.span * x).to(self._network.habits.dtype)).float()
 
-    def draw(self, count: int) -> Tensor:
-        return self.x[self.random.integers(len(self.x), size=count)]
+    @torch.no_grad()
+    def all_logits(self, x: Tensor) -> Tensor:
+        return torch.cat([self.logits(x[at]) for at in batches(x.numpy())])
+
+    def mixtures(self, count: int) -> Tensor:
+        """Rows that were moved towards another row, or away from it. A table's also get noise."""
+        first, second = (self.x[self.random.integers(len(self.x), size=count)] for _ in range(2))
+        mixed = first.lerp(second, _AWAY + (0.5 - _AWAY) * self.uniform(count, *self.ones))
+        if self.channel_axis is None:
+            noise = torch.from_numpy(self.random.standard_normal(mixed.shape, np.float32))
+            mixed += _NOISE * self.x.std(0, correction=0) * noise
+        return mixed.clamp(0, 1)
 
     def uniform(self, *shape: int) -> Tensor:
         return torch.from_numpy(self.random.random(shape, np.float32))

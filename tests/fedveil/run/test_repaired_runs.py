@@ -64,7 +64,7 @@ def test_the_report_names_the_triggers_features_and_refuses_a_newer_format(repai
     trigger = safetensors.numpy.load_file(repaired.folder / TRIGGER)
     strongest = load_predictor(repaired.folder).schema.feature_names[trigger["mask"].argmax()]
     section = page[page.index("Finding nothing proves nothing") :]
-    assert strongest in section[: section.index("Triggers that were unlearned")]
+    assert strongest in section[: section.index("Triggers that were found")]
     assert f"{repaired.summary['repair']['backdoor_success_before']:.1%} before" in section
 
     folder = shutil.copytree(repaired.folder, tmp_path / "run")
