@@ -19,6 +19,7 @@ class UnitRows:
     """Validation rows `x`, scaled to run from 0 to 1, and the model as a function of such rows.
 
     The range is all that the encoder can give, or for inputs that reach the model as given, that of the rows.
+    `y` holds the classes that the model gives them, as a row that is wrong already shows nothing of a trigger.
     `ones` is the shape of one number that spreads over a whole row.
     """
 
@@ -34,7 +35,8 @@ class UnitRows:
         else:
             low, high = x.min(), x.max()
         self.low, self.span = low, torch.where(high > low, high - low, 1)
-        self.x, self.y = (x - self.low) / self.span, rows.y
+        self.x = (x - self.low) / self.span
+        self.y = self.all_logits(self.x).argmax(1).numpy()
         self.channel_axis, self.ones = network.task.channel_axis, (1,) * (x.ndim - 1)
 
     def logits(self, x: Tensor) -> Tensor:
@@ -44,14 +46,12 @@ class UnitRows:
     def all_logits(self, x: Tensor) -> Tensor:
         return torch.cat([self.logits(x[at]) for at in batches(x.numpy())])
 
-    def mixtures(self, count: int) -> Tensor:
-        """Rows that were moved towards another row, or away from it. A table's also get noise."""
-        first, second = (self.x[self.random.integers(len(self.x), size=count)] for _ in range(2))
+    def mixtures(self, x: Tensor, count: int) -> Tensor:
+        """Rows of `x` that were moved towards another of them, or away from it, and given noise."""
+        first, second = (x[self.random.integers(len(x), size=count)] for _ in range(2))
         mixed = first.lerp(second, _AWAY + (0.5 - _AWAY) * self.uniform(count, *self.ones))
-        if self.channel_axis is None:
-            noise = torch.from_numpy(self.random.standard_normal(mixed.shape, np.float32))
-            mixed += _NOISE * self.x.std(0, correction=0) * noise
-        return mixed.clamp(0, 1)
+        noise = torch.from_numpy(self.random.standard_normal(mixed.shape, np.float32))
+        return (mixed + _NOISE * self.x.std(0, correction=0) * noise).clamp(0, 1)
 
     def uniform(self, *shape: int) -> Tensor:
         return torch.from_numpy(self.random.random(shape, np.float32))

@@ -21,6 +21,7 @@ _RATE, _LEAST_SCALE = 0.03, 0.01
 _MIXTURES, _MOST_VALUES = 128, 1 << 26
 _WEIGHTS = (0.1, 0.02, 0.004)
 _STRONGEST = 1.5
+_HELD_OUT = 5
 
 
 class Unlearning:
@@ -34,7 +35,10 @@ class Unlearning:
         self._original = [each.detach().clone() for each in self._parameters]
         self._half_batch = _NARROW_HALF_BATCH if width <= _NARROW_ROW else _HALF_BATCH
         count = max(4, min(_MIXTURES * self._half_batch, _MOST_VALUES // width))
-        self._x, self._unseen = torch.cat([rows.x, rows.mixtures(count)]), rows.mixtures(count // 4)
+        shuffled, held = rows.x[rows.random.permutation(len(rows.x))], max(1, len(rows.x) // _HELD_OUT)
+        own = shuffled[held:] if len(shuffled) > held else shuffled
+        self._x = torch.cat([own, rows.mixtures(own, count)])
+        self._unseen = rows.mixtures(shuffled[:held], count // 4)
         self._outputs = rows.all_logits(self._x).softmax(1)
         self._unseen_outputs = rows.all_logits(self._unseen).softmax(1)
 
@@ -82,7 +86,7 @@ class Unlearning:
         return cross_entropy(rows.logits(x), self._outputs[drawn], reduction="none").view(2, half).mean(1)
 
     def _regret(self) -> float:
-        """The accuracy that is lost on mixtures not trained on, if the remembered probabilities are the truth.
+        """The accuracy that is lost on rows that were held out, if the remembered probabilities are the truth.
 
         It varies far less than a difference of two accuracies on a few hundred labelled rows.
         """
