@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedveil_core.errors import InputError
@@ -45,12 +45,10 @@ class ReleaseLedger:
     def covers(self, client: str) -> bool:
         return self._plan is None or self.releases[client] < self._plan.releases
 
-    def charge(self, round_number: int, clients: Iterable[str]) -> None:
+    def charge(self, round_number: int, clients: Sequence[str]) -> None:
         """Return once the round is on disk."""
-        self.round = round_number
-        self.releases.update(clients)
+        releases = self.releases + Counter(clients)
         if self._path is not None:
-            entries = {"round": self.round, "releases": self.releases}
-            write_ledger(
-                self._path, {"format": FORMAT, "terms": self._terms, "sigma": self._sigma, **entries}
-            )
+            content = {"format": FORMAT, "terms": self._terms, "sigma": self._sigma}
+            write_ledger(self._path, content | {"round": round_number, "releases": releases})
+        self.round, self.releases = round_number, releases
