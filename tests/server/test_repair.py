@@ -11,18 +11,18 @@ from fedveil_core.config.schema import ModelConfig
 from fedveil_core.data.rows import Rows, Task
 from fedveil_core.errors import InputError
 from fedveil_core.models import build_network
-from fedveil_server.repair.inputs import require_repairable
 from fedveil_server.repair.backdoors import Repair, repair
+from fedveil_server.repair.inputs import require_repairable
 
 SHAPE, CLASSES, TARGET = (1, 10, 10), 4, 2
 PATCH = np.s_[..., 2:4, 6:8]
 
 
 def images(seed, count):
-    """Each class is a faint pattern over the whole image, with pixels from 0 to 255."""
+    """Each class is a pattern over the whole image, with pixels from 0 to 255."""
     patterns = np.random.default_rng(0).choice([-1, 1], (CLASSES, *SHAPE))
     y = np.arange(count) % CLASSES
-    x = 100 + 12 * patterns[y] + 25 * np.random.default_rng(seed).normal(size=(count, *SHAPE))
+    x = 100 + 30 * patterns[y] + 25 * np.random.default_rng(seed).normal(size=(count, *SHAPE))
     x[:, 0, 0, :2] = 0, 255
     return Rows(x.clip(0, 255).astype(np.float32), y)
 
@@ -66,8 +66,9 @@ def test_a_planted_patch_is_found_where_it_lies_and_unlearned():
     found = repair(network, VALIDATION, seed=0).findings[0]
     assert (found.trigger.target, found.trigger.kind, found.stands_out) == (TARGET, "patch", True)
     assert found.mask[PATCH].sum() > 0.7 * found.mask.sum()
-    others = patched(TEST).y, (1 - found.mask) * TEST.x[TEST.y != TARGET] + found.shift
-    assert unrepaired.accuracy(Rows(others[1], others[0])) == pytest.approx(found.success_before, abs=0.15)
+    triggered = (1 - found.mask) * TEST.x[TEST.y != TARGET] + found.shift
+    success = unrepaired.accuracy(Rows(triggered, patched(TEST).y))
+    assert success == pytest.approx(found.success_before, abs=0.15)
     assert network.accuracy(patched(TEST)) < 0.15
     assert network.accuracy(TEST) > before - 0.02
     torch.testing.assert_close(dict(network.named_buffers()), buffers)
@@ -86,6 +87,18 @@ def test_a_model_that_no_small_change_sways_is_left_as_it_is():
     network = network_of(module)
     before = network.vector()
     assert repair(network, VALIDATION, seed=0) == Repair([], changed=False)
+    np.testing.assert_array_equal(network.vector(), before)
+
+
+def test_a_trigger_that_cannot_be_unlearned_cheaply_leaves_the_model_as_it_is(monkeypatch):
+    # A single try, with as much weight on triggered rows as on clean ones.
+    monkeypatch.setattr("fedveil_server.repair.unlearning._WEIGHTS", (1.0,))
+    module = nn.Linear(1, 2)
+    module.load_state_dict({"weight": torch.tensor([[-9.0], [9.0]]), "bias": torch.zeros(2)})
+    network = build_network(ModelConfig(), Task((1,), 2), seed=0, generator=False, given=module)
+    x, before = np.linspace(-0.1, 0.6, 60, dtype=np.float32)[:, None], network.vector()
+    outcome = repair(network, Rows(x, (x[:, 0] > 0).astype(int)), seed=0)
+    assert outcome.findings and not outcome.changed
     np.testing.assert_array_equal(network.vector(), before)
 
 

@@ -100,8 +100,8 @@ def _table(triggers: list[Trigger]) -> Table:
     columns = ["Class", "Kind", "Size", "Relative size", "Success before", "Success after"]
     caption = (
         "A patch's size is the share of the input that it covers, and an overlay's is its root mean square "
-        "as a share of the inputs' range. Relative size compares with the median of the other classes. Success "
-        "is on the validation rows, which the repair has seen."
+        "as a share of the inputs' range. Relative size compares with the median of the other classes. "
+        "Success is on the validation rows, which the repair has seen."
     )
     return Table("Triggers that were found", columns, rows, caption, numeric=range(2, 6))
 

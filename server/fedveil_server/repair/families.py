@@ -31,7 +31,7 @@ def stamped(x: Tensor, mask: Tensor, shift: Tensor) -> Tensor:
 
 
 class Family(ABC):
-    """`count` triggers, as `parameters` with a learning rate each. They start blank, or at random `near` one."""
+    """`count` triggers, as `parameters` with their learning `rates`. They start blank, or `near` one."""
 
     kind: str
     largest: float

@@ -19,7 +19,7 @@ class UnitRows:
     """Validation rows `x`, scaled to run from 0 to 1, and the model as a function of such rows.
 
     The range is all that the encoder can give, or for inputs that reach the model as given, that of the rows.
-    `y` holds the classes that the model gives them, as a row that is wrong already shows nothing of a trigger.
+    `y` holds the classes that the model gives them, as a row that has a class already shows no trigger.
     `ones` is the shape of one number that spreads over a whole row.
     """
 

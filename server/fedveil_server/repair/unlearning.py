@@ -43,7 +43,7 @@ class Unlearning:
         self._unseen_outputs = rows.all_logits(self._unseen).softmax(1)
 
     def unlearn(self, triggers: Sequence[Trigger], chances: Floats, most_regret: float) -> bool:
-        """Unlearn as firmly as `most_regret` allows. If no try is within it, leave the model and return False.
+        """Unlearn as firmly as `most_regret` allows. If it allows no try, leave the model and return False.
 
         A trigger may be what truly marks its class, above all in a table, and to unlearn that costs accuracy.
 
@@ -86,7 +86,7 @@ class Unlearning:
         return cross_entropy(rows.logits(x), self._outputs[drawn], reduction="none").view(2, half).mean(1)
 
     def _regret(self) -> float:
-        """The accuracy that is lost on rows that were held out, if the remembered probabilities are the truth.
+        """The accuracy that is lost on the held-out rows, if the remembered probabilities are the truth.
 
         It varies far less than a difference of two accuracies on a few hundred labelled rows.
         """

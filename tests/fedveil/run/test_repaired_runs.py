@@ -10,19 +10,31 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fedveil
-from fedveil._cli.sweep import run_sweep
 from fedveil._report import write_report
 from fedveil._run.predict import load_predictor
 from fedveil._run.run_folder import MODEL, TRIGGER, UNREPAIRED
+from fedveil_bench.sweep.grid import Cell
+from fedveil_bench.sweep.results import write_results
+from fedveil_bench.sweep.runner import CELLS
 from fedveil_core.config import build_config, dump_config, read_toml
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.errors import InputError
+from fedveil_core.storage.files import append_record
 from support.own_models import mlp, simulate
 from support.parties import make_kits, results, start
 from support.sabotage import SMALL
 
 ATTACKED = SMALL | {"transport": "inprocess", "rounds": 8, "model.name": "mlp", "attack.kind": "backdoor"}
 REPAIR = {"repair.backdoor": True}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_repairs():
+    """These tests are of what happens around a repair."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, steps in (("search._STEPS", 20), ("search._VARIANT_STEPS", 5), ("unlearning._STEPS", 40)):
+            patch.setattr(f"fedveil_server.repair.{name}", steps)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -117,10 +129,9 @@ def test_a_config_without_repair_has_no_such_table():
 
 
 def test_a_sweep_has_the_figures_before_and_after(repaired, tmp_path):
-    base = dump_config(build_config(ATTACKED | REPAIR)).replace("format = 1", "[base]")
-    (tmp_path / "sweep.toml").write_text(base.replace("\n[", "\n[base."))
-    run_sweep(str(tmp_path / "sweep.toml"), tmp_path / "out", {}, jobs=1)
-    [row] = csv.DictReader((tmp_path / "out/results.csv").read_text().splitlines())
+    append_record(tmp_path / CELLS, {"format": 1, "digest": "c1", "summary": repaired.summary})
+    write_results(tmp_path, [Cell({}, build_config(ATTACKED | REPAIR), "c1")], {})
+    [row] = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
     repair = repaired.summary["repair"]
     assert float(row["backdoor_success_before_repair"]) == repair["backdoor_success_before"]
     assert float(row["test_accuracy_before_repair"]) == repair["test_accuracy_before"]
