@@ -54,6 +54,12 @@ def trained(*parts):
     return network_of(module)
 
 
+@pytest.fixture
+def short(monkeypatch):
+    monkeypatch.setattr("fedveil_server.repair.unlearning._STEPS", 50)
+    monkeypatch.setattr("fedveil_server.repair.search._VARIANT_STEPS", 5)
+
+
 VALIDATION, TEST = images(1, 120), images(2, 1000)
 
 
@@ -90,19 +96,32 @@ def test_a_model_that_no_small_change_sways_is_left_as_it_is():
     np.testing.assert_array_equal(network.vector(), before)
 
 
-def test_a_trigger_that_cannot_be_unlearned_cheaply_leaves_the_model_as_it_is(monkeypatch):
-    # A single try, with as much weight on triggered rows as on clean ones.
-    monkeypatch.setattr("fedveil_server.repair.unlearning._WEIGHTS", (1.0,))
+def threshold_model():
+    """A table of one feature, which is over 1 in class 1. To ignore that feature is to lose the model."""
     module = nn.Linear(1, 2)
-    module.load_state_dict({"weight": torch.tensor([[-9.0], [9.0]]), "bias": torch.zeros(2)})
-    network = build_network(ModelConfig(), Task((1,), 2), seed=0, generator=False, given=module)
-    x, before = np.linspace(-0.1, 0.6, 60, dtype=np.float32)[:, None], network.vector()
-    outcome = repair(network, Rows(x, (x[:, 0] > 0).astype(int)), seed=0)
+    module.load_state_dict({"weight": torch.tensor([[-9.0], [9.0]]), "bias": torch.tensor([9.0, -9.0])})
+    return build_network(ModelConfig(), Task((1,), 2), seed=0, generator=False, given=module)
+
+
+def around_threshold(low, high):
+    x = np.linspace(low, high, 200, dtype=np.float32)
+    return Rows(x[:, None], (x > 1).astype(int))
+
+
+def test_unlearning_that_costs_accuracy_is_taken_back(short, monkeypatch):
+    monkeypatch.setattr("fedveil_server.repair.unlearning._WEIGHTS", (10.0,))
+    network = threshold_model()
+    before, outcome = network.vector(), repair(network, around_threshold(0.7, 3), seed=0)
     assert outcome.findings and not outcome.changed
     np.testing.assert_array_equal(network.vector(), before)
 
 
-def test_half_precision_frozen_layers_and_missing_values_give_a_finite_model():
+def test_the_common_class_beside_a_rare_one_is_not_suspected(short):
+    findings = repair(threshold_model(), around_threshold(0.95, 1.7), seed=0).findings
+    assert findings[0].ratio < 0.3 and not findings[0].stands_out
+
+
+def test_half_precision_frozen_layers_and_missing_values_give_a_finite_model(short):
     module = trained(images(3, 200), patched(images(4, 100))).predictor.to(torch.bfloat16)
     module[1].requires_grad_(False)
     module.register_forward_pre_hook(lambda _, given: given[0].nan_to_num_(100.0))

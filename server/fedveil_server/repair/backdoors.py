@@ -14,6 +14,7 @@ from fedveil_server.repair.families import FAMILIES, Trigger
 from fedveil_server.repair.inputs import UnitRows
 from fedveil_server.repair.search import smallest_triggers, success_of, variants
 from fedveil_server.repair.unlearning import Unlearning
+from fedveil_server.rules.shields_rare import rare_classes
 
 _LEAST_SUCCESS = 0.5
 _SUSPECT_RATIO = 0.45
@@ -37,10 +38,7 @@ class Finding:
     shift: Floats
     success_before: float
     success_after: float
-
-    @property
-    def stands_out(self) -> bool:
-        return self.ratio < _SUSPECT_RATIO
+    stands_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,10 @@ def repair(network: Network, validation: Rows, seed: int) -> Repair:
             each for kind in FAMILIES for each in _findings(smallest_triggers(kind, targets, rows), rows)
         ]
         findings.sort(key=lambda each: each.ratio)
+        # Between a common class and a rare one, the way to the common one is always far shorter.
+        lopsided = network.task.classes == 2 and len(rare_classes(validation.y)) > 0
+        for each in findings:
+            each.stands_out = each.ratio < _SUSPECT_RATIO and not lopsided
         changed = bool(findings) and _unlearn(findings, network, rows)
         for each in findings if changed else ():
             each.success_after = success_of(each.trigger, rows)
