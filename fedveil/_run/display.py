@@ -125,8 +125,10 @@ def _results(summary: Record) -> Iterator[tuple[str, str]]:
         )
     if summary["attacker_weight_share"] is not None:
         yield "Attackers' weight", _attackers_weight(summary)
-    if "backdoor_success" in summary:
+    if summary.get("backdoor_success") is not None:
         yield "Backdoor success", f"{summary['backdoor_success']:.1%}"
+    if repair := summary.get("repair"):
+        yield "Repair", _repair(repair)
     if quality := summary.get("counterfactuals"):
         yield "Counterfactuals", "{validity:.1%} valid, {sparsity:.1f} features changed".format(**quality)
 
@@ -140,6 +142,16 @@ def _attackers_weight(summary: Record) -> str:
     last = f"{summary['attacker_last_weight']:.1%}" if taken[-1] == rounds else "none took part"
     when = f" over the {len(taken)} of {rounds} rounds in which one took part" if len(taken) < rounds else ""
     return f"{last} in the last round, {mean:.1%} on average{when}"
+
+
+def _repair(repair: Record) -> str:
+    suspect, which = repair["suspected_class"], "test" if "test_accuracy_before" in repair else "validation"
+    found = (
+        "no class stands out, which proves nothing" if suspect is None else f"class {suspect} is suspected"
+    )
+    text = f"{found}; before it, {which} accuracy was {repair[f'{which}_accuracy_before']:.1%}"
+    success = repair.get("backdoor_success_before")
+    return text if success is None else f"{text} and backdoor success {success:.1%}"
 
 
 def _metrics(metrics: Record) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ from typing import Any
 from fedveil._report import units
 from fedveil._report.live import LiveReport
 from fedveil._report.page import STAMP, Block, Listing, Text, write_page
-from fedveil._report.run import costs, disclosures, overview, planes, progress, weights
+from fedveil._report.run import costs, disclosures, overview, planes, progress, repair, weights
 from fedveil._report.run.folder import read_run
 from fedveil_core.config import Config, dump_config
 from fedveil_core.config.data import GIVEN
@@ -33,6 +33,7 @@ def write_run_report(folder: Path, latest: dict[str, Any] | None = None, live: b
     if run.rounds:
         sections["Costs"] = costs.blocks(run)
         sections["Time on a network"] = costs.projected(run)
+        sections["Repair"] = repair.blocks(folder)
         sections["Planes"] = planes.blocks(run)
         sections["Weights"] = weights.blocks(run)
         sections["Progress"] = progress.blocks(run)

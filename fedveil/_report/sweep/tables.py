@@ -22,6 +22,8 @@ _WEIGHT = "attacker_weight_share"
 _OPTIONAL = {
     _WEIGHT: "Attackers' weight",
     "backdoor_success": "Backdoor success",
+    "backdoor_success_before_repair": "Backdoor success before repair",
+    "test_accuracy_before_repair": "Accuracy before repair",
     "uncovered_accuracy": "Uncovered client's accuracy",
 }
 _SCORES = {
