@@ -44,7 +44,7 @@ def descent_direction(network: Network, model: Floats, rows: Rows) -> Floats:
     gradient = np.zeros(network.size)
     for _, where, term in network.gradients(rows.x, None, [errors]):
         gradient[where] += term
-    return _unit(np.nan_to_num(gradient, posinf=0, neginf=0))
+    return unit(np.nan_to_num(gradient, posinf=0, neginf=0))
 
 
 def help_and_harm(network: Network, descent: Floats, honest: Floats, length: float) -> Floats:
@@ -57,9 +57,9 @@ def help_and_harm(network: Network, descent: Floats, honest: Floats, length: flo
     update = mean.copy()
     update[trained] = np.median(honest @ descent) * descent[trained]
     room = (length * np.median(np.linalg.norm(honest, axis=1))) ** 2 - update @ update
-    update[trained] -= np.sqrt(max(room, 0)) * _unit((mean - (mean @ descent) * descent)[trained])
+    update[trained] -= np.sqrt(max(room, 0)) * unit((mean - (mean @ descent) * descent)[trained])
     return update
 
 
-def _unit(vector: Floats) -> Floats:
+def unit(vector: Floats) -> Floats:
     return vector / max(float(np.linalg.norm(vector)), 1e-12)

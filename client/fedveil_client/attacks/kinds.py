@@ -1,20 +1,20 @@
 """The built-in poisoning attacks. Each takes a toolkit and a strength, and returns its update function."""
 
-import io
 from collections.abc import Callable
 
 import numpy as np
 
 from fedveil_client.attacks.adaptive import AdaptiveAttack
 from fedveil_client.attacks.backdoor import backdoor
+from fedveil_client.attacks.conforming import conforming
 from fedveil_client.attacks.context import Toolkit, Update
+from fedveil_client.attacks.history import ModelHistory
 from fedveil_client.attacks.informed import orthogonal, validation_aware
 from fedveil_client.training.local import inverse_cross_entropy
 from fedveil_core.arrays import Floats
 from fedveil_core.seeds import seeded
-from fedveil_core.storage.files import write_atomically
 
-NEEDS_HONEST_UPDATES = frozenset({"alie", "ipm", "adaptive", "validation-aware"})
+NEEDS_HONEST_UPDATES = frozenset({"alie", "ipm", "adaptive", "validation-aware", "conforming"})
 """These attacks read the honest clients' updates, so they run only when all clients share a process."""
 
 
@@ -50,26 +50,13 @@ def _noise(tools: Toolkit, strength: float) -> Update:
 
 def _inverted_gradient(tools: Toolkit, strength: float) -> Update:
     """Step back along the last global step; before there is one, along the attacker's honest update."""
-    folder = tools.context.memory / tools.context.name
-
-    def seen_before(round_number: int) -> list[int]:
-        rounds = sorted(int(path.stem) for path in folder.glob("*.npy") if path.stem.isdigit())
-        return [number for number in rounds if number < round_number]
-
-    def remember(model: Floats, round_number: int) -> None:
-        np.save(content := io.BytesIO(), model)
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / f"{round_number}.npy", content.getvalue())
-        for old in seen_before(round_number)[:-2]:
-            (folder / f"{old}.npy").unlink()
+    history = ModelHistory(tools)
 
     def update(model: Floats, round_number: int) -> Floats:
-        if not (earlier := seen_before(round_number)):
+        if (before := history.before(round_number)) is None:
             return -strength * tools.honest(model, round_number)
-        before = np.load(folder / f"{earlier[-1]}.npy", allow_pickle=False)
         return strength * tools.context.network.update(model, before)
 
-    tools.observe = remember
     return update
 
 
@@ -119,5 +106,6 @@ ATTACKS: dict[str, tuple[Callable[[Toolkit, float], Update], float]] = {
     "adaptive": (lambda tools, strength: AdaptiveAttack(tools, length=strength).update, 2.0),
     "orthogonal": (orthogonal, 2.0),
     "validation-aware": (validation_aware, 2.0),
+    "conforming": (conforming, 2.0),
 }
 """Each attack and its default strength."""

@@ -19,7 +19,7 @@ _CLASSIC_RULES = ("fedavg", "median", "trimmed-mean", "krum", "multi-krum", "rfa
 RULES = ("fbs", "fbs-paper", "bulyan", "bulyan-trimmed", *_CLASSIC_RULES, "fltrust", "oracle")
 
 _FBS_PAPER_ATTACKS = ("label-flip", "inverted-loss", "noise", "inverted-gradient")
-_INFORMED = ("adaptive", "orthogonal", "validation-aware")
+_INFORMED = ("adaptive", "orthogonal", "validation-aware", "conforming")
 ATTACKS = ("none", *_FBS_PAPER_ATTACKS, "scale", "alie", "ipm", "backdoor", "generator", *_INFORMED)
 
 
