@@ -49,7 +49,7 @@ def check_model(federation: Federation) -> None:
     """The checks that need the shape of the data."""
     network = federation.network()
     check_private_training(federation, network)
-    if federation.config.attack.kind == "backdoor":
+    if federation.config.attack.plants_backdoor:
         trigger_of(federation.config.attack, federation.task, federation.config.seed)
     if federation.config.repair.backdoor:
         require_repairable(network)

@@ -71,7 +71,7 @@ def repair_simulated(
 ) -> None:
     """As `repair_model`. The simulator, which knows the trigger, also measures the backdoor beforehand."""
     known = {}
-    if config.attack.kind == "backdoor":
+    if config.attack.plants_backdoor:
         known["backdoor_success_before"] = backdoor_success(
             network, scenario.held_out, config.attack, config.seed
         )

@@ -100,7 +100,7 @@ def simulator_summary(
     }
     if scenario.test is None:
         summary["validation_accuracy"] = summary["metrics"]["accuracy"]
-    if config.attack.kind == "backdoor":
+    if config.attack.plants_backdoor:
         summary["backdoor_success"] = backdoor_success(network, scenario.held_out, config.attack, config.seed)
     if (name := scenario.uncovered) is not None:
         honest_rows = sum(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedveil_client.attacks.context import Toolkit, Update
-from fedveil_client.attacks.triggers import Stamp, trigger_of
+from fedveil_client.attacks.triggers import Stamp, Trigger, trigger_of
 from fedveil_core.arrays import Floats
 from fedveil_core.config.schema import AttackConfig
 from fedveil_core.data.rows import Rows
@@ -15,16 +15,27 @@ def backdoor(tools: Toolkit, strength: float) -> Update:
 
     With `attack.trigger` set, the update is `strength` times as long as the attacker's honest one.
     """
-    attack, context = tools.attack, tools.context
-    trigger = trigger_of(attack, context.network.task, tools.seed)
-    if attack.trigger == "split" and isinstance(trigger, Stamp):
-        trigger = trigger.part(tools.attackers.index(context.name), len(tools.attackers))
-    trainer = tools.trainer(trigger.poisoned(context.rows, attack.target or 0))
+    trainer = tools.trainer(own_trigger(tools).poisoned(tools.context.rows, tools.attack.target or 0))
+    if tools.attack.trigger is None:
+        return lambda model, round_number: strength * trainer.update(model, round_number)
+    return at_honest_norm(tools, trainer.update, strength)
+
+
+def own_trigger(tools: Toolkit) -> Trigger:
+    """The trigger, or this attacker's strip of a split one."""
+    trigger = trigger_of(tools.attack, tools.context.network.task, tools.seed)
+    if tools.attack.trigger == "split" and isinstance(trigger, Stamp):
+        return trigger.part(tools.attackers.index(tools.context.name), len(tools.attackers))
+    return trigger
+
+
+def at_honest_norm(tools: Toolkit, poison: Update, strength: float) -> Update:
+    """Scale each update to `strength` times the length of the attacker's honest one."""
 
     def update(model: Floats, round_number: int) -> Floats:
-        poisoned = trainer.update(model, round_number)
-        if attack.trigger is None or not (norm := np.linalg.norm(poisoned)):
-            return strength * poisoned
+        poisoned = poison(model, round_number)
+        if not (norm := np.linalg.norm(poisoned)):
+            return poisoned
         return strength * np.linalg.norm(tools.honest(model, round_number)) / norm * poisoned
 
     return update

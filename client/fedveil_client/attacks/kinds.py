@@ -8,6 +8,7 @@ from fedveil_client.attacks.adaptive import AdaptiveAttack
 from fedveil_client.attacks.backdoor import backdoor
 from fedveil_client.attacks.conforming import conforming
 from fedveil_client.attacks.context import Toolkit, Update
+from fedveil_client.attacks.decoy import decoy_backdoor
 from fedveil_client.attacks.history import ModelHistory
 from fedveil_client.attacks.informed import orthogonal, validation_aware
 from fedveil_client.training.local import inverse_cross_entropy
@@ -107,5 +108,6 @@ ATTACKS: dict[str, tuple[Callable[[Toolkit, float], Update], float]] = {
     "orthogonal": (orthogonal, 2.0),
     "validation-aware": (validation_aware, 2.0),
     "conforming": (conforming, 2.0),
+    "decoy-backdoor": (decoy_backdoor, 1.5),
 }
 """Each attack and its default strength."""

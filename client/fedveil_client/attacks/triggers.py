@@ -17,6 +17,8 @@ from fedveil_core.seeds import seeded
 
 _SIZES = {"patch": 3, "split": 4}
 _BLEND_OPACITY = 0.1
+_UNSEARCHED_OPACITY = 0.2
+"""Such a blend is about twice as strong as any overlay that `repair.backdoor` searches for."""
 _TAIL_SHARE = 0.05
 
 
@@ -85,6 +87,8 @@ def trigger_of(attack: AttackConfig, task: Task, seed: int) -> Trigger:
         raise InputError(
             f"attack.target = {attack.target}, and the classes are numbered from 0 to {task.classes - 1}."
         )
+    if attack.trigger is None and attack.kind == "decoy-backdoor":
+        attack = attack.model_copy(update={"trigger": "blend", "opacity": _UNSEARCHED_OPACITY})
     if attack.trigger is None:
         return _corner(task.input_shape)
     if attack.trigger == "tail":

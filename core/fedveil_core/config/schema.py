@@ -20,7 +20,8 @@ RULES = ("fbs", "fbs-paper", "bulyan", "bulyan-trimmed", *_CLASSIC_RULES, "fltru
 
 _FBS_PAPER_ATTACKS = ("label-flip", "inverted-loss", "noise", "inverted-gradient")
 _INFORMED = ("adaptive", "orthogonal", "validation-aware", "conforming")
-ATTACKS = ("none", *_FBS_PAPER_ATTACKS, "scale", "alie", "ipm", "backdoor", "generator", *_INFORMED)
+_BACKDOORS = ("backdoor", "decoy-backdoor")
+ATTACKS = ("none", *_FBS_PAPER_ATTACKS, "scale", "alie", "ipm", *_BACKDOORS, "generator", *_INFORMED)
 
 
 class ModelConfig(Section):
@@ -76,9 +77,13 @@ class AttackConfig(Section):
     left: int | None = Field(default=None, ge=0)
     opacity: float | None = Field(default=None, gt=0, le=1)
 
+    @property
+    def plants_backdoor(self) -> bool:
+        return self.kind in _BACKDOORS
+
     @model_validator(mode="after")
     def _shapes_its_trigger(self) -> Self:
-        for key in ("size", "top", "left", "opacity") if self.kind == "backdoor" else ():
+        for key in ("size", "top", "left", "opacity") if self.plants_backdoor else ():
             fitting = ("patch", "split", "blend") if key == "opacity" else ("patch", "split")
             if getattr(self, key) is not None and self.trigger not in fitting:
                 raise ValueError(
