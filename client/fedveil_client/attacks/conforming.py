@@ -82,7 +82,9 @@ def _least_help(
 
     before = logits(np.zeros_like(model))
     errors = np.eye(network.task.classes)[rows.y] - softmax(before, axis=1)
-    corrections = np.array([((logits(each) - before) * errors).sum(axis=1) for each in (harm, descent, honest)])
+    corrections = np.array(
+        [((logits(each) - before) * errors).sum(axis=1) for each in (harm, descent, honest)]
+    )
     blends = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
     passes = _t_values(blends @ corrections[:2]) >= _EXPECTED * max(_t_values(corrections)[2], 0)
     return blends[passes.argmax() if passes.any() else -1] @ np.array([harm, descent])
