@@ -30,7 +30,7 @@ class AttackContext:
     honest_updates: Callable[[], list[Floats]]
     """The honest clients' updates in this round; in-process only."""
     validation: Rows
-    """The server's validation rows. Of the built-in attacks, `adaptive` and `validation-aware` use them."""
+    """The server's validation rows. `adaptive`, `validation-aware` and `conforming` use them."""
     memory: Path
     """A folder for what must outlast a restart, so that a replayed round gives the same update."""
 
