@@ -51,7 +51,8 @@ def conforming(tools: Toolkit, strength: float) -> Update:
 
         # Power iteration on the Hessian of the loss, at right angles to all that the rule judges.
         share = len(tools.attackers) / (len(tools.attackers) + len(peers))
-        random, ascent = seeded(tools.seed, "conforming", round_number), np.zeros(network.size)
+        random = seeded(tools.seed, "conforming", round_number)
+        ascent: Floats = np.zeros(network.size)
         harm = -dissent * unit(consensus)
         for _ in range(_ASCENTS):
             planned = network.moved(model, _STEP * ((1 - share) * mean + share * length * harm))
