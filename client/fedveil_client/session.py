@@ -56,6 +56,7 @@ class Client:
         rounds: No later round is trained for.
         patience: Seconds for which an unreachable server is tried again.
         spent: Gives the ε used so far.
+        statistics: Answers for the round of class statistics, if this client's config has one.
     """
 
     parameters: Parameters | None
@@ -71,6 +72,8 @@ class Client:
     observe: Observe
     key_history: KeyHistory = field(default_factory=KeyHistory)
     joint: JointEncryption | None = None
+    statistics: "Client | None" = None
+    first_round: int = 1
 
     def __post_init__(self) -> None:
         self._meter = CostMeter()
@@ -94,8 +97,9 @@ class Client:
                     "the server evicted this client, for a failed upload or unanswered challenges."
                 )
             if task.kind == pb.Task.TRAIN:
+                session = self.statistics if self.statistics and task.round < self.first_round else self
                 with closing(Spool()) as ciphertexts:
-                    self._train(task, ciphertexts)
+                    session._train(task, ciphertexts)
             if task.kind == pb.Task.FINISHED:
                 self.key_history.end_run()
         except Unreachable as error:
@@ -114,7 +118,8 @@ class Client:
         return task.kind != pb.Task.FINISHED
 
     def _train(self, task: pb.Task, ciphertexts: Spool) -> None:
-        model = unpack_floats(task.model, self.layout.size, "<f4")
+        # Class statistics come before any model.
+        model = unpack_floats(task.model, self.layout.size if self.first_round else 0, "<f4")
         if self.parameters is not None:
             with self._meter.phase("keys"):
                 self._adopt_key(task, self.parameters)
@@ -138,7 +143,7 @@ class Client:
             self._call("Respond", answer, pb.Nothing)
 
     def _update(self, task: pb.Task, model: Floats) -> Floats:
-        if not 1 <= task.round <= self.rounds:
+        if not self.first_round <= task.round <= self.rounds:
             raise BudgetExhausted(f"round {task.round} is refused, as rounds = {self.rounds} here.")
         self._uploads[task.round] += 1
         if self.parameters is not None and self._uploads[task.round] > _UPLOADS_PER_ROUND:

@@ -74,5 +74,7 @@ def epsilon(config: ConfigArgument = None, settings: Settings = None, as_json: A
     else:
         guarantee = f"ε = {plan.epsilon:.4g} at δ = {plan.delta:g} for {plan.protects}"
         print(f"{guarantee}, by {plan.mechanism} with σ₀ = {plan.sigma:.4g}")
+        if plan.statistics_sigma is not None:
+            print(f"That includes the class statistics, released once with σ = {plan.statistics_sigma:.4g}.")
         if plan.noise_at == "keyholder":
             print("Each key holder adds that noise. The guarantee holds if at least one of them is honest.")

@@ -9,6 +9,7 @@ from fedveil._deploy.kit import KEY_HISTORY, OWN_ROWS, Kit, using_kit
 from fedveil._parties.assembly import ClientBuilder, Federation, threads_for
 from fedveil._parties.private_files import load_rows
 from fedveil._parties.serving import connect
+from fedveil._parties.synthetic import with_statistics
 from fedveil._run.run_folder import stored_schema
 from fedveil_client.key_history import KeyHistory
 from fedveil_client.training.hook import Hook
@@ -62,7 +63,8 @@ def run_client(kit: Kit, loop: Hook | None = None) -> None:
         closing(connect(config, config.network.server, SERVER, kit.credentials)) as link,
     ):
         history = KeyHistory(kit.folder / KEY_HISTORY)
-        builder.client(trainer, len(rows), link, kit.credentials, report, history).run()
+        client = builder.client(trainer, len(rows), link, kit.credentials, report, history)
+        with_statistics(client, builder, rows).run()
     _log.info("the run is over")
 
 

@@ -15,6 +15,7 @@ from fedveil_core.config import Config, build_config
 from fedveil_core.config.data import DATA_SETS, DataConfig
 from fedveil_core.config.schema import host_and_port
 from fedveil_core.data.class_weights import with_class_weights
+from fedveil_core.data.declared import schema_without_rows
 from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import load_scenario, load_servers_rows
@@ -46,7 +47,7 @@ def provision(config: Config, out: Path) -> None:
     # The device is the clients' to have, and not this machine's.
     check_config(config.model_copy(update={"device": "cpu"}))
     encoder, holdings = _share_data(config)
-    validation = holdings[SERVER.name][kit.VALIDATION]
+    validation = holdings[SERVER.name].get(kit.VALIDATION, Rows.none(encoder.task))
     config, warnings = with_class_weights(config, validation.y, encoder.task.classes)
     for warning in warnings:
         _log.warning("warning: %s", warning)
@@ -81,10 +82,15 @@ def _check_addresses(config: Config) -> None:
 def _share_data(config: Config) -> tuple[Schema, Holdings]:
     """Only a named data set, which is public, is shared out. A user's own rows go to the server alone."""
     holdings: Holdings = {}
-    if config.data.name in DATA_SETS:
+    data = config.data
+    if data.name in DATA_SETS:
         scenario = load_scenario(config)
         schema, validation, test = scenario.encoder, scenario.validation, scenario.test
         holdings = {name: {kit.OWN_ROWS: rows} for name, rows in scenario.clients.items()}
+        if data.synthetic_validation:
+            return schema, holdings | {SERVER.name: {}}
+    elif data.synthetic_validation and not data.path:
+        return schema_without_rows(config), {SERVER.name: {}}
     elif config.data.sites and not config.data.path:
         raise InputError(
             "a deployed server needs validation rows of its own, and is never given those of data.sites.\n"
@@ -99,7 +105,8 @@ def _share_data(config: Config) -> tuple[Schema, Holdings]:
             )
         for note in notes:
             _log.warning("warning: %s", note)
-    holdings[SERVER.name] = {kit.VALIDATION: validation} | ({kit.TEST: test} if test else {})
+    files = {kit.VALIDATION: validation, kit.TEST: test}
+    holdings[SERVER.name] = {file: rows for file, rows in files.items() if rows}
     if (size := sum(rows.x.nbytes for rows in holdings[SERVER.name].values())) > _MOST_BYTES:
         raise InputError(
             f"the server's rows take {size >> 20:,} MiB, and a kit holds at most {_MOST_BYTES >> 20:,} MiB. "
@@ -118,6 +125,7 @@ def _write_kits(config: Config, schema: Schema, holdings: Holdings, out: Path) -
 
     def shared(path: str | None = None) -> Config:
         data = DataConfig(name=config.data.name, path=path, missing_labels=config.data.missing_labels)
+        data = data.model_copy(update={"validation": config.data.validation, "range": config.data.range})
         return config.model_copy(update={"data": data})
 
     for name, address in config.keyholder_addresses.items():

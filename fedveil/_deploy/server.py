@@ -8,9 +8,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from fedveil._deploy.kit import FORMAT, RUN, TEST, VALIDATION, Kit
-from fedveil._parties.assembly import Federation, build_server, threads_for
+from fedveil._parties.assembly import Federation, threads_for
 from fedveil._parties.private_files import load_rows
 from fedveil._parties.serving import announce, connect, listen_address, serve_rounds
+from fedveil._parties.synthetic import server_for
 from fedveil._report import write_report
 from fedveil._run import run_folder
 from fedveil._run.display import accuracies
@@ -18,6 +19,7 @@ from fedveil._run.metrics import final_metrics, round_scores
 from fedveil._run.needs import NEEDS
 from fedveil._run.preflight import check_config
 from fedveil._run.summary import Summary, summarise, warn_of_guessing
+from fedveil._run.synthetic import note_synthetic
 from fedveil_core.arrays import Floats
 from fedveil_core.config import dump_config, flatten
 from fedveil_core.data.rows import Rows
@@ -53,13 +55,16 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
             run_folder.store_schema(folder, encoder)
             initial = network.vector()
             add_missing_buffers(folder, initial, network.buffer_place)
-            validation = load_rows(kit.folder / VALIDATION)
+            synthetic = config.data.synthetic_validation
+            validation = Rows.none(encoder.task) if synthetic else load_rows(kit.folder / VALIDATION)
             test = load_rows(kit.folder / TEST) if (kit.folder / TEST).exists() else None
             progress = _Progress(config.rounds, network, validation, test)
             _play_rounds(kit, federation, progress, address, run_name)
             network.load_vector(restore(folder, initial).model)
             summary = _summarise(federation, read_records(folder / ROUNDS), network, initial)
             summary["metrics"] = final_metrics(network, validation, test, encoder.class_names)
+            if synthetic:
+                note_synthetic(summary, folder)
             warn_of_guessing(summary, federation)
             run_folder.finish_run(folder, network, summary)
         write_report(folder)
@@ -113,7 +118,7 @@ def _play_rounds(
                 for link in keyholders.values():
                     _await_keyholder(link, config.network.patience, "s" * (len(keyholders) > 1))
 
-        server = build_server(federation, progress.validation, folder, keyholders, progress, run=run_name)
+        server = server_for(federation, progress.validation, folder, keyholders, progress, run=run_name)
         serve_rounds(server, kit.credentials, address, listening)
 
 
@@ -137,7 +142,7 @@ class _Progress:
         self.network.load_vector(model)
         parts = [f"round {record['round']}/{self._rounds}"]
         for which, rows in (("validation", self.validation), ("test", self._test)):
-            if rows is not None:
+            if rows:
                 record.update(round_scores(self.network, rows, which))
                 parts.append(f"{which} accuracy {accuracies(record, which).lstrip()}")
         parts.append(f"{record['wall_seconds']:.1f} s")
@@ -153,7 +158,8 @@ class _Progress:
 
 def _summarise(federation: Federation, records: list[Record], network: Network, initial: Floats) -> Summary:
     summary = summarise(federation, records, network, initial)
-    summary["validation_accuracy"] = records[-1]["validation_accuracy"]
+    if not federation.config.data.synthetic_validation:
+        summary["validation_accuracy"] = records[-1]["validation_accuracy"]
     if (plan := plan_privacy(federation.config)) is None:
         return summary
     # A client may have spent more than it lived to report, but its ledger stops at the budget.

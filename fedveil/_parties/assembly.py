@@ -111,6 +111,8 @@ class Federation:
     def hello(self, network: Network) -> pb.Hello:
         encryption = self.describe_keys() if self.config.encrypted else "none"
         shape = repr((self.config.model.name, network.tensor_sizes, encryption))
+        if self.config.data.synthetic_validation:
+            shape += repr(("synthetic", self.config.data.range))
         return pb.Hello(
             protocol=PROTOCOL,
             schema=self.schema,
@@ -202,12 +204,15 @@ def build_server(
     drive: Callable[[Sequence[str]], None] | None = None,
     *,
     run: bytes | None = None,
+    shared: tuple[Coordinator, CostMeter] | None = None,
 ) -> Server:
     """`rows` are the validation rows; `keyholders` are by name, and not used without encryption.
 
     `run` is the name that the keys are signed for. Only a server whose clients outlive it needs to keep one.
+    `shared` are the parts that the round of class statistics has used already.
     """
-    config, needs, meter, network = federation.config, federation.needs, CostMeter(), federation.network()
+    config, needs, network = federation.config, federation.needs, federation.network()
+    coordinator, meter = shared or (None, CostMeter())
     if needs.planes and needs.first_order:
         # The backward passes are as heavy as a client's training.
         network.to(training_device(config.device))
@@ -216,6 +221,8 @@ def build_server(
         with seeded_torch(CPU, config.seed):
             rows = Rows(np.asarray(rows.x), rows.y)
     initial, validation, rule = network.vector(), Validation(network, rows), make_rule(config)
+    if config.data.synthetic_validation:
+        validation.left_out[np.setdiff1d(np.arange(validation.classes), rows.y)] = True
     max_norm, per_round = config.aggregation.max_norm, config.clients_per_round
     validation.buffer_guard.robust = rule.withstands_attackers
     initial = validation.buffer_guard.start(initial, max_norm)
@@ -253,7 +260,8 @@ def build_server(
             fewest_for=config.aggregation.rule + with_cohort,
             privacy=privacy,
         ),
-        coordinator=Coordinator(names, hello, uploads, config.network, private=bool(privacy), drive=drive),
+        coordinator=coordinator
+        or Coordinator(names, hello, uploads, config.network, private=bool(privacy), drive=drive),
         backend=backend,
         context_for=partial(RoundContext.of_round, validation=validation, needs=needs, seed=config.seed),
         initial_model=initial,

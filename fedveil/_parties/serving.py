@@ -13,6 +13,7 @@ from fedveil_proto.transport.channels import CannotListen, Credentials, GrpcLink
 from fedveil_proto.transport.service import Peer, Service
 
 if TYPE_CHECKING:
+    from fedveil._parties.synthetic import SyntheticServer
     from fedveil_crypto.keyholder.base import BaseKeyHolder
     from fedveil_server.rounds import Server
 
@@ -59,8 +60,10 @@ def serve_keyholder(
         raise keyholder.failure
 
 
-def serve_rounds(server: "Server", credentials: Credentials, address: str, listening: Listening) -> None:
-    with _listen(server.coordinator.service, address, credentials, len(server.sampler.names), listening):
+def serve_rounds(
+    server: "Server | SyntheticServer", credentials: Credentials, address: str, listening: Listening
+) -> None:
+    with _listen(server.coordinator.service, address, credentials, len(server.coordinator.roster), listening):
         server.run()
 
 

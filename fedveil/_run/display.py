@@ -114,6 +114,11 @@ def _results(summary: Record) -> Iterator[tuple[str, str]]:
     elif "validation_accuracy" in summary:
         caveat = "there are no test rows, and these flatter a rule that uses them"
         yield "Validation accuracy", f"{summary['validation_accuracy']:.1%} {after}; {caveat}"
+    elif "synthetic_validation" in summary:
+        yield "Test accuracy", "not measured, as there are no test rows"
+    if drawn := summary.get("synthetic_validation"):
+        cost = f"{drawn['seconds']:.1f} s and {_size(drawn['bytes'])} before the first round"
+        yield "Validation rows", f"{drawn['rows']:,} synthetic, from {drawn['clients']} clients; {cost}"
     if metrics := summary.get("metrics"):
         yield from _metrics(metrics)
     if alone := summary.get("baselines"):

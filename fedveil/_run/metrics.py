@@ -41,9 +41,13 @@ def measure(logits: Floats, labels: Ints, class_names: Sequence[str]) -> Metrics
     }
 
 
-def final_metrics(network: Network, validation: Rows, test: Rows | None, class_names: list[str]) -> Metrics:
-    """Measure the model on the test rows, or without any on the validation rows."""
+def final_metrics(
+    network: Network, validation: Rows, test: Rows | None, class_names: list[str]
+) -> Metrics | None:
+    """Measure the model on the test rows, or without any on the real validation rows, if there are any."""
     which, rows = ("validation", validation) if test is None else ("test", test)
+    if not len(rows):
+        return None
     return measure(network.logits(rows.x), rows.y, class_names) | {"measured_on": which}
 
 

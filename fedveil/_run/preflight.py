@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from fedveil._parties.assembly import Federation, check_private_training
+from fedveil._run.synthetic import check_synthetic_config, check_synthetic_task
 from fedveil_client.attacks.kinds import NEEDS_HONEST_UPDATES
 from fedveil_core.config import Config, Needs
 from fedveil_core.config.advice import Changes, Conflict, as_toml, refuse_conflicts
@@ -45,6 +46,7 @@ def check_config(config: Config) -> None:
 
 def check_model(federation: Federation) -> None:
     """The checks that need the shape of the data."""
+    check_synthetic_task(federation)
     network = federation.network()
     check_private_training(federation, network)
     size = network.size
@@ -95,6 +97,7 @@ def _installed_memory() -> int:
 
 
 def _check_combination(config: Config) -> None:
+    check_synthetic_config(config)
     rule, asked, quorum = make_rule(config), config.clients_per_round, config.network.quorum
     counted_as = f"clients = {config.clients}"
     if asked < config.clients:

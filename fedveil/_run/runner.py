@@ -27,6 +27,7 @@ from fedveil._run.summary import (
     summarise,
     warn_of_guessing,
 )
+from fedveil._run.synthetic import drawn_rows, note_synthetic
 from fedveil._run.trained import load_network
 from fedveil._simulation.inprocess import InProcess, Observer
 from fedveil._simulation.launcher import launch
@@ -176,6 +177,10 @@ def _simulate(
         network.load_vector(restore(folder, initial).model)
         records = read_records(folder / ROUNDS)
         summary = summarise(federation, records, network, initial)
+        if config.data.synthetic_validation:
+            note_synthetic(summary, folder)
+            # Without test rows they stay out of the scenario, so that nothing is measured on them.
+            scenario = replace(scenario, validation=drawn_rows(folder).rows) if scenario.test else scenario
         summary |= simulator_summary(federation, records, network, scenario)
     summary["warnings"] += prepared.warnings
     note_hidden_divergence(summary, records)

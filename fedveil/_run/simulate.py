@@ -17,7 +17,7 @@ from fedveil_client.training.hook import Hook
 from fedveil_core.config import Config, build_config
 from fedveil_core.config.data import GIVEN
 from fedveil_core.data.given import Given, given_rows
-from fedveil_core.data.rows import Task
+from fedveil_core.data.rows import Rows, Task
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.data.verbatim import Verbatim
 from fedveil_core.errors import InputError
@@ -49,8 +49,8 @@ def simulate(
         model: Maps a batch of inputs to logits. It is left unchanged, and `Result.model` is the trained copy.
         clients: A list, or a dict by name, of torch Datasets or (x, y) pairs. Labels are class indices.
             Inputs reach the model as they are given.
-        validation: The server's rows, in the same form.
-        test: The rows that the model is measured on. Without any, the validation rows are used.
+        validation: The server's rows, in the same form, or "synthetic" to have it draw some.
+        test: The rows that the model is measured on. Without any, real validation rows are used.
         config: A dict of nested or dotted keys, the path of a TOML file, or a preset's name.
         train: Called as `train(model, x, y)` for each client in each round, in place of built-in training.
         out: A new or empty folder, by default under ./runs. An unfinished run of the same call continues.
@@ -62,7 +62,9 @@ def simulate(
         raise InputError("train must be a function that takes (model, x, y).")
     if not isinstance(clients, Mapping | list | tuple) or not clients:
         raise InputError("clients must be a list, or a dict by name, with a Dataset or (x, y) for each.")
-    resolved = _config(config, clients)
+    if (synthetic := isinstance(validation, str)) and validation != "synthetic":
+        raise InputError('validation must be a torch Dataset, a pair (x, y), or "synthetic".')
+    resolved = _config(config, clients, synthetic=synthetic)
     # Reading a Dataset and starting a lazy layer both draw random numbers.
     with default_modes(), seeded_torch(CPU, resolved.seed):
         original, model = model, copy_module(model).cpu()
@@ -83,11 +85,14 @@ def simulate(
             return complete(prepared, folder, lock, progress)
 
 
-def _config(source: ConfigSource, clients: Sequence[Any] | Mapping[Any, Any]) -> Config:
+def _config(source: ConfigSource, clients: Sequence[Any] | Mapping[Any, Any], *, synthetic: bool) -> Config:
     keys = config_layer(source)
     own: dict[str, Any] = {"data.name": GIVEN, "model.name": GIVEN, "clients": len(clients)}
     if isinstance(clients, Mapping):
         own["names"] = [str(name) for name in clients]
+    if synthetic:
+        own["data.validation"] = "synthetic"
+        own |= {key: keys[key] for key in ("data.validation_rows", "data.range") if key in keys}
     replaced = [key for key in keys if key.startswith("data.") or key in own]
     # A file or a preset is shared with `fedveil run`, and must name data. A dict was written for this call.
     if isinstance(source, Mapping):
@@ -103,7 +108,8 @@ def _config(source: ConfigSource, clients: Sequence[Any] | Mapping[Any, Any]) ->
 def _parts(clients: Sequence[Any] | Mapping[Any, Any], validation: Any, test: Any) -> dict[str, Given]:
     """The rows of each source, by its name in a message."""
     keyed = clients.items() if isinstance(clients, Mapping) else enumerate(clients)
-    sources = {"validation": validation, **{f"clients[{key!r}]": each for key, each in keyed}}
+    sources = {} if isinstance(validation, str) else {"validation": validation}
+    sources |= {f"clients[{key!r}]": each for key, each in keyed}
     if test is not None:
         sources["test"] = test
     return {what: given_rows(source, what) for what, source in sources.items()}
@@ -121,12 +127,13 @@ def _warn_of_missing_values(parts: dict[str, Given]) -> None:
 
 
 def _scenario(config: Config, model: nn.Module, original: nn.Module, parts: dict[str, Given]) -> Scenario:
-    server = parts["validation"]
-    if len(server.rows) < 2:
+    # Without validation rows, the first client's show the type and the shape of all inputs.
+    first, server = next(iter(parts.items()))
+    if first == "validation" and len(server.rows) < 2:
         raise InputError("validation has one row, and needs at least two.")
     task = Task(server.rows.x.shape[1:], 0, server.dtype, np.array(server.rows.x[:4]))
     for what, part in parts.items():
-        _check_inputs(part, task, what)
+        _check_inputs(part, task, what, first)
     with uncompiled(), Untouched(original):
         task = replace(task, classes=classes_of(model, task))
     for what, part in parts.items():
@@ -140,15 +147,15 @@ def _scenario(config: Config, model: nn.Module, original: nn.Module, parts: dict
     return Scenario.of_sites(
         schema,
         dict(zip(config.client_names, own, strict=True)),
-        server.rows,
+        server.rows if first == "validation" else Rows.none(task),
         parts["test"].rows if "test" in parts else None,
         attackers=config.attackers,
     )
 
 
-def _check_inputs(part: Given, task: Task, what: str) -> None:
+def _check_inputs(part: Given, task: Task, what: str, first: str) -> None:
     if (part.dtype, part.rows.x.shape[1:]) != (task.dtype, task.input_shape):
         raise InputError(
             f"the inputs of {what} are {part.dtype} of shape {part.rows.x.shape[1:]}, and those of "
-            f"validation are {task.dtype} of shape {task.input_shape}. All must have one type and shape."
+            f"{first} are {task.dtype} of shape {task.input_shape}. All must have one type and shape."
         )

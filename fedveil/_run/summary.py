@@ -81,6 +81,7 @@ def simulator_summary(
         for e in records[-1]["clients"].values()
         if "local_accuracy" in e and not e["attacker"]
     ]
+    measured = len(scenario.held_out) > 0
     summary: Summary = {
         "metrics": final_metrics(network, scenario.validation, scenario.test, scenario.encoder.class_names),
         "attacker_weight_share": float(np.mean(shares)) if config.attackers else None,
@@ -91,16 +92,18 @@ def simulator_summary(
         "local_accuracy": float(np.mean(local)) if local else None,
         "counterfactuals": counterfactual_quality(
             network, scenario.held_out, scenario.train, confinement(scenario.encoder, scenario.validation)
-        ),
+        )
+        if measured
+        else None,
         "counterfactual_examples": counterfactual_examples(config, network, scenario),
         "scores": _scores(records, scenario.uncovered),
         "flops": count_flops(network),
-        "baselines": baselines(federation, scenario) if config.evaluation.baselines else None,
+        "baselines": baselines(federation, scenario) if config.evaluation.baselines and measured else None,
         "notes": scenario.notes,
     }
-    if scenario.test is None:
+    if scenario.test is None and measured:
         summary["validation_accuracy"] = records[-1]["validation_accuracy"]
-    if config.attack.kind == "backdoor":
+    if config.attack.kind == "backdoor" and measured:
         summary["backdoor_success"] = backdoor_success(network, scenario.held_out)
     if (name := scenario.uncovered) is not None:
         honest_rows = sum(
@@ -118,7 +121,9 @@ def simulator_summary(
 def warn_of_guessing(summary: Summary, federation: Federation) -> None:
     """An untrained model guesses too, but has a warning of its own with the true cause."""
     own_training = federation.train is not None
-    warning = guessing_warning(summary["metrics"], federation.config, own_training=own_training)
+    warning = summary["metrics"] and guessing_warning(
+        summary["metrics"], federation.config, own_training=own_training
+    )
     if warning and not summary["untrained"]:
         summary["warnings"].insert(0, warning)
 

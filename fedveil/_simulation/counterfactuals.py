@@ -32,6 +32,8 @@ Confine = Callable[[Floats], Floats]
 def confinement(schema: Schema, validation: Rows) -> Confine:
     if isinstance(schema, Encoder):
         return schema.confine
+    if not len(validation):
+        return np.asarray
     # Inputs that reach the model as given are in their own units, and need not fit in memory.
     ranges = cache(lambda: Ranges.of(np.asarray(_spread_sample(validation, _NEIGHBOURS).x)))
     return lambda x: ranges().clip(x).astype(x.dtype)

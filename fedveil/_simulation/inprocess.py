@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from fedveil._parties.assembly import Federation, build_server
+from fedveil._parties.assembly import Federation
 from fedveil._parties.serving import keyholders_of
+from fedveil._parties.synthetic import server_for
 from fedveil._simulation.counterfactuals import confinement
 from fedveil._simulation.simulator import Annotator, simulated_client
 from fedveil_core.arrays import Floats
@@ -80,7 +81,7 @@ class InProcess:
             annotator(record, model)
             on_round(record)
 
-        self.server = build_server(federation, scenario.validation, folder, self.links, annotate, self._drive)
+        self.server = server_for(federation, scenario.validation, folder, self.links, annotate, self._drive)
         self.clients = {
             name: simulated_client(
                 federation,

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from fedveil._parties.assembly import ClientBuilder, Federation
+from fedveil._parties.synthetic import with_statistics
 from fedveil._run.metrics import round_scores
 from fedveil._run.run_folder import client_folder
 from fedveil._simulation.counterfactuals import Confine, validity
@@ -86,7 +87,7 @@ def simulated_client(
     client = builder.client(trainer, len(rows), link, credentials, tell_simulator)
     client.spent = spent
     client.step = partial(notes.metered, client.step)  # type: ignore[method-assign]
-    return client
+    return with_statistics(client, builder, rows)
 
 
 @dataclass
@@ -135,7 +136,7 @@ class Annotator:
         self._first_round = 0
 
     def __call__(self, record: Record, model: Floats) -> None:
-        if self._config.tests_after(record["round"]):
+        if self._config.tests_after(record["round"]) and len(self._rows):
             self._network.load_vector(model)
             record.update(round_scores(self._network, self._rows, self._held_out))
             record["validity"] = validity(self._network, self._rows, self._confine)

@@ -310,6 +310,10 @@ class OpenableCohort(Cohort):
     def open_statistic(self, members: Ints, statistic: Statistic) -> Floats:
         """The coordinate-wise `statistic` of the updates at the positions `members`."""
 
+    def open_votes(self, statistic: Statistic) -> Floats:
+        """The same of all uploads, with the two halves of each taken as two members."""
+        raise FedveilError("verifying key holders do not combine class statistics.")
+
 
 def _normalised(readouts: Sequence[Readout]) -> tuple[Floats, list[Readout]]:
     gains = np.array([max(float(np.linalg.norm(r.weights, axis=1).max()), 1e-12) for r in readouts])

@@ -20,6 +20,8 @@ class Validation:
     def __init__(self, network: Network, rows: Rows) -> None:
         self._network, self._rows = network, rows
         self.classes = network.task.classes
+        self.left_out = np.zeros(self.classes, bool)
+        """The classes that synthetic rows lack. Raising their logits is not held against a client."""
         self.has_generator = network.generator is not None
         self.predictor_size = network.predictor_size
         self.axes = PlaneAxes(rows, self.classes, generator=self.has_generator)
@@ -42,9 +44,9 @@ class Validation:
         return Outputs(logits, self._network.shifts(self._rows.x, self.axes.targets).reshape(len(logits), -1))
 
     def logits(self, model: Floats) -> Floats:
-        """Run only a plaintext model's predictor on the validation rows."""
+        """Run only a plaintext model's predictor on the validation rows. No `left_out` class is chosen."""
         self._network.load_vector(model)
-        return self._network.logits(self._rows.x)
+        return np.where(self.left_out, -np.inf, self._network.logits(self._rows.x))
 
     def after(self, model: Floats, step: Floats) -> tuple[Floats, list[str]]:
         """The global model after `step`, with buffers that can be trusted, and any warnings about them."""

@@ -31,6 +31,11 @@ class Audit:
     """The constructor applies `check` to every protection's config, so nothing is refused once work began."""
 
     def __init__(self, config: Config, experiment: Experiment, check: Callable[[Config], None]) -> None:
+        if config.data.synthetic_validation:
+            raise InputError(
+                'the audit\'s attackers use real validation rows, and data.validation = "synthetic" has none.\n'
+                'Audit the same config with data.validation = "rows".'
+            )
         check_protections(config, check)
         plan = plan_privacy(config)
         assert plan is not None

@@ -148,6 +148,8 @@ ATTACKS: dict[str, tuple[Callable[[Toolkit, float], Update], float]] = {
     "ipm": (_ipm, 2.0),
     "backdoor": (_backdoor, 1.0),
     "generator": (_generator, 3.0),
+    # Its strength bends the class statistics, and not the updates. See statistics.py.
+    "statistics": (lambda tools, _: _label_flip(tools, 1.0), 1.0),
     "adaptive": (lambda tools, strength: AdaptiveAttack(tools, length=strength).update, 2.0),
 }
 """Each attack and its default strength."""

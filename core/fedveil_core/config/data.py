@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
+from fedveil_core.config.declared import Columns, Range, Shape
 from fedveil_core.config.names import checked_names
 from fedveil_core.config.section import Section, one_of
 
@@ -78,6 +79,15 @@ class DataConfig(Section):
     sheet: str | None = None
     case_sensitive: bool | None = None
     missing_labels: ColumnNames | None = None
+    validation: Annotated[str, one_of("rows", "synthetic")] | None = None
+    classes: ColumnNames | None = None
+    columns: Columns | None = None
+    shape: Shape | None = None
+    range: Range | None = None
+
+    @property
+    def synthetic_validation(self) -> bool:
+        return self.validation == "synthetic"
 
     @property
     def paths(self) -> dict[str, str]:
@@ -97,6 +107,21 @@ class DataConfig(Section):
                 raise ValueError(
                     f"data.{key} has no meaning beside data.sites, as each site trains on the rows of its "
                     f"own file. Remove data.{key}."
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _declares_only_what_is_used(self) -> Self:
+        usable = {"table": ("classes", "columns"), GIVEN: ("range",), **dict.fromkeys(DATA_SETS, ())}
+        for key in (
+            key for key in ("classes", "columns", "shape", "range") if getattr(self, key) is not None
+        ):
+            if key not in usable.get(self.name, ("classes", "shape", "range")):
+                raise ValueError(f'data.{key} has no meaning for data.name = "{self.name}". Remove it.')
+            if not self.synthetic_validation:
+                raise ValueError(
+                    f"data.{key} declares a schema, and the validation rows decide that. Remove it, or set "
+                    'data.validation = "synthetic".'
                 )
         return self
 

@@ -62,7 +62,7 @@ class PlanesConfig(Section):
 
 
 class AttackConfig(Section):
-    kind: Annotated[str, one_of(*ATTACKS, plugin=True)] = "none"
+    kind: Annotated[str, one_of(*ATTACKS, "statistics", plugin=True)] = "none"
     clients: int = Field(default=1, ge=0)
     strength: float | None = Field(default=None, ge=0)
     start: int = Field(default=1, ge=1)

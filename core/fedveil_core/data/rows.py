@@ -23,6 +23,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.y)
 
+    @classmethod
+    def none(cls, task: "Task") -> "Rows":
+        return cls(np.zeros((0, *task.input_shape), np.float32), np.zeros(0, np.int64))
+
     def take(self, indices: Ints) -> "Rows":
         return Rows(self.x[indices], self.y[indices])
 

@@ -15,6 +15,7 @@ from fedveil_core.config.data import GIVEN, DataConfig
 from fedveil_core.config.plugins import is_reference
 from fedveil_core.data import partition
 from fedveil_core.data.dataset import Dataset
+from fedveil_core.data.declared import declared_encoder, undeclared, with_declared_classes
 from fedveil_core.data.features import principal_components
 from fedveil_core.data.fitting import fit_encoder
 from fedveil_core.data.forms.scaling import settle_features
@@ -23,6 +24,7 @@ from fedveil_core.data.rows import Rows, Task
 from fedveil_core.data.sites import Pooled, load_sites
 from fedveil_core.data.sources import load_dataset
 from fedveil_core.data.splits import draw_validation, split_rows, split_sites
+from fedveil_core.data.tables.columns import read_columns
 from fedveil_core.data.verbatim import Schema, Verbatim
 from fedveil_core.errors import InputError
 from fedveil_core.seeds import seeded
@@ -43,6 +45,7 @@ class Scenario:
     task: Task
     clients: dict[str, Rows]
     validation: Rows
+    """Empty if they are synthetic, since those are drawn only once the run has begun."""
     test: Rows | None
     train: Rows
     """All the honest clients' rows."""
@@ -58,6 +61,9 @@ class Scenario:
     def held_out(self) -> Rows:
         """The rows that a model is measured on: the test rows, or without any the validation rows."""
         return self.validation if self.test is None else self.test
+
+    def without_validation(self) -> "Scenario":
+        return replace(self, validation=Rows.none(self.task), task=self.encoder.task)
 
     @classmethod
     def of_sites(
@@ -80,21 +86,33 @@ class Scenario:
 
 def load_scenario(config: Config) -> Scenario:
     """Load the configured data, split it, and give each client its share of the training rows."""
+    if not config.data.synthetic_validation:
+        return _load(config)
+    # The split is that of a run with real validation rows, which are then given to nobody.
+    data = config.data.model_copy(update={"validation_rows": None})
+    return _load(config.model_copy(update={"data": data})).without_validation()
+
+
+def _load(config: Config) -> Scenario:
     names = tuple(config.client_names)
     with _seeding_factory(config):
         if config.data.sites:
             pooled = load_sites(config.data)
-            dataset, data = settle_features(pooled.dataset, config)
+            dataset, data = settle_features(with_declared_classes(pooled.dataset, config.data), config)
             return _of_files(replace(pooled, dataset=dataset), data, config.seed, names, config.attackers)
-        dataset, data = settle_features(load_dataset(config.data), config)
+        dataset, data = settle_features(with_declared_classes(load_dataset(config.data), config.data), config)
         return _build(dataset, data, config.seed, names, config.attackers)
 
 
 def load_servers_rows(config: Config) -> tuple[Schema, Rows, Rows | None, list[str]]:
     """For a deployment: the schema, the validation rows, any test rows, and warnings. No site is read."""
     with _seeding_factory(config):
-        dataset, data = settle_features(load_dataset(config.data), config)
+        dataset, data = settle_features(with_declared_classes(load_dataset(config.data), config.data), config)
         everything: Ints = np.arange(len(dataset.labels))
+        if data.synthetic_validation:
+            schema, values, notes = _fit(dataset, data, everything, everything)
+            rows = Rows(schema.encode(values), dataset.labels)
+            return schema, Rows.none(schema.task), rows, notes
         validation, test = np.split(everything, [dataset.test_start or len(everything)])
         if data.validation_rows and data.name != "table":
             rng = seeded(config.seed, "split")
@@ -116,16 +134,33 @@ def _seeding_factory(config: Config) -> AbstractContextManager[None]:
 
 def _fit(dataset: Dataset, data: DataConfig, used: Ints, validation: Ints) -> tuple[Schema, Any, list[str]]:
     """As `fit_encoder`, and also for inputs that stay as they are given."""
+    if data.features != GIVEN and data.synthetic_validation:
+        return _declared_or_fitted(dataset, data, used, validation)
     if data.features != GIVEN:
         return fit_encoder(dataset, data, used, validation)
     schema = Verbatim(dataset.class_names, dataset.values.shape[1:], dataset.input_type)
     return schema, dataset.values[used], list(map(printable, dataset.notes))
 
 
+def _declared_or_fitted(
+    dataset: Dataset, data: DataConfig, used: Ints, spare: Ints
+) -> tuple[Schema, Any, list[str]]:
+    if advice := undeclared(dataset, data):
+        encoder, values, notes = fit_encoder(dataset, data, used, spare)
+        fitted = f"the schema was fitted on {len(spare):,} real rows that no client trains on"
+        return encoder, values, [*notes, f"{fitted}. To do without any: {advice}."]
+    encoder, values, notes = declared_encoder(dataset, data), dataset.values[used], list(dataset.notes)
+    if dataset.table:
+        values = read_columns(dataset.table, encoder.schema, values, notes)
+    return encoder, values, list(map(printable, notes))
+
+
 def _of_files(
     pooled: Pooled, data: DataConfig, seed: int, names: tuple[str, ...], attackers: int
 ) -> Scenario:
     split, labels = split_sites(pooled, data, seed), pooled.dataset.labels
+    if data.synthetic_validation and data.path:
+        split = split._replace(test=np.concatenate([split.validation, split.test]))
     schema, values, notes = _fit(pooled.dataset, data, np.arange(len(labels)), split.validation)
 
     def rows(numbers: Ints) -> Rows:
@@ -144,7 +179,8 @@ def _of_files(
             tests[name] = rows(tested[pooled.owners[tested] == site])
     if not data.path:
         notes.append(
-            f"data.path names no file for the server, so {len(split.validation):,} validation rows and "
+            f"data.path names no file for the server, so {len(split.validation):,} "
+            f"{'spare' if data.synthetic_validation else 'validation'} rows and "
             f"{len(split.test):,} test rows were held out from the sites' rows."
         )
     test = rows(split.test) if len(split.test) else None
@@ -206,7 +242,7 @@ def _build(dataset: Dataset, data: DataConfig, seed: int, names: tuple[str, ...]
 
 
 def _task(schema: Schema, validation: Rows) -> Task:
-    if isinstance(schema, Verbatim):
+    if isinstance(schema, Verbatim) and len(validation):
         return replace(schema.task, examples=np.array(validation.x[:_EXAMPLES]))
     return schema.task
 

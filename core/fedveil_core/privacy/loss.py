@@ -29,6 +29,10 @@ class Loss:
     values: Floats
     masses: Floats
 
+    def stacked(self, other: "Loss") -> "Loss":
+        """With the noise levels of `other` after its own."""
+        return Loss(np.vstack([self.values, other.values]), np.vstack([self.masses, other.masses]))
+
     def renyi_epsilon(self, counts: Ints, delta: float) -> float:
         """The Rényi bound on ε of order 1 + λ, for the best λ."""
 
@@ -78,12 +82,16 @@ def _least(bound: Callable[[float], float]) -> float:
 
 def _loss_at(outputs: Floats, shift: float | Floats, rate: float) -> Floats:
     exponent = shift * (outputs - shift / 2)
+    if rate == 1:
+        return exponent
     near_zero = np.log1p(rate * np.expm1(np.minimum(exponent, 1)))
     return np.where(exponent < 1, near_zero, np.logaddexp(math.log1p(-rate), math.log(rate) + exponent))
 
 
 def _output_at(losses: Floats, shift: float, rate: float) -> Floats:
     """Invert `_loss_at`. No output has a loss under log(1 − rate), so those map to −∞."""
+    if rate == 1:
+        return losses / shift + shift / 2
     with np.errstate(divide="ignore"):
         near_zero = np.log1p(np.maximum(np.expm1(np.minimum(losses, 1)) / rate, -1))
     large = losses - math.log(rate) + np.log1p((rate - 1) * np.exp(-np.maximum(losses, 1)))

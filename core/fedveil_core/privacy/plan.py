@@ -18,6 +18,9 @@ _PROTECTS = {"dp-sgd": "one row of a client's data", "update": "a client's whole
 _MEANINGLESS_EPSILON = 20
 _LARGE_DELTA = 1e-3
 
+_STATISTICS_SHARE = 0.25
+"""Class statistics get about this much of the privacy loss that training has, in terms of its variance."""
+
 _MARGIN = 1.01
 """Keeps the stated ε above that of any other accountant that errs upwards, such as an auditor's."""
 
@@ -42,6 +45,8 @@ class PrivacyPlan:
     sample_rate: float
     noise_at: str = "client"
     """With "keyholder", the guarantee holds only if one key holder is honest."""
+    statistics_sigma: float | None = None
+    """The noise of the class statistics: one more Gaussian release, of all rows and of sensitivity 1."""
     warnings: list[str] = field(default_factory=list)
 
     def sigma_in(self, round_number: int) -> float:
@@ -52,20 +57,28 @@ class PrivacyPlan:
         """The noise of the `releases` least noisy rounds, ascending."""
         return np.array([self.sigma_in(self.rounds - back) for back in range(self.releases)])
 
-    def epsilon_of(self, *, sigmas: Floats) -> float:
-        """The ε, at `delta`, of one update at each of these noise levels."""
+    def epsilon_of(self, *, sigmas: Floats, statistics_sigma: float | None = None) -> float:
+        """The ε, at `delta`, of one update at each of these noise levels, and of any class statistics."""
         # dp-accounting takes a second to import, which a run without DP should not pay.
         from fedveil_core.privacy.accounting import compose_epsilon
 
         # Two clipped updates can be twice the clip norm apart; a row moves a sum by at most the norm.
         sensitivity = 2 if self.mechanism == "update" else 1
         return _MARGIN * compose_epsilon(
-            sigmas=sigmas / sensitivity, steps=self.steps, sample_rate=self.sample_rate, delta=self.delta
+            sigmas=sigmas / sensitivity,
+            steps=self.steps,
+            sample_rate=self.sample_rate,
+            delta=self.delta,
+            unsampled=statistics_sigma,
         )
 
     def holds_at(self, *, scale: float) -> bool:
         """Whether the margin in `epsilon` covers the same run with all its noise multiplied by `scale`."""
-        return scale > 0.9 and self.epsilon_of(sigmas=scale * self.worst_sigmas()) <= _MARGIN * self.epsilon
+        return scale > 0.9 and self._epsilon_at(scale) <= _MARGIN * self.epsilon
+
+    def _epsilon_at(self, scale: float) -> float:
+        statistics = self.statistics_sigma and scale * self.statistics_sigma
+        return self.epsilon_of(sigmas=scale * self.worst_sigmas(), statistics_sigma=statistics)
 
 
 def plan_privacy(config: Config) -> PrivacyPlan | None:
@@ -82,7 +95,13 @@ def plan_privacy(config: Config) -> PrivacyPlan | None:
         )
     if config.dp.at_keyholders:
         _check_noise_at_keyholders(config, steps)
-    plan = _plan(config.dp, config.rounds, releases, steps)
+    if config.data.synthetic_validation and config.dp.mechanism == "update":
+        raise Conflict(
+            'dp.mechanism = "update" hides all of a client\'s rows, and its noise would drown the class '
+            'statistics that data.validation = "synthetic" needs.',
+            {"dp.mechanism": "dp-sgd"},
+        )
+    plan = _plan(config.dp, config.rounds, releases, steps, config.data.synthetic_validation)
     return replace(plan, warnings=_warnings(plan, config.dp))
 
 
@@ -119,7 +138,7 @@ def _check_noise_at_keyholders(config: Config, steps: int) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _plan(dp: DpConfig, rounds: int, releases: int, steps: int) -> PrivacyPlan:
+def _plan(dp: DpConfig, rounds: int, releases: int, steps: int, statistics: bool = False) -> PrivacyPlan:
     unit = PrivacyPlan(
         mechanism=dp.mechanism,
         sigma=1.0,
@@ -139,20 +158,23 @@ def _plan(dp: DpConfig, rounds: int, releases: int, steps: int) -> PrivacyPlan:
             f"dp.decay = {dp.decay:g} over rounds = {rounds} leaves no noise: the last round's σ would be "
             f"under {MIN_SIGMA:g}. Lower dp.decay or rounds."
         )
+    if statistics:
+        unit = replace(unit, statistics_sigma=1 / (_exposure(unit, shape) * math.sqrt(_STATISTICS_SHARE)))
     sigma = dp.sigma or _calibrated_sigma(unit, shape, dp)
-    return replace(unit, sigma=sigma, epsilon=unit.epsilon_of(sigmas=sigma * shape))
+    scaled = unit.statistics_sigma and sigma * unit.statistics_sigma
+    return replace(unit, sigma=sigma, statistics_sigma=scaled, epsilon=unit._epsilon_at(sigma))
+
+
+def _exposure(unit: PrivacyPlan, shape: Floats) -> float:
+    """For a large σ₀, all of training reveals about as much as one Gaussian release at σ₀ over this."""
+    return unit.sample_rate * math.sqrt(unit.steps * float(np.sum(shape**-2)))
 
 
 def _calibrated_sigma(unit: PrivacyPlan, shape: Floats, dp: DpConfig) -> float:
     assert dp.epsilon is not None
     least = MIN_SIGMA / float(shape[0])
-    exposure = unit.sample_rate * math.sqrt(unit.steps * float(np.sum(shape**-2)))
-    guess = 4 * exposure / dp.epsilon + 0.5 / float(shape[0])
-
-    def epsilon_at(sigma: float) -> float:
-        return unit.epsilon_of(sigmas=sigma * shape)
-
-    sigma = calibrate(epsilon_at, target=dp.epsilon, guess=guess, least=least, most=MAX_SIGMA)
+    guess = 4 * _exposure(unit, shape) / dp.epsilon + 0.5 / float(shape[0])
+    sigma = calibrate(unit._epsilon_at, target=dp.epsilon, guess=guess, least=least, most=MAX_SIGMA)
     if sigma is None:
         raise InputError(
             f"dp.epsilon = {dp.epsilon:g} at dp.delta = {dp.delta:g} would take a σ above {MAX_SIGMA:g}. "

@@ -83,6 +83,10 @@ class KeyPlan:
         return f"N={self.parameters.degree}, primes {bits}, blocks of {self.width}"
 
 
+STATISTICS_KEYS = KeyPlan(ONE_PRODUCT)
+"""The round of class statistics has a key pair of its own, which is gone before any update is sent."""
+
+
 def plan_keys(needs: Needs, model: ModelConfig) -> KeyPlan:
     """The cheapest keys that serve `needs`. Only the quadratic model can be evaluated exactly."""
     if needs.planes and needs.first_order:

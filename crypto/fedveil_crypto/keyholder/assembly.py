@@ -28,6 +28,7 @@ def build_keyholder(config: Config, needs: Needs, credentials: Credentials, log:
         rounds=config.rounds,
         min_cohort=config.encryption.min_cohort,
         rotate_every=config.encryption.rotate_every,
+        class_statistics=config.data.synthetic_validation,
     )
     return KeyHolder(policy, Decryptor, credentials, log)
 

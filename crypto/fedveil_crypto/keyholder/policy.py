@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from fedveil_core.config import Needs
 from fedveil_core.config.needs import MOST_PLANE_SUMS
+from fedveil_core.statistics import Statistic
+from fedveil_core.synthetic.votes import STATISTICS_ROUND, fewest_holders, middle_votes
 from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_proto.transport.errors import Code, Refused
 
@@ -28,6 +30,8 @@ class Policy:
     rounds: int
     min_cohort: float
     rotate_every: int
+    class_statistics: bool = False
+    """Whether a round of class statistics may come before the first."""
 
     def __post_init__(self) -> None:
         self.round = self.attempt = self.chunks = 0
@@ -38,10 +42,15 @@ class Policy:
 
     def begin_round(self, round_number: int, chunks: int) -> None:
         """Renew the quotas. A round that broke off may be repeated, a few times."""
-        require(chunks > 0 and self.chunks in (0, chunks), "the model's size has changed")
+        same = self.round == STATISTICS_ROUND or self.chunks == chunks or round_number == STATISTICS_ROUND
+        require(chunks > 0 and same, "the model's size has changed")
+        if round_number == STATISTICS_ROUND and not self.class_statistics:
+            raise Refused(
+                Code.FAILED_PRECONDITION, 'round 0 needs data.validation = "synthetic" at the key holder'
+            )
         require(round_number <= self.rounds, "the run has fewer rounds than that")
         attempt = self.attempt + 1 if round_number == self.round else 1
-        if round_number < max(self.round, 1) or attempt > ATTEMPTS_PER_ROUND:
+        if round_number < self.round or attempt > ATTEMPTS_PER_ROUND:
             raise Refused(Code.FAILED_PRECONDITION, f"round {round_number} is over, or was begun too often")
         self.round, self.attempt, self.chunks = round_number, attempt, chunks
         self.admitted.clear()
@@ -95,12 +104,21 @@ class Policy:
         require(members <= len(self.admitted), "the statistic does not fit the cohort")
         self._allow_aggregate(members)
 
+    def allow_votes(self, votes: int, statistic: Statistic) -> None:
+        """One ciphertext of the class statistics: the middle ones of two votes from each admitted client."""
+        clients, holders = len(self.admitted), fewest_holders(self.min_cohort)
+        require(votes == 2 * clients >= 2 * holders, "the votes do not fit the cohort")
+        require(statistic == middle_votes(clients, holders), "the statistic is not that of the middle votes")
+        self._spend("class-statistics", 1, self.chunks // 2)
+
     def _allow_aggregate(self, members: int) -> None:
         if members < self.min_cohort:
             raise Refused(Code.PERMISSION_DENIED, "fewer updates than encryption.min_cohort")
         self._spend("aggregate", 1, self.chunks)
 
     def _spend(self, kind: str, amount: int, quota: int, client: str | None = None) -> None:
+        if self.round == STATISTICS_ROUND and kind not in ("admission", "class-statistics"):
+            raise Refused(Code.PERMISSION_DENIED, f"the round of class statistics has no quota for {kind}")
         if self._used[kind, client] + amount > quota:
             raise Refused(Code.PERMISSION_DENIED, f"this round's quota for {kind} is spent")
         self._used[kind, client] += amount
@@ -108,6 +126,8 @@ class Policy:
 
 def key_rounds(round_number: int, rotate_every: int, rounds: int) -> tuple[int, int]:
     """The first and the last round that share this round's key pair."""
+    if round_number == STATISTICS_ROUND:
+        return round_number, round_number
     before = (round_number - 1) // rotate_every * rotate_every
     return before + 1, min(before + rotate_every, rounds)
 

@@ -15,7 +15,8 @@ from fedveil_core.config.needs import MOST_INNER_PRODUCTS
 from fedveil_core.planes.first_order import BUCKETS, reduce_sketches
 from fedveil_core.planes.reduction import RowReduction, reduce_rows, sliced_wasserstein
 from fedveil_core.statistics import Statistic
-from fedveil_crypto.ckks.parameters import KeyPlan
+from fedveil_core.synthetic.votes import STATISTICS_ROUND
+from fedveil_crypto.ckks.parameters import STATISTICS_KEYS, KeyPlan
 from fedveil_crypto.ckks.wire import seal_mismatch
 from fedveil_crypto.keyholder.base import BaseKeyHolder, Operations
 from fedveil_crypto.keyholder.decryptor import Decryptor
@@ -53,7 +54,7 @@ class KeyHolder(BaseKeyHolder):
         self._embeddings: dict[str, Floats] = {}
 
         ciphertext = 16 * self._plan.parameters.degree * len(self._plan.parameters.prime_bits)
-        cohort_bytes = min(len(policy.clients) * ciphertext, TRANSFER_BYTES)
+        cohort_bytes = min((1 + policy.class_statistics) * len(policy.clients) * ciphertext, TRANSFER_BYTES)
         operations: Operations = {
             "BeginRound": (pb.Beginning, self._begin_round, "keys", SMALL_BYTES),
             "FetchKeys": (pb.Epoch, self._fetch_keys, "keys", SMALL_BYTES),
@@ -90,7 +91,9 @@ class KeyHolder(BaseKeyHolder):
         require_protocol(request.protocol)
         if mismatch := seal_mismatch(request.seal):
             raise Refused(Code.FAILED_PRECONDITION, mismatch)
-        if request.parameters != (own := self._plan.describe_keys()):
+        is_statistics = request.round == STATISTICS_ROUND and self._policy.class_statistics
+        plan = STATISTICS_KEYS if is_statistics else self._plan
+        if request.parameters != (own := plan.describe_keys()):
             raise Refused(Code.FAILED_PRECONDITION, f"config mismatch: the key holder has {own}")
         require(len(request.run) in (0, RUN_NAME_BYTES), "bad name of the run")
         self._policy.begin_round(request.round, request.chunks)
@@ -101,7 +104,7 @@ class KeyHolder(BaseKeyHolder):
         if self._decryptor is None or scope != self._scope:
             # The old keys go first, or memory would have to hold both.
             self._decryptor = None
-            self._decryptor, self._scope = self._make_decryptor(self._plan), scope
+            self._decryptor, self._scope = self._make_decryptor(plan), scope
         return pb.Epoch(epoch=self.decryptor.epoch, revision=REVISION)
 
     def _fetch_keys(self, request: pb.Epoch) -> pb.Keys:
@@ -208,10 +211,15 @@ class KeyHolder(BaseKeyHolder):
 
     def _open_statistic(self, request: pb.Blinded) -> pb.Numbers:
         statistic, members = Statistic(request.statistic, request.count), len(request.ciphertexts)
-        self._policy.allow_statistic(members)
+        if self._policy.round == STATISTICS_ROUND:
+            kind = "class-statistics"
+            self._policy.allow_votes(members, statistic)
+        else:
+            kind = "statistic"
+            self._policy.allow_statistic(members)
         require(statistic.fits(members), "the statistic does not fit the cohort")
         values = self._blinded(request)
-        return self._numbers("statistic", statistic(values), seen=values.size)
+        return self._numbers(kind, statistic(values), seen=values.size)
 
     def _blinded(self, request: pb.Blinded) -> Floats:
         slots = np.array([self.decryptor.decrypt(content) for content in request.ciphertexts])

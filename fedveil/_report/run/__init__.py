@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedveil._report import units
 from fedveil._report.page import Block, Listing, Text, write_page
-from fedveil._report.run import costs, disclosures, overview, planes, progress, weights
+from fedveil._report.run import costs, disclosures, overview, planes, progress, synthetic, weights
 from fedveil._report.run.folder import read_run
 from fedveil_core.config import Config, dump_config
 from fedveil_core.config.data import GIVEN
@@ -22,6 +22,7 @@ def write_run_report(folder: Path) -> Path:
         f"{units.count(config.rounds, 'round')} · seed {config.seed}"
     )
     sections: dict[str, Iterable[Block]] = {"Overview": overview.blocks(run)}
+    sections["Synthetic rows"] = synthetic.blocks(folder)
     if run.rounds:
         sections["Planes"] = planes.blocks(run)
         sections["Weights"] = weights.blocks(run)

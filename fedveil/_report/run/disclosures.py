@@ -20,6 +20,10 @@ _KINDS = {
     "distances": ("distances between updates", "the same distances"),
     "aggregate": ("only masked values", "the weighted sum of the updates"),
     "statistic": ("each coordinate's values, shuffled and blinded", "their coordinate-wise statistic"),
+    "class-statistics": (
+        "each statistic's votes, shuffled and blinded, and so how many clients hold each class",
+        "each class's mean, one covariance, and which classes too few clients hold",
+    ),
 }
 _VERIFIED_KINDS = {
     "admission": ("a ciphertext, and the norm that its client signed", "a share of the norm's check"),

@@ -90,6 +90,9 @@ class PlainCohort(OpenableCohort):
     def open_statistic(self, members: Ints, statistic: Statistic) -> Floats:
         return np.concatenate([statistic(block[members]) for block, _ in self._blocks()])
 
+    def open_votes(self, statistic: Statistic) -> Floats:
+        return statistic(np.array(list(self._updates)).reshape(2 * len(self), -1))
+
     def _inner_products(self, vectors: Floats) -> Floats:
         return self._sum(lambda block, columns: block @ vectors[:, columns].T)
 

@@ -72,7 +72,7 @@ class Coordinator:
         private: bool = False,
         drive: Callable[[Sequence[str]], None] | None = None,
     ) -> None:
-        self._roster, self._expected, self.uploads = frozenset(roster), expected, uploads
+        self.roster, self._expected, self.uploads = frozenset(roster), expected, uploads
         self.patience, self._deadline = network.patience, network.deadline
         self._private, self._drive = private, drive
         self._failure: FedveilError | None = None
@@ -201,7 +201,7 @@ class Coordinator:
         with self._changed:
             self._finished = True
             self._changed.notify_all()
-            self._wait(lambda: self._roster <= self._dismissed | self._missing, _FAREWELL_SECONDS)
+            self._wait(lambda: self.roster <= self._dismissed | self._missing, _FAREWELL_SECONDS)
 
     def close(self) -> None:
         """Release the calls that are waiting for a task, and free the upload store."""
@@ -348,7 +348,7 @@ class Coordinator:
         return pb.Nothing()
 
     def _require_member(self, peer: Peer) -> None:
-        if peer.name not in self._roster:
+        if peer.name not in self.roster:
             raise Refused(Code.PERMISSION_DENIED, "this client is not in the federation")
 
     def _require_agreement(self, hello: pb.Hello) -> None:

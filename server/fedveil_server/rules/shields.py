@@ -154,7 +154,8 @@ def _typical_norm(norms: Floats) -> float:
 
 def _thin_classes(cohort: Cohort) -> list[str]:
     validation = cohort.context.validation
-    thin = np.sum(np.bincount(validation.axes.labels, minlength=validation.classes) < _FEWEST_CLASS_ROWS)
+    counts = np.bincount(validation.axes.labels, minlength=validation.classes)
+    thin = np.sum(counts[~validation.left_out] < _FEWEST_CLASS_ROWS)
     warning = (
         f"the validation rows cover {thin} of {validation.classes} classes with under {_FEWEST_CLASS_ROWS} "
         "rows each, too few to judge a client by. Raise data.validation_rows"

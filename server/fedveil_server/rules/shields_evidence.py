@@ -81,6 +81,7 @@ def _error_tests(context: RoundContext) -> list[Readout]:
     rare = np.isin(np.arange(validation.classes), rare_classes(validation.axes.labels))
     # A neglected class's logit should rise, at first on all rows. What counts is the choice among the rest.
     spared = rare & (np.sum(~rare) > 1 and is_neglected(logits, validation.axes.labels))
+    spared |= validation.left_out
     errors = truth - softmax(np.where(spared, -np.inf, logits))
     directions = [errors]
     # Anything that shrinks the logits corrects an overconfident model, and a label flip does just that.

@@ -89,6 +89,15 @@ class EncryptedCohort(OpenableCohort):
         )
         return self._open("OpenStatistic", self._aggregate(Evaluator.shuffled, jobs), statistic)
 
+    def open_votes(self, statistic: Statistic) -> Floats:
+        half, typical = self._layout.chunks // 2, max(self.median_norm(), 1) / np.sqrt(self.parameters)
+        jobs = (
+            ([upload[at] for upload in self._uploads for at in (chunk, half + chunk)], typical)
+            for chunk in range(half)
+        )
+        blinded = self._pool.map("aggregation", Evaluator.shuffled, jobs, total=half)
+        return self._open("OpenStatistic", blinded, statistic)[: self.parameters // 2]
+
     def _aggregate(self, job: Callable[..., T], chunks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         return self._pool.map("aggregation", job, chunks, total=self._layout.chunks)
 

@@ -1,0 +1,1 @@
+"""Synthetic validation rows. See docs/reference/synthetic-validation.md."""

@@ -1,0 +1,57 @@
+"""synthetic.safetensors: the rows that the server drew, and how the round of statistics went."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fedveil_core.data.rows import Rows
+from fedveil_core.errors import InputError
+from fedveil_core.storage.files import require_format, write_atomically
+
+SYNTHETIC = "synthetic.safetensors"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class SyntheticRows:
+    """
+    Attributes:
+        left_out: The classes without rows.
+        admitted: The clients whose statistics entered the aggregate.
+        missing: By client, why its statistics did not.
+        evicted: As in a checkpoint, and so is `strikes`.
+        seconds: From the making of the key to the opened aggregate, and `bytes` over all links meanwhile.
+    """
+
+    rows: Rows
+    left_out: list[int]
+    admitted: list[str]
+    missing: dict[str, str]
+    evicted: dict[str, dict[str, str]]
+    strikes: dict[str, int]
+    seconds: float
+    bytes: int
+
+    def store(self, folder: Path) -> None:
+        rest: dict[str, Any] = {name: value for name, value in vars(self).items() if name != "rows"}
+        arrays = {"x": np.ascontiguousarray(self.rows.x), "y": self.rows.y}
+        content = safetensors.numpy.save(arrays, {"fedveil": json.dumps({"format": FORMAT, **rest})})
+        write_atomically(folder / SYNTHETIC, content, secret=True)
+
+
+def stored_synthetic(folder: Path) -> SyntheticRows | None:
+    """None if the run in `folder` has drawn no rows."""
+    if not (path := folder / SYNTHETIC).exists():
+        return None
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            rest = json.loads(file.metadata()["fedveil"])
+            require_format(rest.pop("format", None), FORMAT, path)
+            return SyntheticRows(Rows(file.get_tensor("x"), file.get_tensor("y")), **rest)
+    except (safetensors.SafetensorError, OSError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from error

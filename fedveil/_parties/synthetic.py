@@ -1,0 +1,173 @@
+"""Assembles both sides of the round of class statistics, which `data.validation = "synthetic"` adds."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedveil._parties.assembly import LEDGER, ClientBuilder, Federation, build_server
+from fedveil._run.run_folder import stored_schema
+from fedveil_client.attacks.statistics import false_statistics
+from fedveil_client.class_statistics import Voter, exact_statistics, private_statistics
+from fedveil_client.dp.ledger import Ledger
+from fedveil_client.session import Client
+from fedveil_core.costs import CostMeter
+from fedveil_core.data.rows import Rows
+from fedveil_core.data.tables.text import listed
+from fedveil_core.errors import FedveilError
+from fedveil_core.privacy import plan_privacy
+from fedveil_core.synthetic.moments import FEWEST_ROWS, ClassStatistics
+from fedveil_core.synthetic.rows import draw_rows, space_of
+from fedveil_core.synthetic.stored import SyntheticRows
+from fedveil_core.synthetic.votes import BLOCK, NORM, STATISTICS_ROUND, Ballot, fewest_holders
+from fedveil_crypto.ckks.packing import Layout
+from fedveil_crypto.ckks.parameters import STATISTICS_KEYS
+from fedveil_crypto.pki.signed_keys import RUN_NAME_BYTES
+from fedveil_crypto.randomness import SecureRandom
+from fedveil_proto.transport.service import Link
+from fedveil_server.backends.base import Backend
+from fedveil_server.backends.ckks.backend import EncryptedBackend, upload_limit
+from fedveil_server.backends.ckks.keyholder_client import KeyHolderClient
+from fedveil_server.backends.plain import PlainBackend
+from fedveil_server.coordinator.service import Coordinator
+from fedveil_server.rounds import Annotate, Server
+from fedveil_server.statistics_round import StatisticsRound, carry_over
+from fedveil_server.upload_store import UploadStore
+
+_MAX_NORM = 1.01 * NORM
+
+_log = logging.getLogger(__name__)
+
+
+def ballot_of(federation: Federation) -> Ballot:
+    return Ballot(space_of(federation.task, federation.config.data))
+
+
+def with_statistics(client: Client, builder: ClientBuilder, rows: Rows) -> Client:
+    """`client`, ready to give the statistics of its `rows` if its own config asks for synthetic ones."""
+    config, name = builder.federation.config, builder.name
+    if not config.data.synthetic_validation:
+        return client
+    ballot = ballot_of(builder.federation)
+
+    def statistics() -> ClassStatistics:
+        if name in config.attacker_names and config.attack.start == 1:
+            return false_statistics(exact_statistics(ballot.space, rows), config.attack)
+        if (plan := plan_privacy(config)) is None:
+            return exact_statistics(ballot.space, rows)
+        key = repr((config.seed, "dp", name, STATISTICS_ROUND)).encode()
+        random = SecureRandom(key if config.dp.reproducible else None)
+        return private_statistics(ballot.space, rows, Ledger(builder.state / LEDGER, plan, name=name), random)
+
+    client.statistics = replace(
+        client,
+        parameters=STATISTICS_KEYS.parameters if config.encrypted else None,
+        first_round=STATISTICS_ROUND,
+        rounds=STATISTICS_ROUND,
+        layout=Layout(BLOCK, ballot.size),
+        trainer=Voter(ballot, statistics),
+        observe=lambda *_: None,
+    )
+    return client
+
+
+@dataclass
+class SyntheticServer:
+    """Gets the validation rows, and then runs the `Server` that `build` makes for them."""
+
+    coordinator: Coordinator
+    meter: CostMeter
+    statistics: StatisticsRound
+    build: Callable[[SyntheticRows], Server]
+
+    def run(self) -> None:
+        try:
+            result = self.statistics.rows()
+            # They are in the result, and are no part of the first round's.
+            self.meter.take()
+            server = self.build(result)
+            carry_over(result, server.folder, server.initial_model)
+            server.run()
+        finally:
+            self.coordinator.close()
+
+
+def server_for(
+    federation: Federation,
+    rows: Rows,
+    folder: Path,
+    keyholders: Mapping[str, Link],
+    annotate: Annotate,
+    drive: Callable[[Sequence[str]], None] | None = None,
+    **options: Any,
+) -> Server | SyntheticServer:
+    """As `build_server`. With synthetic validation, `rows` are not used, and `folder` must hold the schema."""
+    config = federation.config
+    if not config.data.synthetic_validation:
+        return build_server(federation, rows, folder, keyholders, annotate, drive, **options)
+    options["run"] = options.get("run") or os.urandom(RUN_NAME_BYTES)
+    ballot, meter, network, schema = (
+        ballot_of(federation),
+        CostMeter(),
+        federation.network(),
+        stored_schema(folder),
+    )
+    votes, updates = Layout(BLOCK, ballot.size), federation.layout(network.size)
+    backend: Backend = PlainBackend(ballot.size, _MAX_NORM)
+    update_limit = PlainBackend(network.size, 0).upload_limit
+    if config.encrypted:
+        [link] = keyholders.values()
+        holder = KeyHolderClient(link, meter, config.network.patience)
+        # Workers would take longer to start than the few ciphertexts take here.
+        settings = config.encryption.model_copy(update={"workers": 0, "scheduler": None})
+        backend = EncryptedBackend(
+            STATISTICS_KEYS, votes, {}, holder, meter, settings, _MAX_NORM, config.clients, options["run"]
+        )
+        update_limit = upload_limit(federation.key_plan, updates)
+    uploads = UploadStore(
+        folder,
+        max(backend.upload_limit, update_limit),
+        max(votes.chunks, updates.chunks),
+        local_workers=config.encryption.scheduler is None,
+    )
+    names, hello, private = config.client_names, federation.hello(network), config.dp.mechanism != "none"
+    coordinator = Coordinator(names, hello, uploads, config.network, private=private, drive=drive)
+    statistics = StatisticsRound(
+        coordinator=coordinator,
+        backend=backend,
+        ballot=ballot,
+        draw=partial(draw_rows, schema=schema, data=config.data, seed=config.seed),
+        names=names,
+        quorum=config.network.quorum,
+        holders=fewest_holders(config.encryption.min_cohort),
+        max_samples=config.aggregation.max_samples,
+        seed=config.seed,
+        folder=folder,
+    )
+
+    def build(result: SyntheticRows) -> Server:
+        if not len(result.rows):
+            raise FedveilError(
+                f"no validation rows could be drawn: of two classes or more, {_too_few(federation)}.\n"
+                'Start a new run, with more clients or rows, or with data.validation = "rows".'
+            )
+        _log.info(
+            "drew %d synthetic validation rows, from %d clients", len(result.rows), len(result.admitted)
+        )
+        if result.left_out:
+            names = listed([schema.class_names[label] for label in result.left_out])
+            _log.info("warning: the synthetic validation rows leave out %s", names)
+        return build_server(
+            federation, result.rows, folder, keyholders, annotate, shared=(coordinator, meter), **options
+        )
+
+    return SyntheticServer(coordinator, meter, statistics, build)
+
+
+def _too_few(federation: Federation) -> str:
+    config = federation.config
+    rows = f"{FEWEST_ROWS} rows" if config.dp.mechanism == "none" else "enough rows to show through the noise"
+    return f"at least {fewest_holders(config.encryption.min_cohort)} clients must each hold {rows}"
