@@ -99,7 +99,7 @@ class Client:
             if task.kind == pb.Task.TRAIN:
                 session = self.statistics if self.statistics and task.round < self.first_round else self
                 with closing(Spool()) as ciphertexts:
-                    session._train(task, ciphertexts)
+                    session.answer(task, ciphertexts)
             if task.kind == pb.Task.FINISHED:
                 self.key_history.end_run()
         except Unreachable as error:
@@ -117,7 +117,8 @@ class Client:
             return True
         return task.kind != pb.Task.FINISHED
 
-    def _train(self, task: pb.Task, ciphertexts: Spool) -> None:
+    def answer(self, task: pb.Task, ciphertexts: Spool) -> None:
+        """Make and hand in the upload that `task` asks for."""
         # Class statistics come before any model.
         model = unpack_floats(task.model, self.layout.size if self.first_round else 0, "<f4")
         if self.parameters is not None:

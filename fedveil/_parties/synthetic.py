@@ -104,7 +104,7 @@ def server_for(
     drive: Callable[[Sequence[str]], None] | None = None,
     **options: Any,
 ) -> Server | SyntheticServer:
-    """As `build_server`. With synthetic validation, `rows` are not used, and `folder` must hold the schema."""
+    """As `build_server`. With synthetic validation, `rows` are not used, and `folder` holds the schema."""
     config = federation.config
     if not config.data.synthetic_validation:
         return build_server(federation, rows, folder, keyholders, annotate, drive, **options)

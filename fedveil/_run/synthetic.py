@@ -49,7 +49,7 @@ def check_synthetic_config(config: Config) -> None:
         )
     if config.data.uncovered_client:
         raise Conflict(
-            f"data.uncovered_client takes a client's region out of real validation rows, and {_KEY} has none.",
+            f"data.uncovered_client takes a region out of real validation rows, and {_KEY} has none.",
             {"data.uncovered_client": False},
             otherwise=real,
         )

@@ -33,7 +33,7 @@ class Audit:
     def __init__(self, config: Config, experiment: Experiment, check: Callable[[Config], None]) -> None:
         if config.data.synthetic_validation:
             raise InputError(
-                'the audit\'s attackers use real validation rows, and data.validation = "synthetic" has none.\n'
+                'an audit uses real validation rows, and data.validation = "synthetic" has none.\n'
                 'Audit the same config with data.validation = "rows".'
             )
         check_protections(config, check)

@@ -24,6 +24,10 @@ class Split(NamedTuple):
     test: Ints
 
 
+def usual_validation_rows(data: DataConfig) -> int:
+    return 88 if data.name == "breast-cancer" else _VALIDATION_ROWS
+
+
 def split_rows(dataset: Dataset, data: DataConfig, seed: int) -> Split:
     labels, classes = dataset.labels, len(dataset.class_names)
     rng = seeded(seed, "split")
@@ -33,7 +37,7 @@ def split_rows(dataset: Dataset, data: DataConfig, seed: int) -> Split:
     else:
         test, rest = rng.permutation(everything[dataset.test_start :]), everything[: dataset.test_start]
 
-    default = min(88 if data.name == "breast-cancer" else _VALIDATION_ROWS, len(labels) // 5)
+    default = min(usual_validation_rows(data), len(labels) // 5)
     wanted = data.validation_rows or max(default, classes)
     if wanted < classes:
         raise InputError(

@@ -74,9 +74,10 @@ class PrivacyPlan:
 
     def holds_at(self, *, scale: float) -> bool:
         """Whether the margin in `epsilon` covers the same run with all its noise multiplied by `scale`."""
-        return scale > 0.9 and self._epsilon_at(scale) <= _MARGIN * self.epsilon
+        return scale > 0.9 and self.epsilon_at(scale) <= _MARGIN * self.epsilon
 
-    def _epsilon_at(self, scale: float) -> float:
+    def epsilon_at(self, scale: float) -> float:
+        """The ε of the whole run, with all its noise multiplied by `scale`."""
         statistics = self.statistics_sigma and scale * self.statistics_sigma
         return self.epsilon_of(sigmas=scale * self.worst_sigmas(), statistics_sigma=statistics)
 
@@ -162,7 +163,7 @@ def _plan(dp: DpConfig, rounds: int, releases: int, steps: int, statistics: bool
         unit = replace(unit, statistics_sigma=1 / (_exposure(unit, shape) * math.sqrt(_STATISTICS_SHARE)))
     sigma = dp.sigma or _calibrated_sigma(unit, shape, dp)
     scaled = unit.statistics_sigma and sigma * unit.statistics_sigma
-    return replace(unit, sigma=sigma, statistics_sigma=scaled, epsilon=unit._epsilon_at(sigma))
+    return replace(unit, sigma=sigma, statistics_sigma=scaled, epsilon=unit.epsilon_at(sigma))
 
 
 def _exposure(unit: PrivacyPlan, shape: Floats) -> float:
@@ -174,7 +175,7 @@ def _calibrated_sigma(unit: PrivacyPlan, shape: Floats, dp: DpConfig) -> float:
     assert dp.epsilon is not None
     least = MIN_SIGMA / float(shape[0])
     guess = 4 * _exposure(unit, shape) / dp.epsilon + 0.5 / float(shape[0])
-    sigma = calibrate(unit._epsilon_at, target=dp.epsilon, guess=guess, least=least, most=MAX_SIGMA)
+    sigma = calibrate(unit.epsilon_at, target=dp.epsilon, guess=guess, least=least, most=MAX_SIGMA)
     if sigma is None:
         raise InputError(
             f"dp.epsilon = {dp.epsilon:g} at dp.delta = {dp.delta:g} would take a σ above {MAX_SIGMA:g}. "

@@ -7,11 +7,12 @@ from fedveil_core.config.data import DataConfig
 from fedveil_core.data.declared import centre_and_scale
 from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.rows import INPUT_LIMIT, Rows, Task
+from fedveil_core.data.splits import usual_validation_rows
 from fedveil_core.data.verbatim import Schema
 from fedveil_core.seeds import seeded
 from fedveil_core.synthetic.moments import ClassStatistics, Space
 
-_ROWS, _ROWS_IN_A_CLASS = 256, 5
+_ROWS_IN_A_CLASS = 5
 
 
 def space_of(task: Task, data: DataConfig) -> Space:
@@ -26,7 +27,7 @@ def draw_rows(statistics: ClassStatistics, *, schema: Schema, data: DataConfig, 
     task, held = schema.task, int(statistics.held.sum())
     if held < 2:
         return Rows.none(task)
-    count = max(data.validation_rows or max(_ROWS, _ROWS_IN_A_CLASS * held), held)
+    count = max(data.validation_rows or max(usual_validation_rows(data), _ROWS_IN_A_CLASS * held), held)
     rows = space_of(task, data).draw(statistics, count, seeded(seed, "synthetic rows"))
     x = np.asarray(rows.x)
     if isinstance(schema, Encoder):
