@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -58,6 +59,10 @@ class StatisticsRound:
                 f"{self.folder} has lost {SYNTHETIC}, and the clients give their statistics only before the "
                 "first round. Restore that file, or start a new run."
             )
+        with closing(self.backend):
+            return self._play_until_done()
+
+    def _play_until_done(self) -> SyntheticRows:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 return self._play(self._invite())
@@ -67,7 +72,6 @@ class StatisticsRound:
                 _log.warning("the round of class statistics starts again: %s", error)
             finally:
                 self.coordinator.uploads.clear()
-                self.backend.close()
         raise AssertionError
 
     def _invite(self) -> list[str]:
