@@ -56,7 +56,8 @@ class Client:
         rounds: No later round is trained for.
         patience: Seconds for which an unreachable server is tried again.
         spent: Gives the ε used so far.
-        statistics: Answers for the round of class statistics, if this client's config has one.
+        statistics: Answers for the round of class statistics, if this client's config has one. Its own
+            `first_round` is 0.
     """
 
     parameters: Parameters | None

@@ -51,6 +51,7 @@ def summarise(federation: Federation, records: list[Record], network: Network, i
         privacy = {
             name: getattr(plan, name) for name in ("mechanism", "sigma", "delta", "protects", "noise_at")
         }
+        privacy |= {"statistics_sigma": plan.statistics_sigma} if plan.statistics_sigma else {}
         privacy |= {"budget": plan.epsilon, "private": not config.dp.reproducible}
     return {
         "format": FORMAT,

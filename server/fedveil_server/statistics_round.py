@@ -129,7 +129,8 @@ class StatisticsRound:
         return {name: {"check": drop.check, "reason": drop.reason} for name, drop in drops if drop.evicts}
 
     def _traffic(self) -> int:
-        record = records.new_record(STATISTICS_ROUND, self.names) | {"bytes": {}, "key_bytes": 0}
+        record = records.new_record(STATISTICS_ROUND, self.names)
+        record.update(bytes={}, key_bytes=0)
         self.backend.end(record)
         self.coordinator.take_key_bytes()
         with_clients = sum(each.total() for each in self.coordinator.service.take_traffic())

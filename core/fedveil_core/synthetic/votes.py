@@ -90,7 +90,7 @@ class Ballot:
         """The federation's statistics, from the `middle_votes` on each place of a half."""
         by_class, covariance, _ = np.split(aggregate, [self._class_votes, self.votes])
         markers, means = np.split(by_class.reshape(self.space.classes, -1), [_MARKERS], axis=1)
-        held = (np.abs(markers - 1) < _MARKER_TOLERANCE).all(axis=1)
+        held = np.abs(markers - 1).max(axis=1) < _MARKER_TOLERANCE
         return ClassStatistics(held, _stretched(means), _stretched(covariance))
 
 

@@ -1,6 +1,6 @@
 """Says that the validation rows are synthetic, and shows a few."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +54,7 @@ def _strip(images: Floats, labels: list[str]) -> Figure:
 
 
 def _table(schema: Schema, x: Floats, labels: list[str]) -> Table:
-    values: list[list[str | float]] = x.reshape(len(x), -1).tolist()
+    values: Sequence[Sequence[str | float]] = x.reshape(len(x), -1).tolist()
     names = [f"input {number + 1}" for number in range(len(values[0]))]
     if isinstance(schema, Encoder) and not schema.backbone:
         names, values = schema.columns, schema.original_units(x, in_range=True)

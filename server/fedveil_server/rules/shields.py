@@ -24,6 +24,8 @@ _GOODWILL = 0.3
 """A step that neither helps nor harms earns this, as all honest steps do once the model has converged."""
 _EXPECTED = 0.25
 """While the median client helps, each must do this share of that: DP noise can make harm look neutral."""
+_LEEWAY = 4.0
+"""A t-value. While a class is left out of synthetic rows, so much harm is excused."""
 _FEWEST_CLASS_ROWS = 5
 _LAG = 1.5
 """A client whose mean correction is negative and this far under the median one may be uncovered."""
@@ -65,6 +67,11 @@ class Shields(BuiltInRule):
             scores["advance"] = evidence.advance * scales / _typical_norm(cohort.norms)
             modest &= ~_retreats(scores["advance"]) | (teaching > 0)
 
+        # The lone holder of a class that synthetic rows lack pulls against all the others. Nobody may learn
+        # who that is, so every trusted client gets the leeway that it needs.
+        lenient = trusted & cohort.context.validation.left_out.any()
+        modest |= lenient
+
         vouched = np.zeros(len(cohort))
         if evidence.shortfall is not None:
             # Plausibility starts to fall a little inside the usual shortfall, and faster than it rises.
@@ -74,7 +81,7 @@ class Shields(BuiltInRule):
             scores |= {"shortfall": evidence.shortfall, "plausibility": plausibility}
 
         # An excluded attacker does little visible harm, so the benefit of the doubt would let it back in.
-        benefit = evidence.doubt * vouched * trusted
+        benefit = np.where(lenient, _LEEWAY, evidence.doubt * vouched * trusted)
         expected = _EXPECTED * np.maximum(np.median(evidence.help, axis=1, keepdims=True), 0)
         helps = np.maximum((evidence.help - expected + benefit).min(axis=0), lesson) + _GOODWILL
         reputation = self._accrue("reputation", names, np.where(modest, helps, -1))
@@ -92,7 +99,7 @@ class Shields(BuiltInRule):
                 for i in np.flatnonzero(generator_trust == 0)
             },
             scores=scores,
-            warnings=_thin_classes(cohort) + self._uncovered(names, correction, generator_trust),
+            warnings=_thin_classes(cohort) + self._uncovered(names, correction, generator_trust * ~lenient),
         )
 
     def step(self, cohort: Cohort, aggregate: Floats) -> tuple[Floats, dict[str, float]]:

@@ -11,6 +11,7 @@ import fedveil
 from fedveil._run.run_folder import stored_schema
 from fedveil._run.runner import experiment, prepare
 from fedveil_core.config import build_config
+from fedveil_core.data.scenario import load_scenario
 from fedveil_core.statistics import Statistic
 from fedveil_core.storage.files import read_records
 from fedveil_core.synthetic.stored import stored_synthetic
@@ -21,6 +22,7 @@ from fedveil_proto.transport.errors import Refused
 from fedveil_server.checkpoint import read_checkpoint
 from fedveil_server.rules import needs_of
 from support.harness import SMALL, Recorder
+from support.own_data import pictures
 from support.parties import make_kits, results, start
 
 SYNTHETIC = SMALL | {"data.validation": "synthetic", "data.name": "synthetic", "data.partition": "iid"}
@@ -121,10 +123,26 @@ def test_an_encrypted_deployment_completes_without_a_record_on_the_server(tmp_pa
     assert "no rows: rare" in report and "Validation accuracy" not in report
 
 
+def test_a_named_data_set_has_a_schema_that_no_row_decides():
+    keys = SYNTHETIC | {"data.name": "breast-cancer"}
+    first, second = (load_scenario(build_config(keys, {"seed": seed})) for seed in (0, 1))
+    assert first.encoder.fingerprint == second.encoder.fingerprint and not len(first.validation)
+    # Every column is in its own range, and fills most of it.
+    assert np.abs(first.train.x).max() <= 2 and np.ptp(first.train.x, axis=0).min() > 2
+
+
+def test_a_site_encodes_images_by_a_declared_schema_as_a_simulation_does(tmp_path):
+    data = {"name": "images", "validation": "synthetic", "partition": "iid", "components": 4}
+    scenario = load_scenario(build_config(SMALL, {"data": data | {"path": pictures(tmp_path / "all", 12)}}))
+    declared = {"classes": scenario.encoder.class_names, "shape": list(scenario.encoder.image_shape)}
+    kits = make_kits(tmp_path / "kits", {"data": data | declared})
+    assert stored_schema(kits / "client-1").fingerprint == scenario.encoder.fingerprint
+
+
 @pytest.mark.parametrize("evaluation", ["exact", "first-order"])
 def test_the_only_holder_of_a_class_is_not_punished(tmp_path, evaluation):
     clients = [blobs([0, 1, 2], seed=seed) for seed in range(4)] + [blobs([0, 1, 2, 3, 3, 3], seed=4)]
-    config = PLAIN | {"rounds": 12, "planes.evaluation": evaluation}
+    config = PLAIN | {"rounds": 20, "planes.evaluation": evaluation}
     result = fedveil.simulate(
         linear(), clients, "synthetic", blobs(range(4), 200, 5), config=config, out=tmp_path
     )
@@ -135,6 +153,14 @@ def test_the_only_holder_of_a_class_is_not_punished(tmp_path, evaluation):
     weights = [record["clients"]["client-5"]["weight"] for record in read_records(tmp_path / "rounds.jsonl")]
     assert min(weights) > 0.18
     assert result.summary["metrics"]["recall"]["3"] > 0.5
+
+
+def test_a_label_flipper_is_still_caught_while_a_class_is_left_out(tmp_path):
+    clients = [blobs([0, 1, 2], seed=seed) for seed in range(5)]
+    config = PLAIN | {"rounds": 6, "attack.kind": "label-flip"}
+    summary = fedveil.simulate(linear(), clients, "synthetic", config=config, out=tmp_path).summary
+    assert summary["synthetic_validation"]["left_out"] == [3]
+    assert summary["attacker_weight_share"] == 0
 
 
 def test_without_test_rows_nothing_is_measured(tmp_path, capsys):

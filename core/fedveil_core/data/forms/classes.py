@@ -56,7 +56,8 @@ def labels_among(class_names: Sequence[str], dataset: Dataset, where: str) -> In
     if unknown := [name for name in dataset.class_names if name not in class_names]:
         raise InputError(
             f"{where} has the class {quoted(unknown[0])}, which is not among the classes, "
-            f"{listed(list(class_names))}. Correct it, or add rows of that class to the server's data.path."
+            f"{listed(list(class_names))}. Correct it, or add rows of that class to the server's data.path "
+            "(or declare it in data.classes)."
         )
     return np.array([class_names.index(name) for name in dataset.class_names], np.int64)[dataset.labels]
 

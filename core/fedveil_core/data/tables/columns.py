@@ -114,7 +114,7 @@ def read_columns(table: Table, columns: Sequence[Column], rows: Ints, notes: lis
                 # Without the cell's text: notes are kept in the run folder, and a client's rows are not.
                 notes.append(
                     f"{table.where(others.min(), cells)} is not among "
-                    f"the validation rows' categories. Such cells count as empty: {len(others):,}."
+                    f"the schema's categories. Such cells count as empty: {len(others):,}."
                 )
             notes += table.case_warnings(cells, column.categories, rows)
             if words := sorted(
@@ -129,8 +129,8 @@ def read_columns(table: Table, columns: Sequence[Column], rows: Ints, notes: lis
             matrix[:, at] = np.where(empty := np.isnan(values), column.fill, values)
             if empty.any():
                 notes.append(
-                    f"{table.where(rows[empty].min(), cells)} is empty. Such cells were given the validation "
-                    f"rows' median, {column.fill:g}: {empty.sum():,} of {len(rows):,}."
+                    f"{table.where(rows[empty].min(), cells)} is empty. Such cells were given the schema's "
+                    f"middle value, {column.fill:g}: {empty.sum():,} of {len(rows):,}."
                 )
         at += len(column.feature_names)
     return matrix

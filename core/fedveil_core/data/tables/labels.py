@@ -63,8 +63,9 @@ def read_labels(table: Table, label: str, class_names: Sequence[str], notes: lis
         row = int(np.argmax(labels == -2))
         raise InputError(
             f"{table.where(row, cells)}: {quoted(cells.text(row))} is not among the classes, "
-            f"{listed(list(class_names))}. Correct it, add rows of that class to the validation file, or "
-            "list it in data.missing_labels if it means that there is no label."
+            f"{listed(list(class_names))}. Correct it, add rows of that class to the validation file "
+            "(or declare it in data.classes), or list it in data.missing_labels if it means that there "
+            "is no label."
         )
     rows, left_out = np.flatnonzero(labels >= 0), np.flatnonzero(labels < 0)
     if not len(rows):
