@@ -86,11 +86,9 @@ class Scenario:
 
 def load_scenario(config: Config) -> Scenario:
     """Load the configured data, split it, and give each client its share of the training rows."""
-    if not config.data.synthetic_validation:
-        return _load(config)
+    scenario = _load(config)
     # The split is that of a run with real validation rows, which are then given to nobody.
-    data = config.data.model_copy(update={"validation_rows": None})
-    return _load(config.model_copy(update={"data": data})).without_validation()
+    return scenario.without_validation() if config.data.synthetic_validation else scenario
 
 
 def _load(config: Config) -> Scenario:

@@ -28,6 +28,12 @@ def usual_validation_rows(data: DataConfig) -> int:
     return 88 if data.name == "breast-cancer" else _VALIDATION_ROWS
 
 
+def _held_out(data: DataConfig, default: int) -> int:
+    """How many validation rows to set aside. Drawing many synthetic ones must not cost real ones."""
+    wanted = data.validation_rows or default
+    return min(wanted, default) if data.synthetic_validation else wanted
+
+
 def split_rows(dataset: Dataset, data: DataConfig, seed: int) -> Split:
     labels, classes = dataset.labels, len(dataset.class_names)
     rng = seeded(seed, "split")
@@ -38,7 +44,7 @@ def split_rows(dataset: Dataset, data: DataConfig, seed: int) -> Split:
         test, rest = rng.permutation(everything[dataset.test_start :]), everything[: dataset.test_start]
 
     default = min(usual_validation_rows(data), len(labels) // 5)
-    wanted = data.validation_rows or max(default, classes)
+    wanted = _held_out(data, max(default, classes))
     if wanted < classes:
         raise InputError(
             f"data.validation_rows = {wanted} cannot hold a row of each of the {classes} classes. "
@@ -67,7 +73,7 @@ def split_sites(pooled: Pooled, data: DataConfig, seed: int) -> Split:
     if own.any():
         rows, test = np.flatnonzero(own & ~apart), np.flatnonzero(own & apart)
         default = len(rows) if len(test) else min(_VALIDATION_ROWS, len(rows) // 2)
-        validation, rest = draw_validation(rows, labels, data.validation_rows or max(default, classes), rng)
+        validation, rest = draw_validation(rows, labels, _held_out(data, max(default, classes)), rng)
         return Split(np.flatnonzero(~own & ~apart), validation, rng.permutation(test) if len(test) else rest)
 
     tests = []
@@ -76,7 +82,7 @@ def split_sites(pooled: Pooled, data: DataConfig, seed: int) -> Split:
         share = round(_TEST_SHARE * len(rows))
         tests.append(rows[apart[rows]] if apart[rows].any() else _draw(rows, labels, share, rng)[0])
     test = rng.permutation(np.concatenate(tests))
-    wanted = data.validation_rows or max(min(_VALIDATION_ROWS, len(labels) // 5), classes)
+    wanted = _held_out(data, max(min(_VALIDATION_ROWS, len(labels) // 5), classes))
     validation, train = draw_validation(np.setdiff1d(np.arange(len(labels)), test), labels, wanted, rng)
     return Split(np.sort(train), validation, test)
 

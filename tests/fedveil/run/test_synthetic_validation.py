@@ -12,6 +12,7 @@ from fedveil._run.run_folder import stored_schema
 from fedveil._run.runner import experiment, prepare
 from fedveil_core.config import build_config
 from fedveil_core.data.scenario import load_scenario
+from fedveil_core.data.sets.embedded import breast_cancer
 from fedveil_core.statistics import Statistic
 from fedveil_core.storage.files import read_records
 from fedveil_core.synthetic.stored import stored_synthetic
@@ -128,12 +129,13 @@ def test_a_named_data_set_has_a_schema_that_no_row_decides():
     first, second = (load_scenario(build_config(keys, {"seed": seed})) for seed in (0, 1))
     assert first.encoder.fingerprint == second.encoder.fingerprint and not len(first.validation)
     # Every column is in its own range, and fills most of it.
-    assert np.abs(first.train.x).max() <= 2 and np.ptp(first.train.x, axis=0).min() > 2
+    x = first.encoder.encode(breast_cancer().values)
+    assert np.abs(x).max() <= 2 and np.ptp(x, axis=0).min() > 3
 
 
 def test_a_site_encodes_images_by_a_declared_schema_as_a_simulation_does(tmp_path):
     data = {"name": "images", "validation": "synthetic", "partition": "iid", "components": 4}
-    scenario = load_scenario(build_config(SMALL, {"data": data | {"path": pictures(tmp_path / "all", 12)}}))
+    scenario = load_scenario(build_config(SMALL, {"data": data | {"path": pictures(tmp_path / "all", 20)}}))
     declared = {"classes": scenario.encoder.class_names, "shape": list(scenario.encoder.image_shape)}
     kits = make_kits(tmp_path / "kits", {"data": data | declared})
     assert stored_schema(kits / "client-1").fingerprint == scenario.encoder.fingerprint
