@@ -25,6 +25,7 @@ class Toy:
     """
 
     classes, predictor_size = 2, 3
+    left_out = np.zeros(2, bool)
 
     def __init__(self, generator=True, labels=LABELS):
         self.has_generator = generator
