@@ -8,9 +8,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from fedveil._deploy.kit import FORMAT, RUN, TEST, VALIDATION, Kit
-from fedveil._parties.assembly import Federation, build_server, threads_for
+from fedveil._parties.assembly import Federation, threads_for
 from fedveil._parties.private_files import load_rows
 from fedveil._parties.serving import announce, connect, listen_address, serve_rounds
+from fedveil._parties.synthetic import server_for
 from fedveil._report import write_report
 from fedveil._report.page import REPORT
 from fedveil._report.run import live_report
@@ -21,6 +22,7 @@ from fedveil._run.needs import NEEDS
 from fedveil._run.preflight import check_config
 from fedveil._run.repair import repair_model
 from fedveil._run.summary import Summary, summarise, warn_of_guessing
+from fedveil._run.synthetic import note_synthetic
 from fedveil_core.arrays import Floats
 from fedveil_core.config import dump_config, flatten
 from fedveil_core.data.rows import Rows
@@ -59,7 +61,8 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
             run_folder.store_schema(folder, encoder)
             initial = network.vector()
             add_missing_buffers(folder, initial, network.buffer_place)
-            validation = load_rows(kit.folder / VALIDATION)
+            synthetic = config.data.synthetic_validation
+            validation = Rows.none(encoder.task) if synthetic else load_rows(kit.folder / VALIDATION)
             test = load_rows(kit.folder / TEST) if (kit.folder / TEST).exists() else None
             progress = _Progress(config.rounds, network, validation, test)
             _play_rounds(kit, federation, progress, address, run_name)
@@ -69,6 +72,8 @@ def run_server(kit: Kit, listen: str | None = None) -> Summary:
                 names, seed = encoder.class_names, config.seed
                 repair_model(summary, network, validation, test, class_names=names, folder=folder, seed=seed)
             summary["metrics"] = final_metrics(network, validation, test, encoder.class_names)
+            if synthetic:
+                note_synthetic(summary, folder)
             warn_of_guessing(summary, federation)
             run_folder.finish_run(folder, network, summary)
         write_report(folder)
@@ -132,7 +137,7 @@ def _play_rounds(
         _log.info("live report: %s", folder / REPORT)
         # Every kit has the seed, so that cannot stand in for the secret here.
         rows, secret = progress.validation, int.from_bytes(os.urandom(32))
-        server = build_server(federation, rows, folder, keyholders, annotate, run=run_name, secret=secret)
+        server = server_for(federation, rows, folder, keyholders, annotate, run=run_name, secret=secret)
         serve_rounds(server, kit.credentials, address, listening)
 
 
@@ -156,7 +161,7 @@ class _Progress:
         self.network.load_vector(model)
         parts = [f"round {record['round']}/{self._rounds}"]
         for which, rows in (("validation", self.validation), ("test", self._test)):
-            if rows is not None:
+            if rows:
                 record.update(round_scores(self.network, rows, which))
                 parts.append(f"{which} accuracy {accuracies(record, which).lstrip()}")
         parts.append(f"{record['wall_seconds']:.1f} s")
@@ -172,7 +177,8 @@ class _Progress:
 
 def _summarise(federation: Federation, records: list[Record], network: Network, initial: Floats) -> Summary:
     summary = summarise(federation, records, network, initial)
-    summary["validation_accuracy"] = records[-1]["validation_accuracy"]
+    if not federation.config.data.synthetic_validation:
+        summary["validation_accuracy"] = records[-1]["validation_accuracy"]
     if (plan := plan_privacy(federation.config)) is None:
         return summary
     # A client may have spent more than it lived to report, but its ledger stops at the budget.

@@ -104,6 +104,8 @@ ATTACKS: dict[str, tuple[Callable[[Toolkit, float], Update], float]] = {
     "ipm": (_ipm, 2.0),
     "backdoor": (backdoor, 1.0),
     "generator": (_generator, 3.0),
+    # Its strength bends the class statistics, and not the updates. See statistics.py.
+    "statistics": (lambda tools, _: _label_flip(tools, 1.0), 1.0),
     "adaptive": (lambda tools, strength: AdaptiveAttack(tools, length=strength).update, 2.0),
     "orthogonal": (orthogonal, 2.0),
     "validation-aware": (validation_aware, 2.0),
