@@ -88,6 +88,9 @@ def _share_data(config: Config) -> tuple[Schema, Holdings]:
         schema, validation, test = scenario.encoder, scenario.validation, scenario.test
         holdings = {name: {kit.OWN_ROWS: rows} for name, rows in scenario.clients.items()}
         if data.synthetic_validation:
+            # A schema that was fitted on real rows is worth a warning here.
+            for note in scenario.notes:
+                _log.warning("warning: %s", note)
             return schema, holdings | {SERVER.name: {}}
     elif data.synthetic_validation and not data.path:
         return schema_without_rows(config), {SERVER.name: {}}

@@ -157,6 +157,8 @@ def server_for(
         _log.info(
             "drew %d synthetic validation rows, from %d clients", len(result.rows), len(result.admitted)
         )
+        if result.missing:
+            _log.info("warning: those rows lack the statistics of %s", listed(list(result.missing)))
         if result.left_out:
             names = listed([schema.class_names[label] for label in result.left_out])
             _log.info("warning: the synthetic validation rows leave out %s", names)

@@ -14,7 +14,7 @@ from fedveil_core.synthetic.stored import SYNTHETIC, SyntheticRows, stored_synth
 from fedveil_core.synthetic.votes import MOST_VOTES, fewest_holders
 
 _KEY = 'data.validation = "synthetic"'
-_READ_THE_ROWS = ("adaptive", "validation-aware")
+_READ_THE_ROWS = ("adaptive", "validation-aware", "conforming")
 
 
 def check_synthetic_config(config: Config) -> None:
@@ -45,6 +45,13 @@ def check_synthetic_config(config: Config) -> None:
             f'attack.kind = "{config.attack.kind}" is handed the validation rows before the run, and with '
             f"{_KEY} there are none yet.",
             {"attack.kind": "statistics"},
+            otherwise=real,
+        )
+    if config.repair.backdoor:
+        raise Conflict(
+            f"repair.backdoor trains the model on the validation rows, and with {_KEY} it could not tell "
+            "what that costs on real ones.",
+            {"repair.backdoor": False},
             otherwise=real,
         )
     if config.data.uncovered_client:

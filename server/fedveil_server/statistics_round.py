@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class StatisticsRound:
-    """Needs the statistics of `quorum` clients, and those of `holders` for each class.
+    """Needs the statistics of most clients, at least `quorum`, and those of `holders` for each class.
 
     `draw` turns the aggregate statistics into validation rows.
     """
@@ -115,7 +115,9 @@ class StatisticsRound:
         return result
 
     def _require_enough(self, count: int, did: str) -> None:
-        if count < (needed := max(self.quorum, self.holders)):
+        # The rows judge the whole run, so the few clients who happen to be there must not decide them.
+        majority = min(len(self.names), _MOST_CLIENTS) // 2 + 1
+        if count < (needed := max(self.quorum, self.holders, majority)):
             raise FedveilError(
                 f"synthetic validation rows need the statistics of {needed} clients, and only {count} {did}."
             )

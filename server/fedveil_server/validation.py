@@ -13,6 +13,9 @@ from fedveil_core.planes.readouts import Outputs, Part, Readout
 from fedveil_core.planes.reduction import reduce_rows
 from fedveil_server.guards.buffers import BufferGuard
 
+_HOPELESS = 100
+"""A logit so far under the others has no probability."""
+
 
 class Validation:
     """`axes` has the flattened rows `x`, their `labels` and their counterfactual `targets`.
@@ -51,7 +54,9 @@ class Validation:
     def logits(self, model: Floats) -> Floats:
         """Run only a plaintext model's predictor on the validation rows. No `left_out` class is chosen."""
         self._network.load_vector(model)
-        return np.where(self.left_out, -np.inf, self._network.logits(self._rows.x))
+        logits = self._network.logits(self._rows.x)
+        # An infinite logit would count as an overflow.
+        return np.where(self.left_out, logits.min(axis=1, keepdims=True) - _HOPELESS, logits)
 
     def own_update(self, model: Floats, round_number: int) -> Floats:
         """Train a plaintext model on the validation rows as a client would, without differential privacy."""

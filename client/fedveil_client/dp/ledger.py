@@ -69,7 +69,9 @@ class Ledger:
         """
         with self._locked():
             if not self._statistics:
-                if (sigma := self._plan.statistics_sigma) is None:
+                # Updates of a run without statistics may have spent their share too.
+                overspent = bool(self._releases) and not self._within_plan(self._releases)
+                if (sigma := self._plan.statistics_sigma) is None or overspent:
                     raise BudgetExhausted(f"{self._name} has no budget for class statistics.")
                 self._write(self._releases, {"sigma": sigma, "sums": release(sigma).tolist()})
         return np.array(self._statistics["sums"]), self._statistics["sigma"]

@@ -13,7 +13,7 @@ _EVEN = 1.5
 def balanced_weights(labels: Ints, classes: int) -> Floats:
     """Each class gets the same total weight, and the mean over the rows is 1. An absent class gets 1."""
     counts = np.bincount(labels, minlength=classes)
-    return np.where(counts > 0, len(labels) / (np.count_nonzero(counts) * np.maximum(counts, 1)), 1.0)
+    return np.where(counts > 0, len(labels) / np.maximum(np.count_nonzero(counts) * counts, 1), 1.0)
 
 
 def with_class_weights(config: Config, validation_labels: Ints, classes: int) -> tuple[Config, list[str]]:

@@ -32,6 +32,9 @@ _MARKERS, _MARKER_TOLERANCE = 4, 1e-2
 _LEAST_BALLAST = 256
 _GAIN, _LARGEST_VOTE = 16, 32
 """A number x travels as asinh(gain·x). That keeps the order, and bounds inputs of any scale."""
+_GRID = 1 / 64
+"""Votes are rounded to this. From the exact mean of two fractions, such as a category's shares, the
+server could work out both, with the two clients' counts."""
 
 
 class Random(Protocol):
@@ -95,7 +98,7 @@ class Ballot:
 
 
 def _squeezed(values: Floats) -> Floats:
-    return np.arcsinh(_GAIN * values).clip(-_LARGEST_VOTE, _LARGEST_VOTE)
+    return _GRID * np.round(np.arcsinh(_GAIN * values).clip(-_LARGEST_VOTE, _LARGEST_VOTE) / _GRID)
 
 
 def _stretched(votes: Floats) -> Floats:

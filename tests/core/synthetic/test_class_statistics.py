@@ -15,6 +15,7 @@ from fedveil_crypto.randomness import SecureRandom
 
 SPACE = Space((2,), 3)
 BALLOT = Ballot(SPACE)
+ROUNDING = 1 / 128
 
 
 def holding(*means):
@@ -70,7 +71,7 @@ def test_clients_who_lack_a_class_do_not_drag_its_mean():
     holders = [holding(1.0, mean, None) for mean in (4.0, 5.0, 5.0, 90.0)]
     found = combined(holders + [holding(1.0, None, None)] * 9)
     assert found.held.tolist() == [True, True, False]
-    np.testing.assert_allclose(found.means[:2], [[1, 1], [5, 5]])
+    np.testing.assert_allclose(found.means[:2], [[1, 1], [5, 5]], rtol=ROUNDING)
 
 
 def test_two_liars_cannot_move_a_mean_beyond_four_honest_holders():
@@ -80,7 +81,24 @@ def test_two_liars_cannot_move_a_mean_beyond_four_honest_holders():
     found = combined([*honest, lie, lie])
     assert found.held.all()
     assert ((found.means[0] >= 1) & (found.means[0] <= 4) & (np.abs(found.means[1] + 2.5) <= 1.5)).all()
-    np.testing.assert_allclose(found.covariance, [1, 0, 1])
+    np.testing.assert_allclose(found.covariance, [1, 0, 1], rtol=ROUNDING)
+
+
+@pytest.mark.parametrize(("holders", "held"), [(4, True), (3, False)])
+def test_two_attackers_can_push_out_only_a_class_of_under_four_honest_holders(holders, held):
+    clients = [holding(1.0, 1.0, 2.0)] * holders + [holding(1.0, 1.0, None)] * (8 - holders)
+    votes = [BALLOT.cast(each, SecureRandom(bytes([at]))) for at, each in enumerate(clients)]
+    votes += [np.full(BALLOT.size, 1000.0)] * 2
+    found = BALLOT.count(middle_votes(10, 2)(np.array(votes).reshape(20, -1)))
+    assert found.held.tolist() == [True, True, held]
+
+
+def test_the_mean_of_two_holders_does_not_identify_their_fractions():
+    released = [
+        combined([holding(1.0, first, None), holding(1.0, second, None)]).means[1, 0]
+        for first, second in [(7 / 23, 19 / 41), (10 / 33, 13 / 28), (17 / 56, 25 / 54)]
+    ]
+    assert len(set(released)) == 1
 
 
 def test_a_lone_holders_mean_is_left_out_and_covered():

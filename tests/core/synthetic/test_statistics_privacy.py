@@ -8,7 +8,7 @@ from dp_accounting import dp_event
 from dp_accounting.pld import PLDAccountant
 
 from fedveil_client.class_statistics import private_statistics
-from fedveil_client.dp.ledger import Ledger
+from fedveil_client.dp.ledger import BudgetExhausted, Ledger
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows
 from fedveil_core.errors import InputError
@@ -63,6 +63,16 @@ def test_the_ledger_counts_noisy_statistics_once_and_gives_the_same_again(tmp_pa
     assert Ledger(path, plan, name="a").epsilon == plan.epsilon
     with pytest.raises(InputError, match="holds class statistics"):
         Ledger(path, planned("rows", sigma=3), name="a")
+
+
+def test_a_budget_that_updates_have_spent_leaves_nothing_for_statistics(tmp_path):
+    path = tmp_path / "privacy.json"
+    for number in (1, 2, 3):
+        Ledger(path, planned("rows", epsilon=3), name="a").charge(number)
+    before = path.read_bytes()
+    with pytest.raises(BudgetExhausted, match="no budget for class statistics"):
+        Ledger(path, planned(epsilon=3), name="a").statistics(lambda sigma: np.zeros(1))
+    assert path.read_bytes() == before
 
 
 def test_a_ledger_without_statistics_keeps_its_format(tmp_path):

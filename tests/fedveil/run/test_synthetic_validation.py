@@ -16,6 +16,7 @@ from fedveil_core.data.sets.embedded import breast_cancer
 from fedveil_core.statistics import Statistic
 from fedveil_core.storage.files import read_records
 from fedveil_core.synthetic.stored import stored_synthetic
+from fedveil_core.synthetic.votes import Ballot
 from fedveil_crypto.ckks.parameters import STATISTICS_KEYS
 from fedveil_crypto.keyholder.assembly import build_keyholder
 from fedveil_crypto.keyholder.policy import Policy
@@ -165,6 +166,25 @@ def test_a_label_flipper_is_still_caught_while_a_class_is_left_out(tmp_path):
     assert summary["attacker_weight_share"] == 0
 
 
+def test_a_step_that_overshoots_is_still_cut_while_a_class_is_left_out(tmp_path):
+    clients = [blobs([0, 1, 2], seed=seed) for seed in range(3)]
+    for x, y in clients:
+        y[::4] = np.roll(y[::4], 1)
+        x *= 3
+    config = PLAIN | {"rounds": 6, "training.learning_rate": 2, "planes.evaluation": "first-order"}
+    summary = fedveil.simulate(linear(), clients, "synthetic", config=config, out=tmp_path).summary
+    assert summary["synthetic_validation"]["left_out"] == [3]
+    assert min(record["step"]["size"] for record in read_records(tmp_path / "rounds.jsonl")) < 1
+
+
+def test_a_minority_of_the_clients_cannot_decide_the_rows(tmp_path, monkeypatch):
+    # Two of the four ballots are too long to be admitted.
+    sizes, cast = iter([1, 1, 9, 9]), Ballot.cast
+    monkeypatch.setattr(Ballot, "cast", lambda *arguments: next(sizes) * cast(*arguments))
+    with pytest.raises(fedveil.FedveilError, match="need the statistics of 3 clients, and only 2"):
+        experiment(build_config(SYNTHETIC | PLAIN), tmp_path)
+
+
 def test_without_test_rows_nothing_is_measured(tmp_path, capsys):
     clients = [blobs([0, 1], seed=seed) for seed in range(3)]
     config = PLAIN | {"rounds": 1, "evaluation.baselines": True}
@@ -208,6 +228,8 @@ def test_a_private_run_spends_its_whole_budget_with_the_statistics(tmp_path):
         ({"encryption.keyholders": 2}, "do not release.\nUse encryption.keyholders = 1"),
         ({"dp.mechanism": "update", "dp.epsilon": 3}, 'drown.*\nUse dp.mechanism = "dp-sgd"'),
         ({"attack.kind": "adaptive"}, "handed the validation rows"),
+        ({"attack.kind": "conforming"}, "handed the validation rows"),
+        ({"repair.backdoor": True}, "could not tell what that costs"),
         ({"attack.kind": "statistics", "data.validation": "rows"}, "this run has none"),
         ({"data.range": [0, 1]}, "data.range has no meaning"),
         ({"data": TABLE | {"columns": [{"name": "age"}]}}, "either a range or categories"),
