@@ -19,7 +19,8 @@ def who_must_be_honest(config: Config, needs: Needs) -> str:
     else:
         hidden = f"Updates stay hidden if {holders}, apart from what its policy lets the server ask."
     if config.dp.mechanism == "none" or config.dp.reproducible:
-        return hidden
+        caveat = " Without differential privacy, many rounds' aggregates can still show much of an update."
+        return hidden + caveat * config.encrypted
     if config.dp.at_keyholders:
         return f"{hidden} The key holders add the noise, so ε holds only if {holders}."
     return f"{hidden} Each client adds its own noise, so ε rests on no other party."

@@ -116,7 +116,8 @@ class Comparison:
     def _keys(self) -> str:
         seconds = units.seconds(sum(phases.get("keys", 0) for phases in self.own.cpu.values()))
         lifetime = units.count(self.run.config.encryption.rotate_every, "round")
-        text = f"Keys took {seconds} of CPU time and {units.size(self.own.key_bytes)}, once for {lifetime}."
+        size = units.size(self.own.key_bytes)
+        text = f"The totals include {seconds} of CPU time and {size} for keys, which last for {lifetime}."
         return text * self.run.config.encrypted
 
     def _method(self) -> str:
@@ -128,9 +129,11 @@ class Comparison:
             text += f" It played {twin.rounds} of the {len(run.rounds)} rounds, and is scaled up from those."
         if run.config.transport == "grpc":
             text += " This run also pays for gRPC and a process for each party."
+        twin_wall = self.plain.wall or 0
         text += (
-            f" On the clock, the rounds took {units.seconds(self.own.wall)} instead of "
-            f"{units.seconds(self.plain.wall)}, which depends on the cores that were free."
+            f" On the clock, the rounds took {units.multiple(self.own.wall or 0, twin_wall)} as long "
+            f"({units.seconds(self.own.wall)} instead of {units.seconds(twin_wall)}), which depends on the "
+            "cores that were free."
         )
         if twin.test_accuracy is not None and (own := run.rounds[-1].test_accuracy) is not None:
             text += f" They reached {own:.1%} test accuracy, and {twin.test_accuracy:.1%} without protection."

@@ -17,11 +17,11 @@ _DUTIES = {
     KEYHOLDER: "a third party with the secret key and no data, which decrypts the server's results",
 }
 _PHASES = {
-    "keys": "making, sending and loading encryption keys, once for each key pair",
+    "keys": "the key holder makes the keys, and the others load the public ones, once for each key pair",
     "training": "local training, with any clipping and noise",
     "encryption": "encrypting an update and vouching for it",
     "admission": "checking that each upload is well formed and not too large",
-    "planes": "judging each client's model on the validation rows",
+    "planes": "judging each client's model on the validation rows; an encrypted one stays encrypted",
     "distances": "comparing the updates with one another",
     "aggregation": "applying the rule, and forming the new model",
     "waiting": "idle while others work; its CPU time goes on messages",
@@ -150,8 +150,8 @@ def _traffic_table(run: Run, own: Spending) -> Table:
         rows.append(["of which keys", units.size(own.key_bytes), ""])
         lifetime = units.count(run.config.encryption.rotate_every, "round")
         caption += (
-            f" A key pair is sent once and serves {lifetime}, "
-            "so a round here is the mean of the rounds that sent no key."
+            f" Public keys are sent once and serve {lifetime}, so a round here is the mean of the rounds "
+            "that sent no key. The others can be larger even apart from the keys."
         )
         if expansion := run.rounds[-1].expansion:
             caption += f" An upload is {units.multiple(expansion, 1)} the size of the update as float32."

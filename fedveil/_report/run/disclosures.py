@@ -67,7 +67,8 @@ def _parties(run: Run) -> list[list[str]]:
         return [clients, *_verified_parties(run)]
     server = [
         "Each round's aggregate.",
-        "Of each client: its encrypted update, number of rows, norm and two random projections.",
+        "Of each client: its encrypted update, number of rows and norm, and two random projections, which "
+        "the client itself sends.",
     ]
     keyholder = ["Of each update: its norm and random projections.", "Blinded aggregates."]
     if any(each.start.error_point for each in run.rounds):

@@ -40,6 +40,7 @@ def test_the_page_opens_with_the_multiples_of_the_twin_and_who_paid(tmp_path):
         "(99.0 MB instead of 99.0 kB); the server paid 60% of the added time, the key holder 20% and the "
         "clients 20%."
     ) in page.text
+    assert "On the clock, the rounds took 10× as long (30.0 s instead of 3.00 s)" in page.text
     assert "It played 1 of the 3 rounds, and is scaled up" in page.text
     assert ["server", "18.0 s", "0.30 s", "59.6%", "1.5 MB", "97.5 MB"] in [row[:6] for row in page.rows]
     bars = page.figures["Time and traffic with and without encryption"]["data"]
