@@ -66,7 +66,7 @@ def _is_wanted(federation: Federation) -> bool:
 
 
 def _unprotected(config: Config) -> Config:
-    """Planes are evaluated as in the run, so that the rule does the same work."""
+    """Planes are evaluated as in the run, so that the rule does about the same work."""
     evaluation = "first-order" if config.first_order else "exact"
     changes = {
         "encryption": EncryptionConfig(scheme="none"),

@@ -116,7 +116,7 @@ def _hidden_by_weight(
         return shares
     if rule.weighs_by_trust and np.count_nonzero(weights) >= cohort.min_cohort:
         evened = _levelled_shares(shares, scales, cohort.min_cohort)
-        trust = _shares(shares / cohort.samples)
+        trust = _shares(shares / cohort.samples) if rule.weighs_by_rows else shares
         if (evened <= _MOST_GAIN * np.maximum(shares, trust)).all():
             decision.warnings.append(
                 f"the {part}'s largest weights were lowered, to reach encryption.min_cohort"

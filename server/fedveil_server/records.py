@@ -48,6 +48,8 @@ def note_outcome(record: Record, cohort: Cohort, outcome: Outcome) -> None:
         entry.update(status="ok", weight=float(outcome.weights[index]), norm=float(cohort.norms[index]))
         if decision.generator_weights is not None:
             entry["generator_weight"] = float(outcome.generator_weights[index])
+        if decision.scales is not None and decision.statistic is None and decision.scales[index] != 1:
+            entry["scale"] = float(decision.scales[index])
         entry["scores"] = {key: _finite(values[index]) for key, values in decision.scores.items()}
         if index in decision.reasons:
             entry["reason"] = decision.reasons[index]

@@ -89,7 +89,7 @@ def record(experiment: Experiment, config: Config, scenario: Scenario) -> Record
     steps = list(_steps(config, [*(calls.models[number] for number in sorted(calls.models)), last.model]))
     mixtures, inputs = calls.plaintext_updates, {}
     if config.encrypted:
-        mixtures = [_aggregate(step, log[step.round - 1]) for step in steps]
+        mixtures = [_aggregate(config, step, log[step.round - 1]) for step in steps]
         inputs = {line["round"]: calls.rule_inputs(line["round"], _admitted(line)) for line in log}
     server = View(setup, mixtures, calls.samples, calls.admissions, inputs)
     blinded = seen.keyholder_calls.blinded
@@ -136,11 +136,14 @@ def _admitted(line: dict[str, Any]) -> list[str]:
     return [name for name, entry in line["clients"].items() if entry["status"] == "ok"]
 
 
-def _aggregate(step: Mixture, line: dict[str, Any]) -> Mixture:
+def _aggregate(config: Config, step: Mixture, line: dict[str, Any]) -> Mixture:
     """Only the server's own decisions are read from the round's log, which also holds the simulator's."""
-    entries, size = line["clients"], line["step"].get("size") or 1.0
-    weights = {name: entries[name]["weight"] for name in _admitted(line)}
-    generator = {name: entries[name].get("generator_weight", weights[name]) for name in weights}
-    return Mixture(
-        step.round, step.model, step.value / size, weights, generator, len(weights), step.last_step
-    )
+    weights, generator = {}, {}
+    for name in _admitted(line):
+        entry = line["clients"][name]
+        weights[name] = entry["weight"] * entry.get("scale", 1)
+        generator[name] = entry.get("generator_weight", entry["weight"]) * entry.get("scale", 1)
+    value = step.value / (line["step"].get("size") or 1.0)
+    if centre := line["step"].get("centre"):
+        value = value - centre * (1 - config.training.server_momentum) * np.asarray(step.last_step)
+    return Mixture(step.round, step.model, value, weights, generator, len(weights), step.last_step)

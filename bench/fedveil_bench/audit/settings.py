@@ -29,6 +29,7 @@ FIXED = {
     "encryption.scheme": "ckks",
     "dp": {"mechanism": "dp-sgd", "reproducible": False},
     "attack.kind": "none",
+    "repair.backdoor": False,
     "evaluation": {"baselines": False, "local_accuracy": False},
 }
 _DEFAULTS = {"dp.epsilon": 8.0, "encryption.workers": 0}

@@ -87,6 +87,8 @@ def trigger_of(attack: AttackConfig, task: Task, seed: int) -> Trigger:
         raise InputError(
             f"attack.target = {attack.target}, and the classes are numbered from 0 to {task.classes - 1}."
         )
+    if not task.input_shape:
+        raise InputError("a backdoor's trigger needs features in a row. Give x the shape (n, 1).")
     if attack.trigger is None and attack.kind == "decoy-backdoor":
         attack = attack.model_copy(update={"trigger": "blend", "opacity": _UNSEARCHED_OPACITY})
     if attack.trigger is None:

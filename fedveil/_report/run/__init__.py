@@ -33,7 +33,7 @@ def write_run_report(folder: Path, latest: dict[str, Any] | None = None, live: b
     if run.rounds:
         sections["Costs"] = costs.blocks(run)
         sections["Time on a network"] = costs.projected(run)
-        sections["Repair"] = repair.blocks(folder)
+        sections["Repair"] = repair.blocks(folder, run.summary)
         sections["Planes"] = planes.blocks(run)
         sections["Weights"] = weights.blocks(run)
         sections["Progress"] = progress.blocks(run)

@@ -133,6 +133,26 @@ class Twin(Stored):
     test_accuracy: float | None = None
 
 
+class Trigger(Stored):
+    target: str = Field(alias="class")
+    kind: str
+    size: float
+    ratio: float
+    success_before: float
+    success_after: float
+
+
+class Repair(Stored):
+    suspected_class: str | None
+    changed: bool
+    triggers: list[Trigger]
+    validation_accuracy_before: float
+    validation_accuracy_after: float
+    test_accuracy_before: float | None = None
+    test_accuracy_after: float | None = None
+    backdoor_success_before: float | None = None
+
+
 class Summary(Stored):
     rounds_completed: int
     parameters: int | None = None
@@ -143,6 +163,7 @@ class Summary(Stored):
     privacy: Privacy | None = None
     baselines: Baselines | None = None
     backdoor_success: float | None = None
+    repair: Repair | None = None
     uncovered: Uncovered | None = None
     client_accuracy: dict[str, float] | None = None
     counterfactuals: Quality | None = None

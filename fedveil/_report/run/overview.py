@@ -60,12 +60,15 @@ def _example(example: Example) -> Table:
 
 def _results(run: Run) -> Iterator[Fact]:
     last, after = run.rounds[-1], f"after {units.count(len(run.rounds), 'round')}"
-    after += ", before any repair" * bool(run.config.repair.backdoor)
-    if last.test_accuracy is not None:
-        yield Fact("Test accuracy", units.percent(last.test_accuracy), after)
-    elif last.validation_accuracy is not None:
+    test, validation = last.test_accuracy, last.validation_accuracy
+    if repair := run.summary.repair:
+        test, validation = repair.test_accuracy_after, repair.validation_accuracy_after
+        after += " and the repair"
+    if test is not None:
+        yield Fact("Test accuracy", units.percent(test), after)
+    elif validation is not None:
         detail = f"{after}; optimistic if the rule uses these rows"
-        yield Fact("Validation accuracy", units.percent(last.validation_accuracy), detail)
+        yield Fact("Validation accuracy", units.percent(validation), detail)
     else:
         yield Fact("Accuracy", "not measured", after)
     if metrics := run.summary.metrics:

@@ -5,51 +5,22 @@ from pathlib import Path
 
 import numpy as np
 import safetensors
-from pydantic import Field
 
 from fedveil._report import charts, units
 from fedveil._report.page import Block, Fact, Facts, Figure, Table, Text
-from fedveil._report.stored import Stored
+from fedveil._report.run.folder import Repair, Summary, Trigger
 from fedveil._run import run_folder
 from fedveil_core.arrays import Floats
 from fedveil_core.data.encoder import Encoder
 from fedveil_core.data.verbatim import Schema
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import require_format
-from fedveil_core.storage.folders import SUMMARY
 
 _MOST_TRIGGERS, _MOST_FEATURES, _MOST_PIXELS = 20, 8, 128
 
 
-class Trigger(Stored):
-    target: str = Field(alias="class")
-    kind: str
-    size: float
-    ratio: float
-    success_before: float
-    success_after: float
-
-
-class Repair(Stored):
-    suspected_class: str | None
-    changed: bool
-    triggers: list[Trigger]
-    validation_accuracy_before: float
-    validation_accuracy_after: float
-    test_accuracy_before: float | None = None
-    test_accuracy_after: float | None = None
-    backdoor_success_before: float | None = None
-
-
-class _Summary(Stored):
-    repair: Repair | None = None
-    backdoor_success: float | None = None
-
-
-def blocks(folder: Path) -> Iterator[Block]:
+def blocks(folder: Path, summary: Summary) -> Iterator[Block]:
     """Nothing, unless the run in `folder` has finished with a repair."""
-    stored = run_folder.stored_summary(folder)
-    summary = _Summary() if stored is None else _Summary.parse(stored, folder / SUMMARY)
     if (repair := summary.repair) is None:
         return
     yield Text(

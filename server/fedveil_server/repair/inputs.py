@@ -69,6 +69,8 @@ def require_repairable(network: Network) -> None:
             f"repair.backdoor searches for triggers by moving inputs a little, and these are {task.dtype}.\n"
             "Remove repair.backdoor, or if they are pixels or measurements, give them as float32."
         )
+    if not task.input_shape:
+        raise InputError(f"repair.backdoor needs features in a row. Give x the shape (n, 1).{advice}")
     x = network.eval().inputs(task.trial_rows(2)).requires_grad_()
     try:
         with torch.enable_grad(), users_code("the model"):

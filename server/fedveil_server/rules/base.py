@@ -73,7 +73,9 @@ class Rule(ABC):
     withstands_attackers = True
     """False for a plain average, whose users expect the plain mean of the buffers as well."""
     weighs_by_trust = False
-    """Whether weights are row counts times a degree of trust, and may be levelled to fill a cohort."""
+    """Whether weights are degrees of trust, and may be levelled to fill a cohort."""
+    weighs_by_rows = True
+    """Whether each degree of trust is multiplied by the client's row count."""
 
     def __init__(self, config: Config) -> None:
         self.settings = config.aggregation

@@ -16,7 +16,7 @@ class CentredClipping(BuiltInRule):
     """
 
     uses_inner_products = 1
-    weighs_by_trust = True
+    weighs_by_trust, weighs_by_rows = True, False
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -34,7 +34,7 @@ class CentredClipping(BuiltInRule):
 
     def step(self, cohort: Cohort, aggregate: Floats) -> tuple[Floats, dict[str, float]]:
         """The centre stands in for what clipping took from the updates."""
-        return aggregate + self._clipped_share * self._centre(cohort), {}
+        return aggregate + self._clipped_share * self._centre(cohort), {"centre": self._clipped_share}
 
     def _centre(self, cohort: Cohort) -> Floats:
         # Under server momentum, the model's last change is a sum of past steps, and this is their mean.

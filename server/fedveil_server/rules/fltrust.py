@@ -19,7 +19,7 @@ class FlTrust(BuiltInRule):
     """
 
     uses_inner_products = 1
-    weighs_by_trust = True
+    weighs_by_trust, weighs_by_rows = True, False
 
     def decide(self, cohort: Cohort) -> Decision:
         context = cohort.context

@@ -90,3 +90,13 @@ def test_with_verifying_holders_the_server_also_has_the_rules_own_products(scena
     vectors, products = known_products(run.server, run.server.mixtures[0], 0 * updates)
     assert np.abs(products).max() > 1e-3
     np.testing.assert_allclose(products, updates @ vectors.T, atol=1e-4)
+
+
+@pytest.mark.parametrize("rule", ["fltrust", "centred-clipping"])
+def test_the_server_knows_by_what_factors_its_rule_took_the_updates(scenario, rule):
+    keys = {"aggregation.rule": rule, "encryption.min_cohort": 1}
+    run = record(experiment, protected(CONFIG, "ckks", keys), scenario)
+    assert any(abs(sum(mixture.weights.values()) - 1) > 0.01 for mixture in run.server.mixtures)
+    for mixture in run.server.mixtures:
+        total = sum(share * run.truth.updates[name][mixture.round] for name, share in mixture.weights.items())
+        np.testing.assert_allclose(mixture.value, total, atol=1e-4)

@@ -75,6 +75,8 @@ def test_the_report_names_the_triggers_features_and_refuses_a_newer_format(repai
     page = (repaired.folder / "report.html").read_text()
     trigger = safetensors.numpy.load_file(repaired.folder / TRIGGER)
     strongest = load_predictor(repaired.folder).schema.feature_names[trigger["mask"].argmax()]
+    headline = page[page.index("Test accuracy") : page.index("rounds and the repair")]
+    assert f"{repaired.summary['test_accuracy']:.1%}" in headline
     section = page[page.index("Finding nothing proves nothing") :]
     assert strongest in section[: section.index("Triggers that were found")]
     assert f"{repaired.summary['repair']['backdoor_success_before']:.1%} before" in section
@@ -104,6 +106,15 @@ def test_token_ids_are_refused_before_the_run_starts(tmp_path):
     model = nn.Sequential(nn.Embedding(5, 2), nn.Flatten(), nn.Linear(8, 2))
     with pytest.raises(InputError, match=r"repair\.backdoor.*int64"):
         simulate(model, REPAIR, [rows] * 2, rows, None, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("keys", [REPAIR, {"attack.kind": "backdoor"}])
+def test_rows_that_are_bare_numbers_are_refused_before_the_run_starts(tmp_path, keys):
+    rows = torch.arange(20.0), torch.arange(20) % 2
+    model = nn.Sequential(nn.Unflatten(0, (-1, 1)), nn.Linear(1, 2))
+    with pytest.raises(InputError, match=r"shape \(n, 1\)"):
+        simulate(model, keys, [rows] * 3, rows, None, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

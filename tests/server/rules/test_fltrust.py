@@ -37,6 +37,15 @@ def test_the_model_is_kept_if_the_root_update_vouches_for_nobody(root, why):
     assert why in outcome_of([[1, 1], [2, 0]], root).kept
 
 
+@pytest.mark.parametrize("rows", [100, 1])
+def test_a_claim_of_few_rows_does_not_level_a_distrusted_client_up(rows):
+    server = SimpleNamespace(own_update=lambda model, number: np.array([1.0, 0]), predictor_size=2)
+    updates, context = np.array([[1, 0], [0.02, 1]]), RoundContext(np.zeros(2), server)
+    cohort = PlainCohort(["a", "b"], [100, rows], updates, context)
+    cohort.min_cohort = 2
+    assert "effective size" in aggregate_cohort(make_rule(build_config(PLAIN)), cohort).kept
+
+
 def test_the_root_update_is_a_clients_training_on_the_validation_rows(tmp_path):
     recorder = Recorder()
     trial = Trial(tmp_path, PLAIN, recorder).run()

@@ -36,15 +36,17 @@ def class_shares(view: View, shadows: ShadowClients) -> dict[str, Floats]:
 def dissimilarity(view: View, shares: Mapping[str, Floats]) -> Floats:
     """For each pair of the clients in `shares`, a score that is higher if their rows differ more.
 
-    It adds up the distances between the guessed shares, between the updates, and between the counterfactuals.
+    It adds up the distances between the guessed shares, the updates, the counterfactuals, and the updates'
+    products with the rule's vectors.
     """
     names, guessed = list(shares), np.array(list(shares.values()))
-    totals, counts = np.zeros((2, 2, len(names), len(names)))
+    totals, counts = np.zeros((2, 3, len(names), len(names)))
     for inputs in view.rule_inputs.values():
         if not shares.keys() >= set(inputs.clients):
             continue
         places = [names.index(name) for name in inputs.clients]
-        for kind, distances in enumerate((inputs.squared_distances, inputs.counterfactual_distances)):
+        apart = None if inputs.products is None else cdist(inputs.products, inputs.products, "sqeuclidean")
+        for kind, distances in enumerate((inputs.squared_distances, inputs.counterfactual_distances, apart)):
             if distances is not None:
                 totals[kind][np.ix_(places, places)] += _standardised(distances)
                 counts[kind][np.ix_(places, places)] += 1
