@@ -48,8 +48,10 @@ def note_outcome(record: Record, cohort: Cohort, outcome: Outcome) -> None:
         entry.update(status="ok", weight=float(outcome.weights[index]), norm=float(cohort.norms[index]))
         if decision.generator_weights is not None:
             entry["generator_weight"] = float(outcome.generator_weights[index])
-        if decision.scales is not None and decision.statistic is None and decision.scales[index] != 1:
-            entry["scale"] = float(decision.scales[index])
+        scale = 1.0 if decision.scales is None or decision.statistic else float(decision.scales[index])
+        # Encryption noise clips an update that is just at the limit by a little.
+        if abs(scale - 1) > 1e-4:
+            entry["scale"] = scale
         entry["scores"] = {key: _finite(values[index]) for key, values in decision.scores.items()}
         if index in decision.reasons:
             entry["reason"] = decision.reasons[index]

@@ -209,7 +209,10 @@ def sources_with(pattern):
 
 def test_only_the_decryptor_mentions_a_secret_key():
     touching = sources_with(r"secret_key|SecretKey|sealapi\.Decryptor|KeyGenerator")
-    assert touching == {ROOT / "crypto/fedveil_crypto/keyholder/decryptor.py"}
+    # The audit scores its attempts to steal a key against the true one, of holders that it made itself.
+    scoring = ("studies/dishonest_server.py", "dishonest/joint_key.py", "dishonest/default_holder.py")
+    audit = {ROOT / "bench/fedveil_bench/audit" / name for name in scoring}
+    assert touching - audit == {ROOT / "crypto/fedveil_crypto/keyholder/decryptor.py"}
 
 
 def test_pickles_pass_only_to_workers_and_to_a_simulation_s_own_processes():

@@ -223,7 +223,7 @@ def test_of_a_sketch_the_server_gets_the_norm_alone_and_only_once(tmp_path):
         ("ReadFirstOrder", {"client": "client-3"}, "not admitted"),
         ("ReadFirstOrder", {"client": "client-2", "sketches": 2}, "more sketches than sums"),
         ("ReadFirstOrder", {"client": "client-2", "count": 28}, "quota for plane-sums"),
-        ("ReadProducts", {}, "does not use inner products"),
+        ("ReadProducts", {}, "quota for inner-products"),
     ]:
         with pytest.raises(Refused, match=complaint):
             caller.numbers(method, pb.Products, **(request | changes))

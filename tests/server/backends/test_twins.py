@@ -13,7 +13,7 @@ INFORMED = FIRST_ORDER | {
     "attack.kind": "validation-aware",
     "model.name": "mlp",
     "data.partition": "iid",
-    "rounds": 3,
+    "rounds": 4,
 }
 DP = {"mechanism": "dp-sgd", "sigma": 1, "reproducible": True}
 
