@@ -30,6 +30,9 @@ _PROGRESS_RATE, _MOST_PROGRESS = 0.2, 2.0
 _SETTLED, _LEARNING = 0.2, 0.5
 """t-values of the median client. Under the first it has nothing left to teach, and over the second it has."""
 _PARDON = 2
+_RECOVERY = 0.01
+"""The most accord that comes back in a round without a pardon. Agreement is noisy, so a client that keeps
+opposing the others is often just over the bar."""
 _NOISE = 3e-5
 """Projections under this may be encryption noise."""
 
@@ -94,12 +97,12 @@ class Agreement:
         # A few clients oppose one another more, and their spread can be tiny by chance.
         usual = max(_LEAST_DISSENT, 1 / len(names), _USUAL_DISSENT * spread(agreement))
         bar = -abs(float(np.median(agreement))) - usual
-        earned = np.where(excused, 1, np.clip(1 + (agreement - bar) / _FADE, 0, 1))
         before = np.array([self.accords.get(name, 1.0) for name in names])
+        earned = np.clip(1 + (agreement - bar) / _FADE, 0, np.minimum(before + _RECOVERY, 1))
         # Once the model fits the majority, any client with unusual data opposes it. So dissent costs only
         # while the majority still improves the model, and is pardoned once it does not.
         change = _PARDON * max(_SETTLED - self.progress, 0) - max(self.progress - _LEARNING, 0)
-        accord = np.clip(before + change, earned, 1)
+        accord = np.where(excused, 1, np.clip(before + change, earned, 1))
         self.pulls.update(zip(names, means.tolist(), strict=True))
         self.accords.update(zip(names, accord.tolist(), strict=True))
         return agreement, accord
