@@ -1,4 +1,4 @@
-"""What a round of encrypted `fbs` to first order costs, beside three things that one might run instead.
+"""What a round of encrypted `fbs` to first order costs, beside things that one might run instead.
 
 Each side is a real run in this process, with every check on. Its time is the CPU time of all parties.
 """
@@ -17,10 +17,11 @@ from fedveil_bench.experiment import Experiment
 from fedveil_bench.speed.first_release import as_first_release
 from fedveil_bench.speed.measuring import checked_error, fastest_of_each
 from fedveil_core.arrays import Floats
-from fedveil_core.config import build_config
+from fedveil_core.config import Config, build_config
 from fedveil_core.errors import FedveilError
 from fedveil_core.storage.files import read_records
 from fedveil_server.checkpoint import ROUNDS
+from fedveil_server.rules.shields import Shields
 
 Settings = Mapping[str, Any]
 
@@ -35,6 +36,17 @@ _BASE = {
 }
 _FEDAVG, _PLAIN = {"aggregation.rule": "fedavg"}, {"encryption.scheme": "none"}
 _IMAGES_PER_CLIENT, _BATCH = 5000, 32
+
+
+class WithoutAgreement(Shields):
+    """`fbs` without its defence against informed attackers, to show what that costs."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._compares_clients = False
+
+
+_UNDEFENDED = {"aggregation.rule": f"{__name__}:WithoutAgreement"}
 
 
 def measure(experiment: Experiment, cifar: Path | None = None) -> dict[str, Any]:
@@ -59,16 +71,18 @@ def against_encrypted_average(experiment: Experiment, turns: int = 3, **settings
         with as_first_release():
             return _round(experiment, model, _FEDAVG)
 
-    ours, theirs, average = fastest_of_each(
+    ours, theirs, average, undefended = fastest_of_each(
         lambda: _checked_round(experiment, model),
         first_release,
         lambda: _round(experiment, model, _FEDAVG),
+        lambda: _round(experiment, model, _UNDEFENDED),
         turns=turns,
     )
     return {
         "fbs_over_first_release_fedavg": ours["seconds"] / theirs["seconds"],
         "fbs_over_fedavg": ours["seconds"] / average["seconds"],
-        **_sides(fbs=ours, first_release_fedavg=theirs, fedavg=average),
+        "fbs_over_without_agreement": ours["seconds"] / undefended["seconds"],
+        **_sides(fbs=ours, first_release_fedavg=theirs, fedavg=average, without_agreement=undefended),
     }
 
 

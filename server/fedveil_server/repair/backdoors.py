@@ -20,7 +20,8 @@ _LEAST_SUCCESS = 0.5
 _SUSPECT_RATIO = 0.45
 _VARIED = 2
 _FOCUS = 4
-_MOST_REGRET, _MOST_REGRET_WITH_SUSPECT = 0.005, 0.02
+_MOST_REGRET, _MOST_REGRET_WITH_SUSPECT = 0.002, 0.02
+"""For a CNN that is far from perfect, the true loss of accuracy is about three times the regret."""
 
 
 @dataclass
