@@ -110,6 +110,7 @@ def test_the_overhead_is_that_of_checked_rounds_beside_the_first_releases_three_
     result = overhead.against_encrypted_average(experiment, turns=1, **small)
     ours, theirs, average = (result[side] for side in ("fbs", "first_release_fedavg", "fedavg"))
     assert result["fbs_over_first_release_fedavg"] == ours["seconds"] / theirs["seconds"]
+    assert result["fbs_over_without_agreement"] == ours["seconds"] / result["without_agreement"]["seconds"]
     assert ours["error"] < 1e-2 and "planes" in ours["phase_seconds"].keys() - theirs["phase_seconds"].keys()
     # A probe takes a quarter of a megabyte.
     assert average["megabytes"] - theirs["megabytes"] == pytest.approx(2 * 0.25, abs=0.03)

@@ -97,11 +97,17 @@ def test_honest_dissent_costs_nothing(case):
     assert judged(Agreement(), 30, **case)[1].tolist() == [1] * 5
 
 
-@pytest.mark.parametrize("change", [{"correction": -1.0}, {"pulls": np.zeros(5)}], ids=str)
-def test_weight_returns_if_the_majority_turns_out_wrong_or_the_dissent_ends(change):
+def test_weight_returns_soon_if_the_majority_turns_out_wrong():
     memory = Agreement()
     assert judged(memory, 5)[1][4] == 0
-    assert judged(memory, 15, **change)[1][4] == 1
+    assert judged(memory, 15, correction=-1.0)[1][4] == 1
+
+
+def test_weight_returns_slowly_if_the_dissent_ends():
+    memory, quiet = Agreement(), np.zeros(5)
+    assert judged(memory, 5)[1][4] == 0
+    accords = [judged(memory, 1, pulls=quiet)[1][4] for _ in range(120)]
+    assert np.diff(accords).max() == pytest.approx(0.01) and accords[-1] == 1
 
 
 @pytest.mark.parametrize(
