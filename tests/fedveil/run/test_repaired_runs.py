@@ -28,15 +28,6 @@ ATTACKED = SMALL | {"transport": "inprocess", "rounds": 8, "model.name": "mlp", 
 REPAIR = {"repair.backdoor": True}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _short_repairs():
-    """These tests are of what happens around a repair."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name, steps in (("search._STEPS", 20), ("search._VARIANT_STEPS", 5), ("unlearning._STEPS", 40)):
-            patch.setattr(f"fedveil_server.repair.{name}", steps)
-        yield
-
-
 @pytest.fixture(scope="module")
 def repaired(tmp_path_factory):
     return fedveil.run(ATTACKED | REPAIR, out=tmp_path_factory.mktemp("repaired"))
