@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from fedveil_core.config import build_config
+
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
@@ -21,3 +23,15 @@ def real_data():
         return Path(folder) / name
 
     return find
+
+
+@pytest.fixture
+def configure(tmp_path):
+    """Saves a table, and gives the `[data]` section that names it."""
+
+    def write(content, **data):
+        path = tmp_path / f"table-{len(list(tmp_path.iterdir()))}"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return build_config({"data": {"name": "table", "path": path, "label": "Outcome", **data}}).data
+
+    return write
