@@ -1,9 +1,12 @@
+import gc
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from fedveil_core.config import build_config
+from fedveil_crypto.ckks.scheme import Ckks
 from fedveil_crypto.keyholder.service import KeyHolder
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.errors import Code, Refused
@@ -127,6 +130,30 @@ def test_keys_rotate_on_schedule_and_their_cost_is_logged_when_they_do(tmp_path)
     assert [record["key_bytes"] > 0 for record in trial.records] == [True, False, True]
     twin = Trial(tmp_path, {**CLEAR, "rounds": 3}).replay(recorder).run()
     assert trial.model == pytest.approx(twin.model, abs=1e-4)
+
+
+def test_replaced_keys_are_freed_without_the_garbage_collector(tmp_path, monkeypatch):
+    """The collector cannot see how large SEAL's objects are, so it would come far too late."""
+    alive, make = weakref.WeakSet(), Ckks.__init__
+
+    def recording(self, *arguments, **keywords):
+        make(self, *arguments, **keywords)
+        alive.add(self)
+
+    def left_after(rounds):
+        settings = {"rounds": rounds, "encryption.rotate_every": 1, "planes.evaluation": "first-order"}
+        alive.clear()
+        (tmp_path / str(rounds)).mkdir()
+        trial = Trial(tmp_path / str(rounds), settings | {"aggregation.rule": "fbs"}).run()
+        assert all(record["key_bytes"] for record in trial.records)
+        return len(alive)
+
+    monkeypatch.setattr(Ckks, "__init__", recording)
+    gc.disable()
+    try:
+        assert left_after(3) == left_after(1)
+    finally:
+        gc.enable()
 
 
 def test_logged_bytes_are_those_really_serialised(tmp_path, shared_keys):

@@ -6,7 +6,6 @@ such ciphertexts are then merged into one (Chen, Dai, Kim and Song, 2021), of wh
 coefficients are kept.
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,7 +22,8 @@ class ProductCircuit:
 
     def __init__(self, ckks: Ckks, merged: int) -> None:
         self._ckks, self._merged, self._depth = ckks, merged, ckks.opening_depth
-        self._monomial = functools.cache(self._encode_monomial)
+        # A cache around a method would refer back to this object, and so keep replaced keys in memory.
+        self._monomials: dict[int, Plaintext] = {}
         # An admitted upload is at twice the scale. Merging multiplies by `merged`, and a mean divides.
         gain = 2 * ckks.parameters.scale * merged / ckks.slots
         self._scale = SCALE * ckks.dropped_prime(self._depth) / gain
@@ -71,6 +71,8 @@ class ProductCircuit:
         # This rotation keeps the coefficients at even multiples of `step`, and negates those at odd ones.
         return ckks.add(ckks.add(even, odd), ckks.rotate(ckks.subtract(even, odd), ckks.slots // (2 * step)))
 
-    def _encode_monomial(self, power: int) -> Plaintext:
-        coefficients = (np.arange(self._ckks.parameters.degree) == power).astype(np.int64)
-        return self._ckks.encode_integers(coefficients, self._depth + 1, 1.0)
+    def _monomial(self, power: int) -> Plaintext:
+        if power not in self._monomials:
+            coefficients = (np.arange(self._ckks.parameters.degree) == power).astype(np.int64)
+            self._monomials[power] = self._ckks.encode_integers(coefficients, self._depth + 1, 1.0)
+        return self._monomials[power]
