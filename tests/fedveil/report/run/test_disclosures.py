@@ -11,7 +11,7 @@ from fedveil._report import write_report
 from fedveil_core.errors import InputError
 from support.report_folders import Parsed, three_rounds, write_lines, write_run
 
-STORED = Path(__file__).parents[2] / "release"
+STORED = Path(__file__).parents[3] / "release"
 ENCRYPTED = {"encryption": {"scheme": "ckks"}}
 
 
