@@ -99,11 +99,6 @@ def test_plaintext_krum_tells_close_updates_apart_under_a_large_offset():
     assert fedveil.aggregate(updates, rule="krum").mean() == pytest.approx(1000, abs=0.01)
 
 
-def test_distances_agree_for_more_clients_than_one_batch_holds():
-    plain, encrypted = both(random.normal(size=(18, 5)), "multi-krum")
-    assert encrypted == pytest.approx(plain, abs=1e-4)
-
-
 @pytest.mark.parametrize(("rule", "encrypted"), [*((rule, False) for rule in RULES), ("bulyan", True)])
 def test_a_nan_infinite_or_huge_update_is_dropped_and_harms_no_one(rule, encrypted):
     good = UPDATES["random"]

@@ -52,17 +52,6 @@ def test_a_users_task_learns_a_table():
     assert result.summary["metrics"]["loss"] < np.abs(table[:, 2]).mean() / 3
 
 
-def test_a_rule_that_gives_nonsense_stops_the_run_with_the_cause(tmp_path):
-    with open(tmp_path / "mine.py", "a") as module:
-        module.write(
-            "\nclass Broken(fedveil.Rule):\n    def decide(self, c): return fedveil.Decision(-c.norms)\n"
-        )
-    with pytest.raises(fedveil.FedveilError, match="6 finite weights that are not negative"):
-        fedveil.run(
-            {**MINE, "aggregation.rule": "mine:Broken", "encryption.scheme": "none", "transport": "inprocess"}
-        )
-
-
 def test_every_public_name_loads_and_is_documented():
     docs = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").rglob("*.md"))
     for name in fedveil.__all__:

@@ -55,6 +55,7 @@ def run(tmp_path, monkeypatch):
         (RULE, DECIDE + "return c.inner_products('a')", "decide(cohort) failed: ValueError"),
         (RULE, DECIDE + "return c.norms", "must return a fedveil.Decision"),
         (RULE, DECIDE + "return Decision([1, 1])", "3 finite weights that are not negative, and gave [1, 1]"),
+        (RULE, DECIDE + "return Decision(-c.norms)", "3 finite weights that are not negative"),
         (RULE, DECIDE + "return Decision({'a': 1})", "3 finite weights"),
         (RULE, DECIDE + "return Decision(c.norms, scales=np.ones((3, 1)))", "of shape (3, 1)"),
         (RULE, DECIDE + "return Decision(c.norms, scores={'s': 1})", "3 numbers as the score 's'"),

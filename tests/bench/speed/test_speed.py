@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from fedveil._cli import app
 from fedveil._run.runner import experiment
-from fedveil_bench.speed import keyholders, large_model, overhead
+from fedveil_bench.speed import keyholders, overhead
 from fedveil_bench.speed.measuring import checked_error
 from fedveil_bench.speed.runs import Run, play
 from fedveil_bench.speed.tenseal_average import bare_averages
@@ -18,12 +18,6 @@ from fedveil_core.errors import FedveilError, InputError
 def test_a_wrong_answer_fails_the_benchmark(found):
     with pytest.raises(FedveilError, match="the peer is off by"):
         checked_error("the peer", np.array([found]), np.zeros(1), 1e-3)
-
-
-def test_the_command_passes_its_options_on_and_prints_one_object(monkeypatch):
-    monkeypatch.setattr(large_model, "measure", lambda _, *sizes: {"sizes": sizes})
-    shown = CliRunner().invoke(app, ["bench", "large-model", "--parameters", "5000", "--json"])
-    assert json.loads(shown.stdout).items() >= {"name": "large-model", "sizes": [5000, 4]}.items()
 
 
 def test_an_unknown_task_is_refused_before_anything_is_written(tmp_path):
@@ -80,8 +74,10 @@ def test_the_overhead_is_that_of_a_checked_round():
 
 
 def test_the_large_model_has_the_chosen_size_and_agrees_with_its_twin():
-    result = large_model.measure(experiment, 20_000, 5, transport="inprocess", encryption={"workers": 0})
-    assert 20_000 <= result["parameters"] < 20_200 and result["clients"] == 5
+    arguments = ["bench", "large-model", "--parameters", "20000", "--clients", "3", "--json"]
+    result = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+    assert result["name"] == "large-model"
+    assert 20_000 <= result["parameters"] < 20_200 and result["clients"] == 3
     assert 0 < result["step_error"] < 1e-4
 
 

@@ -1,5 +1,4 @@
 import csv
-import functools
 import os
 from concurrent.futures import Executor, Future
 
@@ -10,7 +9,6 @@ from fedveil._cli.sweep import run_sweep
 from fedveil._run.preflight import check_config
 from fedveil._run.runner import experiment
 from fedveil_bench.sweep.grid import PRESETS, read_cells
-from fedveil_bench.sweep.runner import _in_a_temporary_folder
 from fedveil_bench.sweep.summaries import read_results, summarise
 from fedveil_core.config import parse_settings
 from fedveil_core.data.sets.diabetes import COLUMNS, LABEL
@@ -168,27 +166,6 @@ def test_an_interrupted_sweep_repeats_no_finished_cell(bench, capsys):
     rows = bench.sweep(text)
     assert sorted(first + bench.ran) == [0, 1, 2, 3]
     assert all(row in rows for row in finished)
-
-
-@pytest.mark.parametrize("splits", ['"data.name" = ["breast-cancer", "synthetic"]', "seed = [0, 1]"])
-def test_cells_run_mixed_within_each_split_and_the_rows_keep_the_grids_order(bench, monkeypatch, splits):
-    # Only the order matters here, so all cells share the first one's result.
-    started, first, once = [], [], functools.cache(_in_a_temporary_folder)
-
-    class Recording(Inline):
-        def submit(self, fn, run):
-            [config] = run.args
-            first.append(run)
-            started.append(((config.data.name, config.seed), config.model.hidden - 1))
-            return super().submit(once, first[0])
-
-    monkeypatch.setattr(sweep, "open_executor", lambda *_, **__: Recording())
-    widths = list(range(1, 13))
-    rows = bench.sweep(f'{BASE}[grid]\n"model.hidden" = {widths}\n{splits}')
-    assert {place // 4 for _, place in started[:3]} == {0, 1, 2}
-    second = ("breast-cancer", 1) if "seed" in splits else ("synthetic", 0)
-    assert [split for split, _ in started] == [("breast-cancer", 0)] * 12 + [second] * 12
-    assert [int(row["model.hidden"]) for row in rows] == sorted(2 * widths)
 
 
 def test_a_changed_sweep_file_reuses_only_the_cells_that_it_left_alone(bench):

@@ -49,10 +49,13 @@ def test_closed_form_gradients_agree_with_autograd(task, settings, predictor, va
     np.testing.assert_allclose(closed.update(model, 3), expected, atol=1e-5)
 
 
-def test_a_network_with_a_frozen_layer_is_left_to_autograd():
-    network, _ = trainer_for(Task((5,), 2), {})
-    network.predictor.first.requires_grad_(False)
-    assert not is_quadratic(network)
+def test_a_quadratic_network_with_a_frozen_layer_trains_as_under_autograd():
+    def update(objective):
+        network, trainer = trainer_for(Task((5,), 2), {"model.generator": False}, objective=objective)
+        network.predictor.first.requires_grad_(False)
+        return trainer.update(network.vector(), 1)
+
+    np.testing.assert_allclose(update(mean_loss), update(unrecognised(mean_loss)), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["quadratic", "mlp"])

@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 import torch
 
+from fedveil_core.config import build_config
 from fedveil_core.data import pretrained
 from fedveil_core.data.encoder import Backbone, Encoder
 from fedveil_core.data.features import FeatureMap
 from fedveil_core.data.pretrained import extract_features, needs_processor
+from fedveil_core.data.rows import Task
+from fedveil_core.data.scenario import load_scenario
 from fedveil_core.data.verbatim import read_schema
 from fedveil_core.errors import InputError
 
@@ -214,6 +217,13 @@ def test_another_order_or_subset_computes_only_the_new_images(folder, computed):
     second = features(IMAGES[[9, 5, 0, 9]], folder)
     assert computed == [6, 1]
     np.testing.assert_array_equal(second[1:], [first[5], first[0], second[0]])
+
+
+def test_a_capped_data_set_computes_only_the_images_in_use(folder, computed):
+    data = {"name": "digits", "features": "pretrained", "pretrained": folder, "pixels": 16, "max_rows": 100}
+    found = load_scenario(build_config({"data": data | {"components": 3}}))
+    assert sum(computed) == len(found.train) + len(found.validation) + len(found.test) == 100 + 256 + 359
+    assert found.task == Task((3,), 10)
 
 
 def test_other_weights_or_another_size_do_not_reuse_the_cache(folder, computed):

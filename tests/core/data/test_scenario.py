@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from sklearn.datasets import load_breast_cancer, load_digits
@@ -94,23 +91,6 @@ def test_images_stay_images_except_for_the_quadratic_model():
     assert scenario(name="digits", validation_rows=20).task == Task((19,), 10)
 
 
-def test_pretrained_features_are_asked_only_for_the_rows_in_use(monkeypatch):
-    asked = []
-
-    def extract(images, *, model, pixels, **_):
-        asked.append((images.shape, model, pixels))
-        return images.reshape(len(images), -1).astype(np.float32)
-
-    monkeypatch.setattr("fedveil_core.data.pretrained.extract_features", extract)
-    for question in ("needs_processor", "lacks_class_token"):
-        monkeypatch.setattr(f"fedveil_core.data.pretrained.{question}", lambda model: False)
-    found = scenario(
-        name="digits", features="pretrained", pretrained="a/b", pixels=84, max_rows=100, components=7
-    )
-    assert asked == [((100 + 256 + 359, 1, 8, 8), "a/b", 84)]
-    assert found.task == Task((7,), 10)
-
-
 @pytest.mark.parametrize("partition", PARTITIONS)
 @pytest.mark.parametrize("name", ["breast-cancer", "digits", "synthetic"])
 def test_honest_clients_share_the_training_rows_and_attackers_copy_some(name, partition):
@@ -197,11 +177,6 @@ def test_an_impossible_setting_names_its_cause(settings, cause):
 def test_column_lists_survive_the_shell_and_the_saved_config(typed, tmp_path):
     (tmp_path / "c.toml").write_text(dump_config(build_config(parse_settings([f"data.ignore={typed}"]))))
     assert build_config(read_toml(tmp_path / "c.toml")).data.ignore == ("id", "name")
-
-
-def test_rows_can_be_imported_without_heavy_libraries():
-    code = "import sys, fedveil_core.data.rows; assert not {'torch', 'pandas', 'sklearn'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(

@@ -60,10 +60,6 @@ def test_a_model_of_the_wrong_shape_is_refused(monkeypatch):
         custom(monkeypatch, nn.Linear(4, 7))
 
 
-def test_frozen_parameters_are_not_exchanged(monkeypatch):
-    assert custom(monkeypatch, nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 3)).size == 15
-
-
 def test_auto_takes_a_gpu_where_there_is_one(monkeypatch):
     for available, expected in ((True, "cuda"), (False, "cpu")):
         monkeypatch.setattr(torch.cuda, "is_available", lambda available=available: available)

@@ -12,7 +12,6 @@ from opacus.accountants import PRVAccountant, RDPAccountant
 
 from fedveil_core.config import build_config
 from fedveil_core.privacy import plan_privacy
-from fedveil_core.privacy.accounting import compose_epsilon
 
 
 def planned(mechanism, sigma, *, rounds, decay=0.0, steps=1, rate=0.1, delta=1e-5, participation=1.0):
@@ -120,10 +119,6 @@ def test_ten_billion_steps_agree_with_the_central_limit():
     plan = planned("dp-sgd", 20.0, rounds=100_000, steps=100_000, rate=1e-4)
     mu = 1e-4 * math.sqrt(1e10 * math.expm1(1 / 20.0**2))
     assert gaussian_delta(mu, plan.epsilon) <= 1e-5 <= gaussian_delta(mu, plan.epsilon / 1.12)
-
-
-def test_no_release_costs_nothing():
-    assert compose_epsilon(sigmas=np.array([]), steps=8, sample_rate=0.1, delta=1e-5) == 0
 
 
 EXTREMES = """

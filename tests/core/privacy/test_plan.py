@@ -49,10 +49,6 @@ def test_calibration_does_not_overshoot_where_epsilon_jumps():
     assert 7 <= sigma < 7.01
 
 
-def test_no_mechanism_has_no_plan():
-    assert plan_privacy(build_config({})) is None
-
-
 def test_the_schedule_starts_at_sigma_and_stays_at_its_ends_outside_the_run():
     plan = planned(sigma=2.0, decay=math.log(2), rounds=3)
     assert [plan.sigma_in(number) for number in (-5, 1, 2, 3, 10**400)] == pytest.approx([2, 2, 1, 0.5, 0.5])

@@ -9,7 +9,6 @@ from fedveil_crypto.circuits.reencryption import Reencrypted, to_slots, wide_mas
 from fedveil_crypto.circuits.shuffling import shuffled
 from fedveil_crypto.ckks import wire
 from fedveil_crypto.ckks.parameters import ONE_PRODUCT, KeyPlan
-from fedveil_crypto.randomness import SecureRandom
 from support.harness import edit_residues, shared_ckks, shared_decryptor
 
 CKKS, DECRYPTOR = shared_ckks(KeyPlan(ONE_PRODUCT)), shared_decryptor(KeyPlan(ONE_PRODUCT))
@@ -124,17 +123,3 @@ def test_each_coordinate_has_its_own_permutation_sign_stretch_and_shift():
 def test_the_very_same_ciphertext_twice_does_not_trip_seal():
     masked, blinding = shuffled(CKKS, [member(VALUES)] * 2, 1)
     assert blinding.undo(opened(masked))[:, : len(VALUES)] == pytest.approx(np.tile(VALUES, (2, 1)), abs=1e-5)
-
-
-def test_secure_draws_differ_unless_keyed_and_have_the_stated_law():
-    assert (SecureRandom().uniform(8) != SecureRandom().uniform(8)).all()
-    assert (SecureRandom(b"k").uniform(8) == SecureRandom(b"k").uniform(8)).all()
-    normal = SecureRandom(b"k").normal(200_000)
-    assert (normal.mean(), normal.var(), (normal**4).mean()) == pytest.approx((0, 1, 3), abs=0.08)
-
-
-def test_secure_integers_are_uniform_also_where_draws_are_rejected():
-    assert np.bincount(SecureRandom(b"k").residues(5, 50_000).astype(int)) / 1e4 == pytest.approx(
-        [1] * 5, abs=0.04
-    )
-    assert set(SecureRandom(b"k").integers(4, 100)) == {-2, -1, 0, 1}

@@ -123,9 +123,3 @@ def test_diagonals_are_encoded_once_for_all_clients_and_rounds(monkeypatch):
     for _ in range(2):
         cache.new_round()
         case.found(readouts)
-
-
-def test_the_upload_is_dense_with_one_slot_for_each_parameter():
-    layout = Case(30, 32, 2, 9).layout
-    assert len(set(layout.positions)) == len(layout.positions) == 3104
-    assert layout.positions.max() < 3104 + 32

@@ -128,8 +128,11 @@ def test_nothing_leaves_without_noise():
 
 
 def test_a_holder_that_adds_noise_gives_no_pair_and_no_statistic_whatever_the_rule_declares():
-    terms = Parties(UPDATE, needs=Needs(distances=True, statistic=True)).terms
+    parties = Parties(UPDATE, needs=Needs(distances=True, statistic=True, planes=True))
+    cohort, terms = parties.cohort(some_updates()), parties.terms
     assert (terms.peers, terms.statistics, terms.circuit_keys) == (0, (), None)
+    with pytest.raises(FedveilError, match="fewer distances"):
+        cohort._pair_products()
 
 
 def test_the_clip_norm_is_enforced_on_the_ciphertext():

@@ -16,14 +16,6 @@ from support.by_hand import SIZE, Parties, some_updates
 NOISY = {"dp.mechanism": "update", "dp.sigma": 5.0, "dp.noise_at": "keyholder"}
 
 
-def test_holders_that_add_noise_release_nothing_that_it_does_not_cover():
-    parties = Parties(NOISY, needs=Needs(distances=True, statistic=True, planes=True))
-    cohort = parties.cohort(some_updates())
-    assert parties.terms.circuit_keys is None and not parties.terms.statistics
-    with pytest.raises(FedveilError, match="fewer distances"):
-        cohort._pair_products()
-
-
 def test_the_terms_differ_wherever_the_noise_does():
     config = Parties(NOISY | {"dp.mechanism": "dp-sgd", "training.steps": 1}, needs=Needs()).config
     terms, other = (

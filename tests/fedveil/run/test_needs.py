@@ -11,7 +11,6 @@ import fedveil
 from fedveil._deploy.kit import using_kit
 from fedveil._run.needs import NEEDS, stored_needs
 from fedveil_core.config import build_config
-from fedveil_core.config.schema import RULES
 from fedveil_crypto.ckks.parameters import ROWS, SUMS
 from fedveil_crypto.protocol.terms import Terms
 from fedveil_server.rules import needs_of
@@ -22,22 +21,10 @@ from support.sabotage import statuses
 pytestmark = pytest.mark.usefixtures("shared_keys")
 
 EXACT = {"planes.evaluation": "exact"}
-USERS = {
-    "planes": {"fbs", "fbs-paper"},
-    "distances": {"arc", "caf", "fbs", "bulyan", "bulyan-trimmed", "krum", "multi-krum", "rfa"},
-    "statistic": {"bulyan", "bulyan-trimmed", "median", "trimmed-mean"},
-    "inner_products": {"centred-clipping", "fltrust", "fbs"},
-}
 
 
 def rule(name):
     return {"aggregation.rule": f"support.rules:{name}"}
-
-
-@pytest.mark.parametrize("need", USERS)
-def test_built_in_rules_need_only_what_they_use(need):
-    needs = {name: needs_of(build_config({"aggregation.rule": name})) for name in RULES}
-    assert {name for name in RULES if getattr(needs[name], need)} == USERS[need]
 
 
 def circuit_of(config, needs):

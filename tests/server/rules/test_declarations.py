@@ -5,6 +5,8 @@ import pytest
 
 import fedveil
 from fedveil_core.config import build_config
+from fedveil_core.config.schema import RULES
+from fedveil_server.backends.plain import PlainCohort
 from fedveil_server.rules import needs_of
 from support.harness import Recorder, Trial
 
@@ -60,3 +62,28 @@ def test_under_encryption_it_gets_none_that_it_does_not_declare(tmp_path, holder
     with pytest.raises(fedveil.FedveilError, match="must set uses_statistic = True on its class"):
         trial.run()
     assert recorder.messages[-1][1] == "Admit"
+
+
+QUESTIONS = {
+    "planes": "behaviour",
+    "distances": "squared_distances",
+    "statistic": "open_statistic",
+    "inner_products": "stream_products",
+}
+"""Each need, and the method of a cohort that it allows."""
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_built_in_rule_declares_no_need_that_it_does_not_use(tmp_path, monkeypatch, rule):
+    used = set()
+    for need, method in QUESTIONS.items():
+        answer = getattr(PlainCohort, method)
+
+        def noting(*arguments, need=need, answer=answer, **keywords):
+            used.add(need)
+            return answer(*arguments, **keywords)
+
+        monkeypatch.setattr(PlainCohort, method, noting)
+    Trial(tmp_path, {"aggregation.rule": rule, "encryption.scheme": "none", "clients": 8, "rounds": 2}).run()
+    declared = needs_of(build_config({"aggregation.rule": rule}))
+    assert {need for need in QUESTIONS if getattr(declared, need)} == used

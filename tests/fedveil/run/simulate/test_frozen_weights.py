@@ -13,7 +13,7 @@ import fedveil
 from fedveil._run.predict import load_predictor
 from fedveil._simulation.scratch import Scratch
 from fedveil_core.models.copies import copy_module
-from tests.support.own_models import FULL_BATCH, TEST, assert_same, descend, fedavg_by_hand, simulate
+from support.own_models import FULL_BATCH, TEST, assert_same, descend, fedavg_by_hand, simulate
 
 SEEN = []
 """Where in memory each forward pass found its frozen matrix."""

@@ -10,7 +10,7 @@ import fedveil
 from fedveil_core.models.dense import Quadratic
 from fedveil_core.storage.files import read_records
 from fedveil_server import rounds
-from tests.support.own_models import (
+from support.own_models import (
     CLIENTS,
     FULL_BATCH,
     assert_same,

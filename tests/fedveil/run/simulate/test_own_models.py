@@ -80,7 +80,8 @@ def test_a_model_of_another_float_type_keeps_it(dtype, tolerance):
     model, rows = mlp(nn.BatchNorm1d(8)).to(dtype), (blobs(30)[0].to(dtype), blobs(30)[1])
     result = simulate(model, FULL_BATCH, [rows], rows, rows)
     assert_same(result.model, fedavg_by_hand(model, [descend()], [rows]), tolerance)
-    assert simulate(model, FIRST_ORDER | {"model.generator": True}, [rows] * 2, rows, rows).model
+    shielded = simulate(model, FIRST_ORDER | {"model.generator": True}, [rows] * 2, rows, rows)
+    assert shielded.summary["untrained"] is None and shielded.model[0].weight.dtype == dtype
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])

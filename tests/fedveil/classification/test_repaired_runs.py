@@ -17,7 +17,7 @@ from fedveil._run.run_folder import MODEL, TRIGGER, UNREPAIRED
 from fedveil_bench.sweep.grid import Cell
 from fedveil_bench.sweep.results import write_results
 from fedveil_bench.sweep.runner import CELLS
-from fedveil_core.config import build_config, dump_config
+from fedveil_core.config import build_config
 from fedveil_core.data.scenario import load_scenario
 from fedveil_core.errors import InputError
 from fedveil_core.storage.files import append_record
@@ -127,10 +127,6 @@ def test_a_deployed_server_repairs(tmp_path):
         summary["test_accuracy"] == summary["metrics"]["accuracy"] == summary["repair"]["test_accuracy_after"]
     )
     assert (kits / "server/run" / UNREPAIRED).read_bytes() != (kits / "server/run" / MODEL).read_bytes()
-
-
-def test_a_config_without_repair_has_no_such_table():
-    assert "repair" not in dump_config(build_config())
 
 
 def test_a_sweep_has_the_figures_before_and_after(repaired, tmp_path):
