@@ -4,11 +4,15 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[1] / "examples/rare_class.py"
 
 
-def test_fbs_keeps_the_clinic_and_shuts_out_the_label_flippers(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", [str(EXAMPLE)])
+# On seed 101, the flippers' updates at first lower the validation loss a little, by chance.
+@pytest.mark.parametrize("seed", ["0", "101"])
+def test_fbs_keeps_the_clinic_and_shuts_out_the_label_flippers(monkeypatch, capsys, seed):
+    monkeypatch.setattr("sys.argv", [str(EXAMPLE), "--seeds", seed])
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
     fedavg, fbs = (

@@ -3,44 +3,35 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedveil_core.arrays import Floats
 from fedveil_server.cohort import Cohort
-from fedveil_server.rules.shields import Shields
+from fedveil_server.rules.shields import Flags, Shields
 
 
 class NoClip(Shields):
-    def clip(self, cohort: Cohort) -> tuple[Floats, NDArray[np.bool_]]:
+    def clip(self, cohort: Cohort, lone: Flags) -> tuple[Floats, Flags]:
         return np.ones(len(cohort)), np.zeros(len(cohort), bool)
 
 
-class NoUsualNorm(Shields):
-    """Every client's usual norm is the median one."""
-
-    def clip(self, cohort: Cohort) -> tuple[Floats, NDArray[np.bool_]]:
-        self.state.pop("peak", None)
-        return super().clip(cohort)
+class NoLoneHolders(Shields):
+    def lone_holders(self, cohort: Cohort, correction: Floats) -> Flags:
+        return np.zeros(len(cohort), bool)
 
 
 class NoReputation(Shields):
-    def reputation(self, cohort: Cohort, correction: Floats, gated: NDArray[np.bool_]) -> Floats:
+    def reputation(self, cohort: Cohort, *_: object) -> Floats:
         return np.ones(len(cohort))
 
 
 class NoAgreement(Shields):
-    def agreement(self, cohort: Cohort) -> tuple[Floats, Floats]:
-        return np.zeros(len(cohort)), np.ones(len(cohort))
+    def agreement(self, cohort: Cohort) -> Floats:
+        return np.zeros(len(cohort))
 
 
 class NoAdvance(Shields):
-    def advance(self, names: Sequence[str]) -> tuple[Floats, Floats]:
-        return np.zeros(len(names)), np.ones(len(names))
-
-
-class NoHindsight(Shields):
-    def hindsight(self, names: Sequence[str]) -> tuple[Floats, Floats]:
-        return np.zeros(len(names)), np.ones(len(names))
+    def advance(self, cohort: Cohort) -> Floats:
+        return np.zeros(len(cohort))
 
 
 class NoMedianTrust(Shields):
@@ -54,10 +45,10 @@ class NoLineSearch(Shields):
 
 
 class NoPlausibility(Shields):
-    def plausibility(self, names: Sequence[str], progress: Floats, gated: NDArray[np.bool_]) -> Floats:
+    def plausibility(self, names: Sequence[str], progress: Floats, gated: Flags) -> Floats:
         return np.ones(len(names))
 
 
 class NoDoubt(Shields):
-    def doubt(self, gain: Floats) -> Floats:
+    def doubt(self, gain: Floats, spread: Floats) -> Floats:
         return np.zeros(len(gain))

@@ -11,6 +11,7 @@ from fedveil._deploy.same_model import with_frozen_digest
 from fedveil._parties.assembly import Federation, threads_for
 from fedveil._parties.private_files import load_rows
 from fedveil._report import write_report
+from fedveil._report.remarks import without_noise
 from fedveil._run import run_folder
 from fedveil._run.metrics import final_metrics
 from fedveil._run.needs import stored_needs
@@ -67,20 +68,8 @@ class DeployedRun:
         validation, test, names = self.validation, self.test, self.encoder.class_names
         network.load_vector(restore(folder, self.initial).model)
         summary = _summarise(self.federation, read_records(folder / ROUNDS), network, self.initial)
-        if config.repair.backdoor and not len(validation):
-            summary["warnings"].append(
-                "the model was not repaired, as the server's kit is not around its run"
-            )
-        elif config.repair.backdoor:
-            repair_model(
-                summary,
-                as_classifier(network),
-                validation,
-                test,
-                class_names=names,
-                folder=folder,
-                seed=config.seed,
-            )
+        if config.repair.backdoor:
+            repair_model(summary, as_classifier(network), config, validation, test, folder)
         summary["metrics"] = final_metrics(network, validation, test, names)
         if config.data.synthetic_validation:
             note_synthetic(summary, folder)
@@ -121,15 +110,7 @@ def _summarise(federation: Federation, records: list[Record], network: Network, 
         return summary
     # A client may have spent more than it lived to report, but its ledger stops at the budget.
     summary["epsilon"] = max(summary["epsilon"], plan.epsilon)
-    unprotected = {
-        name
-        for record in records
-        for name, entry in record["clients"].items()
-        if entry["status"] == "ok" and "epsilon" not in entry
-    }
-    if unprotected:
+    if warning := without_noise(records):
         summary |= {"epsilon": None, "privacy": None}
-        summary["warnings"].append(
-            f"{', '.join(sorted(unprotected))} reported no ε, and so trained without differential privacy"
-        )
+        summary["warnings"].append(warning)
     return summary

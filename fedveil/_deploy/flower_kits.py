@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fedveil_core.config import Config, Needs, flatten
-from fedveil_core.config.advice import as_toml, changed
+from fedveil_core.config import Config, Needs
+from fedveil_core.config.advice import changed, refuse_settings
 from fedveil_core.config.data import GIVEN
 from fedveil_core.errors import InputError
 
@@ -33,12 +33,7 @@ def flower_config(config: Config, needs: Needs) -> Config:
         "training.proximal_mu": (config.training.proximal_mu, "Add that term in the ClientApp"),
         "repair.backdoor": (config.repair.backdoor, "Remove it"),
     }
-    for key, (is_set, cure) in cures.items():
-        if is_set:
-            setting = as_toml(key, flatten(config.model_dump())[key])
-            raise InputError(
-                f'{setting} does not work inside Flower, which model.name = "{GIVEN}" stands for.\n{cure}.'
-            )
+    refuse_settings(config, f'does not work inside Flower, which model.name = "{GIVEN}" stands for.\n', cures)
     return changed(config, {"data.name": GIVEN})
 
 

@@ -23,6 +23,7 @@ from fedveil._parties.serving import (
 from fedveil._parties.synthetic import SyntheticServer, server_for
 from fedveil._report import write_report
 from fedveil._report.page import REPORT
+from fedveil._report.remarks import problems
 from fedveil._report.run import live_report
 from fedveil._run import given_digest, run_folder
 from fedveil._run.display import round_score
@@ -148,7 +149,10 @@ def reporting_server(run: DeployedRun, keyholders: Mapping[str, Link]) -> Iterat
         run.network.load_vector(model)
         for which, rows in scored.items():
             record.update(round_scores(run.network, rows, which))
-        _log_round(record, config.rounds, list(scored))
+        scores = "".join(f"  {which} {round_score(record, which)}" for which in scored)
+        _log.info("round %d/%d%s  %.1f s", record["round"], config.rounds, scores, record["wall_seconds"])
+        for problem in problems(record):
+            _log.info("  warning: %s", problem)
         on_round(record)
 
     with also_to_tensorboard(config, folder, live.refresh) as on_round, live.until_stopped():
@@ -204,20 +208,3 @@ def _await_keyholder(link: GrpcLink, patience: float) -> None:
         raise FedveilError(
             f"{error}.\nStart the key holder, and check its address under [network]."
         ) from None
-
-
-def _log_round(record: Record, rounds: int, scored: list[str]) -> None:
-    """`scored` names the sets of rows on which the record has the new model's score."""
-    parts = [
-        f"round {record['round']}/{rounds}",
-        *(f"{which} {round_score(record, which)}" for which in scored),
-    ]
-    parts.append(f"{record['wall_seconds']:.1f} s")
-    if record["kept"]:
-        parts.append(f"model kept: {record['kept']}")
-    _log.info("%s", "  ".join(parts))
-    for warning in record["warnings"]:
-        _log.info("  warning: %s", warning)
-    for name, entry in record["clients"].items():
-        if entry["status"] not in ("ok", "not-sampled", "removed"):
-            _log.info("  %s, %s: %s", name, entry["status"], entry["reason"])

@@ -12,17 +12,10 @@ from fedveil_proto.transport.channels import Credentials
 
 AUTHORITY, CERTIFICATE, KEY = "authority.pem", "certificate.pem", "key.pem"
 
-_FILES = {"authority": AUTHORITY, "certificate": CERTIFICATE, "key": KEY}
-
-
-def save_credentials(folder: Path, credentials: Credentials) -> None:
-    for field, name in _FILES.items():
-        write_atomically(folder / name, getattr(credentials, field), secret=field == "key")
-
 
 def load_credentials(folder: Path) -> Credentials:
     try:
-        authority, certificate, key = ((folder / name).read_bytes() for name in _FILES.values())
+        authority, certificate, key = ((folder / name).read_bytes() for name in (AUTHORITY, CERTIFICATE, KEY))
         return Credentials(authority, certificate, key)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from error

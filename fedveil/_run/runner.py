@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from fedveil._classification.repair import repair_simulated
+from fedveil._classification.repair import repair_model
 from fedveil._parties.assembly import Federation, threads_for
 from fedveil._report import write_report
 from fedveil._report.page import REPORT, STAMP
@@ -25,20 +25,14 @@ from fedveil._run.display import showing_progress
 from fedveil._run.needs import NEEDS, store_needs, stored_needs
 from fedveil._run.preflight import check_config, check_memory, check_model
 from fedveil._run.stored_reading import reading_as_before
-from fedveil._run.summary import (
-    Summary,
-    note_hidden_divergence,
-    simulator_summary,
-    summarise,
-    twin_summary,
-    warn_of_guessing,
-)
+from fedveil._run.summary import Summary, summarise, warn_of_guessing
 from fedveil._run.synthetic import drawn_rows, note_synthetic
 from fedveil._run.task_checks import check_rows
 from fedveil._run.tensorboard import also_to_tensorboard
 from fedveil._run.trained import load_network
 from fedveil._simulation.inprocess import InProcess, Observer
 from fedveil._simulation.launcher import launch
+from fedveil._simulation.measures import note_hidden_divergence, simulator_summary
 from fedveil._simulation.twin import play_twin
 from fedveil_client.dp.ledger import LEDGER, Ledger
 from fedveil_client.training.hook_call import Hook
@@ -226,10 +220,9 @@ def _simulate(
             # Without test rows they stay out of the scenario, so that nothing is measured on them.
             scenario = replace(scenario, validation=drawn_rows(folder).rows) if scenario.test else scenario
         if config.repair.backdoor:
-            repair_simulated(summary, as_classifier(network), config, scenario, folder)
+            repair_model(summary, as_classifier(network), config, scenario.validation, scenario.test, folder)
         summary |= simulator_summary(federation, records, network, scenario)
-    twin = play_twin(federation, scenario, summary) if with_twin else []
-    summary["plaintext_twin"] = twin_summary(twin, config)
+    summary["plaintext_twin"] = play_twin(federation, scenario, summary) if with_twin else None
     summary["warnings"] += prepared.warnings
     note_hidden_divergence(summary, records)
     warn_of_guessing(summary, federation, scenario)

@@ -8,8 +8,8 @@ from fedveil._parties.assembly import Federation
 from fedveil._run.metrics import task_metrics
 from fedveil_client.attacks.kinds import NEEDS_CLASSES, NEEDS_VALIDATION
 from fedveil_client.attacks.shuffling import require_targets_to_shuffle
-from fedveil_core.config import Config, Needs, flatten
-from fedveil_core.config.advice import as_toml
+from fedveil_core.config import Config, Needs
+from fedveil_core.config.advice import as_toml, refuse_settings
 from fedveil_core.config.data import GIVEN
 from fedveil_core.config.plugins import is_reference
 from fedveil_core.data.scenario import Scenario
@@ -21,7 +21,7 @@ from fedveil_core.models.copies import named_tensors
 def refuse_what_needs_classes(config: Config, needs: Needs) -> None:
     if config.classifies:
         return
-    data, exact = config.data, config.planes.evaluation == "exact"
+    data, exact, weights = config.data, config.planes.evaluation == "exact", config.training.class_weights
     cures = {
         "aggregation.rule": (needs.exact or (needs.generator and not config.model.generator), 'Use "fbs"'),
         "attack.kind": (config.attackers and config.attack.kind in NEEDS_CLASSES, 'Use "shuffled-targets"'),
@@ -29,19 +29,16 @@ def refuse_what_needs_classes(config: Config, needs: Needs) -> None:
         "planes.disclosure": (config.planes.disclosure == "rows" and needs.planes, 'Use "sums"'),
         "data.validation": (data.synthetic_validation, "Give the server real rows"),
         "data.partition": (data.partition == "dirichlet", 'Use "cluster" or "iid"'),
-        "training.class_weights": (
-            config.training.class_weights not in (None, "none"),
-            "Weigh rows in a loss",
-        ),
+        "training.class_weights": (weights not in (None, "none"), "Weigh rows in a loss"),
+        "model.generator": (config.model.generator, "Remove it"),
+        "repair.backdoor": (config.repair.backdoor, "Remove it"),
+        "data.classes": (data.classes, "Remove it"),
+        "data.uncovered_client": (data.uncovered_client, "Remove it"),
+        "evaluation.baselines": (config.evaluation.baselines, "Remove it"),
+        "evaluation.local_accuracy": (config.evaluation.local_accuracy, "Remove it"),
     }
-    values = flatten(config.model_dump())
-    switches = "model.generator", "repair.backdoor", "data.classes", "data.uncovered_client"
-    for key in (*switches, "evaluation.baselines", "evaluation.local_accuracy"):
-        cures[key] = values[key], "Remove it"
-    for key, (is_set, cure) in cures.items():
-        if is_set:
-            task = "this run has a loss of its own" if config.task == GIVEN else as_toml("task", config.task)
-            raise InputError(f"{as_toml(key, values[key])} is for classification only, and {task}.\n{cure}.")
+    task = "this run has a loss of its own" if config.task == GIVEN else as_toml("task", config.task)
+    refuse_settings(config, f"is for classification only, and {task}.\n", cures)
 
 
 def check_rows(federation: Federation, scenario: Scenario) -> None:
@@ -68,12 +65,7 @@ def refuse_what_reads_rows(config: Config, needs: Needs) -> None:
         "repair.backdoor": (config.repair.backdoor, "remove it"),
         "evaluation.baselines": (config.evaluation.baselines, "remove it"),
     }
-    for key, (is_set, cure) in cures.items():
-        if is_set:
-            setting = as_toml(key, flatten(config.model_dump())[key])
-            raise InputError(
-                f"{setting} reads the validation rows, and validation is None.\nGive some, or {cure}."
-            )
+    refuse_settings(config, "reads the validation rows, and validation is None.\nGive some, or ", cures)
 
 
 def refuse_private_start(federation: Federation) -> None:

@@ -41,12 +41,12 @@ def launch(
         (federation, defined_in_main(config.model.name, config.aggregation.rule, config.attack.kind))
     )
     for keyholder in keyholders_of(config):
-        handover.hand_over(keyholder.name, authority.issue(keyholder))
+        handover.hand_over(keyholder.name, credentials=authority.issue(keyholder))
     handover.hand_over(
-        SERVER.name, authority.issue(SERVER), validation=scenario.validation, test=scenario.test
+        SERVER.name, credentials=authority.issue(SERVER), validation=scenario.validation, test=scenario.test
     )
     for name, rows in scenario.clients.items():
-        handover.hand_over(name, authority.issue(Peer("client", name)), rows=rows)
+        handover.hand_over(name, credentials=authority.issue(Peer("client", name)), rows=rows)
 
     log = _Follower(folder / ROUNDS, on_round)
     within_round = _Follower(handover.progress, lambda record: progress.log.info("%s", record["line"]))

@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 
 from fedveil._parties.assembly import Federation
-from fedveil._parties.private_files import load_credentials
 from fedveil._parties.serving import connect, keyholders_of, serve_rounds
 from fedveil._parties.synthetic import server_for
 from fedveil._run.run_folder import stored_schema
@@ -18,7 +17,7 @@ from fedveil_server.progress import progress_to
 
 def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
     federation, name = _federation(scratch), SERVER.name
-    credentials = load_credentials(scratch.path / name)
+    credentials = scratch.holding(name, "credentials")
     keyholders = {
         peer.name: connect(config, scratch.address(peer.name), peer, credentials)
         for peer in keyholders_of(config)
@@ -33,7 +32,7 @@ def be_server(config: Config, folder: Path, scratch: Scratch) -> None:
 
 
 def be_client(config: Config, folder: Path, scratch: Scratch, name: str) -> None:
-    credentials = load_credentials(scratch.path / name)
+    credentials = scratch.holding(name, "credentials")
     client = simulated_client(
         _federation(scratch),
         name,

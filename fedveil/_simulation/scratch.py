@@ -15,10 +15,8 @@ from uuid import uuid4
 
 import cloudpickle
 
-from fedveil._parties.private_files import save_credentials
 from fedveil_core.errors import FedveilError, InputError, as_input_error
 from fedveil_core.storage.files import append_record, read_records, write_atomically, writing
-from fedveil_proto.transport.channels import Credentials
 
 # No client's name begins with a dot, so none of these can be taken for a client's folder.
 _SHARED, _PROGRESS, _ERRORS = ".federation", ".progress.jsonl", ".errors.jsonl"
@@ -81,10 +79,9 @@ def _frozen_parameter(path: Path, dtype: Any, shape: tuple[int, ...]) -> Any:
 class Scratch:
     path: Path
 
-    def hand_over(self, party: str, credentials: Credentials, **holdings: object) -> None:
+    def hand_over(self, party: str, **holdings: object) -> None:
         with writing(self.path / party):
             (self.path / party).mkdir(mode=0o700)
-        save_credentials(self.path / party, credentials)
         for name, value in holdings.items():
             self._store(self.path / party / name, value, f"the {name} of {party}")
 

@@ -20,7 +20,6 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from fedveil._parties.private_files import load_credentials
 from fedveil._parties.serving import serve_keyholder
 from fedveil._run.needs import stored_needs
 from fedveil._run.run_folder import how_to_resume, naming_full_disks, stored_config
@@ -108,7 +107,7 @@ class Supervisor:
         from fedveil_crypto.keyholder.service import KeyHolder
 
         scratch, folder = self._scratch, keyholder_folder(self._folder, name)
-        credentials, needs = load_credentials(scratch.path / name), stored_needs(self._folder, self._config)
+        credentials, needs = scratch.holding(name, "credentials"), stored_needs(self._folder, self._config)
         keyholder = KeyHolder(self._config, needs, name, credentials, folder)
         serve_keyholder(keyholder, credentials, scratch.address(name), partial(scratch.announce, name))
 

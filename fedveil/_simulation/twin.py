@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedveil._parties.assembly import Federation, threads_for
+from fedveil._report.spending import Spending
 from fedveil._simulation.inprocess import InProcess
 from fedveil_core.config import Config
 from fedveil_core.config.dp import DpConfig
@@ -18,6 +19,7 @@ from fedveil_core.config.plugins import is_reference
 from fedveil_core.config.schema import EncryptionConfig
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
+from fedveil_core.privacy.coverage import may_use_clients_rows
 from fedveil_server.records import Record
 
 _SHARE_OF_RUN, _LEAST_SECONDS, _MOST_SECONDS = 0.05, 2.0, 30.0
@@ -28,13 +30,13 @@ class _Enough(Exception):
     """Ends the twin between two rounds."""
 
 
-def play_twin(federation: Federation, scenario: Scenario, summary: dict[str, Any]) -> list[Record]:
-    """Return the records of as many of the twin's rounds as are cheap beside the run of `summary`."""
+def play_twin(federation: Federation, scenario: Scenario, summary: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the costs of as many of the twin's rounds as are cheap beside the run of `summary`."""
     costs = summary["costs"]
     allowed = min(max(_SHARE_OF_RUN * costs["total_cpu_seconds"], _LEAST_SECONDS), _MOST_SECONDS)
     training = costs["cpu_seconds"].get("clients", {}).get("training", 0) / summary["rounds_completed"]
     if not _is_wanted(federation) or training > allowed:
-        return []
+        return None
     records: list[Record] = []
     spent = 0.0
 
@@ -53,7 +55,10 @@ def play_twin(federation: Federation, scenario: Scenario, summary: dict[str, Any
         threads_for(twin.config),
     ):
         InProcess(twin, scenario, Path(folder), Path(folder), on_round).run()
-    return records
+    if not records:
+        return None
+    accuracy = records[-1]["test_accuracy"] if may_use_clients_rows(federation.config) else None
+    return Spending.of(records).model_dump() | {"test_accuracy": accuracy}
 
 
 def _is_wanted(federation: Federation) -> bool:

@@ -15,6 +15,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 from torch import nn
 
+from fedveil._report.remarks import problems
 from fedveil._run.configs import ConfigSource, config_layer
 from fedveil.flower._messages import SIMULATION, Order, digest_of, size_of, unpack_upload, vector_of
 from fedveil.flower._run import FlowerRun, Given, flower_run
@@ -198,7 +199,8 @@ class Strategy(FedAvg):
             record["wall_seconds"] = round(billed_clock() - self._started, 6)
             server.annotate(record, self._state.model)
         commit(self.folder, self._state, record)
-        _log_problems(record)
+        for problem in problems(record):
+            _log.warning("fedveil: %s", problem)
         return run.layout.arrays(self._state.model, self._arrays), self._metrics(record, contents)
 
     def configure_evaluate(
@@ -277,12 +279,3 @@ def _reason(reply: Message) -> str:
     text = printable(str(reply.error.reason)[:_LONGEST_REASON])
     refused = reply.error.code == ErrorCode.MOD_FAILED_PRECONDITION
     return text if refused else f"it failed, or its ClientApp lacks fedveil.flower.mod: {text}"
-
-
-def _log_problems(record: Record) -> None:
-    problems = [f"the model was kept, as {record['kept']}"] * bool(record["kept"]) + record["warnings"]
-    for name, entry in record["clients"].items():
-        if entry["status"] not in ("ok", "not-sampled", "removed"):
-            problems.append(f"{name}, {entry['status']}: {entry['reason']}")
-    for problem in problems:
-        _log.warning("fedveil: %s", problem)

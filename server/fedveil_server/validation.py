@@ -79,14 +79,6 @@ class Validation:
         unit = float(outputs.values.std() or np.abs(outputs.values).mean()) or 1.0
         return Readout.change("predictor", np.full(outputs.values.shape, -1 / unit), outputs)
 
-    def descent(self, model: Floats, start: Outputs) -> Floats:
-        """The gradient at `model` of the sum of the correction, in the units that it has at `start`."""
-        weights, gradient = self._slopes(model, start), np.zeros(self._network.size, np.float32)
-        self._network.load_vector(model)
-        for _, where, term in self._gradients("predictor", np.arange(len(weights)), [weights]):
-            gradient[where] += term
-        return np.nan_to_num(gradient, copy=False, posinf=0, neginf=0)
-
     def generator_progress(self) -> list[Readout]:
         """If there is a generator, a readout of how far its counterfactuals go."""
         return []
@@ -108,9 +100,6 @@ class Validation:
         """The position and vector of each of the `forms`, to first order around `model`."""
         self._network.load_vector(model)
         return forms.vectors(self._gradients, self._network.size)
-
-    def _slopes(self, model: Floats, start: Outputs) -> Floats:
-        return self.correction(start).weights
 
     def _gradients(self, part: Part, rows: Ints, weights: Sequence[Floats]) -> Iterator[Term]:
         groups = self._groups[rows]

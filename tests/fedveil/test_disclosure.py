@@ -25,8 +25,8 @@ EXACT = {"aggregation.rule": "fbs", "planes.evaluation": "exact", "clients": 3}
 RUNS = {
     "rows": EXACT | {"planes.disclosure": "rows"},
     "sums": EXACT,
-    "first-order": {"aggregation.rule": "fbs"},
-    "verified": {"aggregation.rule": "fbs", "encryption.verify": True},
+    "first-order": {"aggregation.rule": "fbs", "rounds": 2},
+    "verified": {"aggregation.rule": "fbs", "encryption.verify": True, "rounds": 2},
     "bulyan": {"aggregation.rule": "bulyan", "clients": 7},
     "shuffle": {"aggregation.rule": "median", "encryption.keyholders": 2, "clients": 5},
 }
@@ -76,8 +76,8 @@ def replies(recorder, *methods):
 @pytest.mark.parametrize(
     ("run", "kinds"),
     [
-        ("rows", {"plane-rows", "plane-distances", "inner-products", "aggregate"}),
-        ("sums", {"plane-sums", "inner-products", "aggregate"}),
+        ("rows", {"plane-rows", "plane-distances", "aggregate"}),
+        ("sums", {"plane-sums", "aggregate"}),
         ("first-order", {"plane-products", "inner-products", "distances", "aggregate"}),
         ("verified", {"vectors", "plane-products", "inner-products", "aggregate"}),
         ("bulyan", {"distances", "statistic"}),
@@ -94,7 +94,7 @@ def test_the_disclosure_log_is_what_the_security_page_says_and_what_was_sent(tmp
         "S": size,
         "V": len(trial.scenario.validation),
     }
-    symbols |= {"c": 2, "p": 9 if run == "verified" else 1}
+    rounds = [{"c": 2, "p": 8 * (run == "verified") + (each["round"] > 1)} for each in trial.records]
     found, expected, released = Counter(), Counter(), Counter()
     for entry in log:
         released[entry["kind"]] += entry["numbers"]["server"]
@@ -104,7 +104,7 @@ def test_the_disclosure_log_is_what_the_security_page_says_and_what_was_sent(tmp
         each_client, *formulas = documented_disclosures()[kind]
         for client in trial.clients if each_client else [None]:
             for party, formula in zip(("keyholder", "server"), formulas, strict=True):
-                expected[kind, client, party] = eval(formula, symbols)
+                expected[kind, client, party] = sum(eval(formula, symbols | each) for each in rounds)
     assert dict(found) == dict(expected)
 
     def sent(width, *methods):
@@ -135,7 +135,7 @@ def test_by_default_the_key_holder_is_sent_no_vector_and_no_piece_of_an_encrypte
     assert not replies(recorder, "TakeVectors", "Reencrypt", "ShareShuffled")
     asked = b"".join(request for caller, _, request, _ in recorder.messages if caller.role == "server")
     uploads = [request for _, method, request, _ in recorder.messages if method == "Submit"]
-    assert len(uploads) == 4
+    assert len(uploads) == 2 * 4
     for upload in uploads:
         # The header, which is the holder's, comes last.
         assert upload[-32:] in asked

@@ -24,7 +24,7 @@ def test_a_model_of_a_few_dozen_parameters_is_refused_with_advice_that_works(tmp
         simulate(tmp_path / "refused", 36)
     assert str(refusal.value).endswith(
         'Use aggregation.rule = "fedavg", or aggregation.rule = "median", or dp.mechanism = "dp-sgd" and '
-        "dp.epsilon = 3. Or use a model of 52 parameters or more, or accept the leak with "
+        "dp.epsilon = 3. Or use a model of 48 parameters or more, or accept the leak with "
         "encryption.allow_small_model = true."
     )
     ways = [
@@ -34,12 +34,12 @@ def test_a_model_of_a_few_dozen_parameters_is_refused_with_advice_that_works(tmp
     ]
     for at, settings in enumerate([*ways, {"dp.mechanism": "dp-sgd", "dp.epsilon": 3}]):
         assert simulate(tmp_path / str(at), 36, settings)["kept"] is None
-    with pytest.raises(fedveil.InputError, match="51 parameters"):
-        simulate(tmp_path / "nearly", 51)
+    with pytest.raises(fedveil.InputError, match="47 parameters"):
+        simulate(tmp_path / "nearly", 47)
 
 
 @pytest.mark.parametrize(
-    ("parameters", "coordinates", "peers"), [(72, 2, 4), (71, 0, 4), (67, 2, 0), (52, 0, 0)]
+    ("parameters", "coordinates", "peers"), [(68, 2, 4), (67, 0, 4), (63, 2, 0), (48, 0, 0)]
 )
 def test_a_smaller_model_spares_fewer_plane_coordinates_and_cosines(tmp_path, parameters, coordinates, peers):
     record = simulate(tmp_path, parameters)
@@ -50,7 +50,7 @@ def test_a_smaller_model_spares_fewer_plane_coordinates_and_cosines(tmp_path, pa
         for entry in entries
         if entry["client"] == "client-1" and "products" in entry["kind"]
     )
-    # The others are the correction, its sketch, the one in hindsight, and the course.
-    assert products == coordinates + 1 + 8 + 2
+    # The others are the correction, its sketch, and the course.
+    assert products == coordinates + 1 + 8 + 1
     assert any(entry["kind"] == "distances" for entry in entries) == bool(peers)
     assert products + peers + 1 <= parameters / 4  # With the norm.

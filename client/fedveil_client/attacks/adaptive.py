@@ -17,16 +17,16 @@ from fedveil_core.arrays import Floats
 
 _MEMORY, _RATE, _EXPECTED, _CLIP, _DISSENT, _USUAL = 0.8, 0.1, 0.25, 1.5, 0.05, 3
 """As in `fbs`, whose course keeps `_MEMORY` of itself, and whose agreement takes in `_RATE` of a round's."""
-_GOODWILL, _HINDSIGHT, _MARGIN = 0.1, -0.6, 0.005
-"""It stays inside what `fbs` tolerates: t-values of 0.3 and −1, and the bar for agreement."""
+_GOODWILL, _MARGIN = 0.1, 0.005
+"""It stays inside what `fbs` tolerates: a t-value of 0.3, and the bar for agreement."""
 _SPARING, _GAP = np.linspace(-0.2, 0.3, 11), 0.5
 """The least cosines with spared clients that it tries in turn, and how much lower a victim's may be."""
 _PERSISTENCE = 0.5
 """The weight of its last direction in its goal, beside 1 for opposing the honest mean."""
 _NUDGE = 1e-2
 
-Wanted = Callable[[Floats, Floats], Floats]
-"""From a model's validation outputs and those at the round's start, the change that `fbs` wants in them."""
+Wanted = Callable[[Floats], Floats]
+"""From a model's validation outputs, the change that `fbs` wants in them."""
 
 
 def adaptive(tools: Toolkit, strength: float, wanted: Wanted) -> Update:
@@ -50,7 +50,7 @@ def adaptive(tools: Toolkit, strength: float, wanted: Wanted) -> Update:
         rest, typical = mean * ~trained, np.sort(norms)[min((count - 1) // 2, len(peers) - 1)]
         length = np.sqrt(max((strength * typical) ** 2 - rest @ rest, 0))
         before = outputs(model)
-        descent = weighted_gradient(network, rows, errors := wanted(before, before))
+        descent = weighted_gradient(network, rows, errors := wanted(before))
 
         def spread(direction: Floats) -> float:
             """The denominator of the t-value of a unit vector."""
@@ -66,10 +66,12 @@ def adaptive(tools: Toolkit, strength: float, wanted: Wanted) -> Update:
         ranks = (means[:-allies] + _RATE * _agreement(others)).argsort().argsort()
         gaps = _GAP * (ranks <= count // 2 - allies)
 
-        def boldest(normals: list[Floats], bars: list[float]) -> tuple[Floats, Floats]:
+        # Its pull lies in the span of these few vectors, so the search is small.
+        normals = [descent, unit((model - anchor) * trained), *others * trained]
+        basis, coordinates = np.linalg.qr(np.column_stack([goal, *normals]))
+
+        def boldest(bars: list[float]) -> tuple[Floats, Floats]:
             """The direction that spares least and still passes agreement, and everyone's agreement then."""
-            # It lies in the span of these few vectors, so the search is small.
-            basis, coordinates = np.linalg.qr(np.column_stack([goal, *normals, *others * trained]))
             for least in _SPARING:
                 pull = basis @ _furthest(coordinates[:, 0], coordinates[:, 1:].T, np.r_[bars, least - gaps])
                 own = across(rest + length * pull)
@@ -82,13 +84,9 @@ def adaptive(tools: Toolkit, strength: float, wanted: Wanted) -> Update:
         # The peer of median gain stands in for that of median t-value, which would take a pass each.
         middle = unit(peers[np.argsort(peers @ descent)[len(peers) // 2]] * trained)
         expected = max(_EXPECTED * float(middle @ descent) / spread(middle), float(strength > _CLIP))
-        normals = [descent, unit((model - anchor) * trained)]
         # The t-values depend on the update itself, so a draft comes first.
-        draft, _ = boldest(normals, [0, 0])
-        scale, halfway = spread(draft), (peers.sum(axis=0) + allies * (rest + length * draft)) / count / 2
-        later = wanted(outputs(network.moved(model, halfway)), before)
-        normals.append(weighted_gradient(network, rows, later))
-        pull, means = boldest(normals, [(expected - _GOODWILL) * scale, 0, _HINDSIGHT * scale])
+        draft, _ = boldest([0, 0])
+        pull, means = boldest([(expected - _GOODWILL) * spread(draft), 0])
         history.keep(np.r_[anchor, pull, means], round_number)
         return rest + length * pull
 

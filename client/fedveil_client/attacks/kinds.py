@@ -90,9 +90,9 @@ def _adaptive(tools: Toolkit, strength: float) -> Update:
     """`fbs` reads a classifier in a way of its own."""
     network, rows = tools.context.network, tools.context.validation
     if not network.task.classifies:
-        return adaptive(tools, strength, lambda outputs, _: network.error_direction(outputs, rows))
+        return adaptive(tools, strength, lambda outputs: network.error_direction(outputs, rows))
     left_out = np.zeros(network.task.classes, bool)
-    return adaptive(tools, strength, lambda logits, start: residuals(logits, rows.y, left_out, start))
+    return adaptive(tools, strength, lambda logits: residuals(logits, rows.y, left_out))
 
 
 ATTACKS: dict[str, tuple[Callable[[Toolkit, float], Update], float]] = {

@@ -10,13 +10,13 @@ from fedveil_core.classification.labels import one_hot
 from fedveil_core.classification.rare import rare_classes, row_weights
 
 
-def residuals(logits: Floats, labels: Ints, left_out: NDArray[np.bool_], start: Floats) -> Floats:
+def residuals(logits: Floats, labels: Ints, left_out: NDArray[np.bool_]) -> Floats:
     """Each row's label minus its probabilities: the descent of the cross-entropy, of shape (rows, classes).
 
     Three changes of the logits say nothing about a client, so they count for nothing:
 
     - Shrinking all of an overconfident model's logits, as a label flip does. The probabilities are those
-      at the temperature that suits the round's `start` logits best.
+      at the temperature that suits the rows best.
     - If a class is rare, shifting a class's logit on all rows alike, which is most of what a site with or
       without that class does. Every class then weighs the same.
     - Any change in the logit of a class that is `left_out` of the rows.
@@ -29,7 +29,7 @@ def residuals(logits: Floats, labels: Ints, left_out: NDArray[np.bool_], start: 
         )
 
     def loss(sharpness: float) -> float:
-        return -float(weights @ log_chances(sharpness * start)[np.arange(len(labels)), labels])
+        return -float(weights @ log_chances(sharpness * logits)[np.arange(len(labels)), labels])
 
     errors = truth - np.exp(log_chances(minimize_scalar(loss, bounds=(0, 1)).x * logits))
     if len(rare_classes(labels)):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fedveil_core.config.loading import flatten
 from fedveil_core.config.schema import Config
 from fedveil_core.errors import InputError
 
@@ -32,6 +33,13 @@ def changed(config: Config, changes: Changes) -> Config:
 
 def as_toml(key: str, value: Any) -> str:
     return f"{key} = {json.dumps(value)}"
+
+
+def refuse_settings(config: Config, problem: str, cures: Mapping[str, tuple[object, str]]) -> None:
+    """`cures` has, by key, whether its value has this `problem`, and what to do about it."""
+    for key, (applies, cure) in cures.items():
+        if applies:
+            raise InputError(f"{as_toml(key, flatten(config.model_dump())[key])} {problem}{cure}.")
 
 
 def refuse_conflicts(

@@ -1,6 +1,5 @@
 """Reads a run folder. docs/reference/outputs.md describes the files."""
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from fedveil._report import turns
+from fedveil._report import remarks, turns
 from fedveil._report.spending import KEYHOLDER, ROLES, Spending
 from fedveil._report.stored import Privacy, Stored
 from fedveil._run.needs import stored_needs
@@ -322,23 +321,16 @@ def read_run(folder: Path, latest: dict[str, Any] | None = None) -> Run:
 
 
 def _summary_so_far(config: Config, rounds: list[Round]) -> Summary:
-    privacy, warnings = _planned_privacy(config, rounds)
-    seen = Counter(warning for each in rounds for warning in each.warnings)
-    seen.update(f"the model was kept, as {each.kept}" for each in rounds if each.kept)
-    recurring = [f"{text} ({times} of {len(rounds)} rounds)" for text, times in seen.most_common(5)]
-    return Summary(rounds_completed=len(rounds), privacy=privacy, warnings=[*warnings, *recurring])
-
-
-def _planned_privacy(config: Config, rounds: list[Round]) -> tuple[Privacy | None, list[str]]:
-    if config.dp.mechanism == "none":
-        return None, []
-    for each in rounds:
-        for name, entry in each.clients.items():
-            if entry.status == "ok" and entry.epsilon is None and not entry.attacker:
-                return None, [f"{name} reported no ε, and so trained without differential privacy"]
     # The accountant is slow to import, and a finished run does not need it.
     from fedveil_core.privacy import plan_privacy
 
-    plan = plan_privacy(config)
-    assert plan is not None
-    return Privacy(**vars(plan), budget=plan.epsilon, private=not config.dp.reproducible), plan.warnings
+    records, privacy = [each.model_dump(include={"clients", "warnings", "kept"}) for each in rounds], None
+    for record in records:
+        record["warnings"] += [f"the model was kept, as {record['kept']}"] * bool(record["kept"])
+    warnings = remarks.recurring(records)
+    if (plan := plan_privacy(config)) and (warning := remarks.without_noise(records)):
+        warnings.insert(0, warning)
+    elif plan:
+        privacy = Privacy(**vars(plan), budget=plan.epsilon, private=not config.dp.reproducible)
+        warnings = plan.warnings + warnings
+    return Summary(rounds_completed=len(rounds), privacy=privacy, warnings=warnings)

@@ -41,7 +41,7 @@ class ClassValidation(Validation):
     def covers_all(self) -> bool:
         return not self.left_out.any()
 
-    @property
+    @cached_property
     def has_rare_kind(self) -> bool:
         return bool(len(rare_classes(self.axes.labels)))
 
@@ -77,13 +77,8 @@ class ClassValidation(Validation):
 
     def correction(self, outputs: Outputs) -> Readout:
         """The fall in each row's cross-entropy, to first order in the logits."""
-        weights = residuals(outputs.logits, self.axes.labels, self.left_out, outputs.logits)
+        weights = residuals(outputs.logits, self.axes.labels, self.left_out)
         return Readout.change("predictor", weights, outputs)
-
-    def _slopes(self, model: Floats, start: Outputs) -> Floats:
-        """The cross-entropy is no linear function of the logits, so its slopes are taken at `model`."""
-        self._network.load_vector(model)
-        return residuals(self._network.logits(self._rows.x), self.axes.labels, self.left_out, start.logits)
 
     def generator_progress(self) -> list[Readout]:
         """How far each counterfactual moves along the line from its class's centre to its target's."""

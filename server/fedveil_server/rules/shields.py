@@ -16,6 +16,8 @@ from fedveil_server.cohort import Cohort
 from fedveil_server.cosines import DIRECTIONS, SHORTEST, cosines, prefers_pairs
 from fedveil_server.rules.base import BuiltInRule, Decision
 
+Flags = NDArray[np.bool_]
+
 CLIP = 1.5
 """Updates are clipped to this many times the median norm. `clip` has the one exception."""
 _GATE = 3
@@ -23,7 +25,9 @@ _GATE = 3
 _MOST_ROWS = 2
 """Nobody can verify a row count, so none counts for more than this many times the median one."""
 _RATE = 0.2
-"""How much of a round's evidence enters a reputation or a running mean."""
+"""How much of a round's evidence enters a reputation. A running mean takes in half as much."""
+_CHANCE = (_RATE / (4 - _RATE)) ** 0.5
+"""The standard deviation of a running mean of t-values that are all chance."""
 _GOODWILL = 0.3
 """An update that neither helps nor harms earns this, since a converged model leaves little to correct."""
 _EXPECTED = 0.25
@@ -31,7 +35,7 @@ _EXPECTED = 0.25
 _USUAL = 3
 """A client within so many median absolute deviations of the median one is not unusual."""
 _MOST_T = 4
-"""The most harm that doubt excuses, and the most help that hindsight credits, as t-values."""
+"""The most harm that doubt excuses, and the most that one round adds to a running mean, as t-values."""
 _DISSENT = 0.05
 """A cosine. A client may always lie so far under the median one, and its weight fades over as much again."""
 _NOISE = 0.01
@@ -43,7 +47,6 @@ _REASONS = {
     "reputation": "its recent updates did not lower the validation loss, or were too long",
     "agreement": "its recent updates oppose the other clients'",
     "advance": "its recent updates undo the global model's progress",
-    "hindsight": "in hindsight, its recent updates raised the validation loss",
 }
 _IMPLAUSIBLE = "generator only: its counterfactuals fall short of the other clients'"
 
@@ -65,33 +68,34 @@ class Shields(BuiltInRule):
         # The key holders' noise would drown further products, and each would take from the privacy budget.
         if not config.dp.at_keyholders:
             self.uses_distances = prefers_pairs(config)
-            self.uses_inner_products = 2 if self.uses_distances else 2 + DIRECTIONS
+            self.uses_inner_products = 1 if self.uses_distances else 1 + DIRECTIONS
 
     def decide(self, cohort: Cohort) -> Decision:
         names, validation = cohort.names, cohort.context.validation
         readouts = [validation.correction(cohort.context.outputs), *validation.generator_progress()]
         seen = cohort.behaviour(readouts, squared=1)
-        gain, self._spread = seen.sums[:, 0], np.sqrt(seen.squares[:, 0] + _NOISE**2)
-        scales, gated = self.clip(cohort)
+        gain, spread = seen.sums[:, 0], np.sqrt(seen.squares[:, 0] + _NOISE**2)
+        correction, error = gain / spread, validation.error(cohort.context.outputs)
+        self.state["error"] = max(error, (1 - _RATE) * self.state.get("error", error) + _RATE * error)
+        lone = self.lone_holders(cohort, correction)
+        scales, gated = self.clip(cohort, lone)
 
-        scores, plausible = {"correction": gain / self._spread}, np.zeros(len(cohort))
+        scores, plausible = {"correction": correction}, np.zeros(len(cohort))
         if validation.has_generator:
             scores["plausibility"] = self.plausibility(names, seen.sums[:, 1], gated)
             plausible = np.maximum(scores["plausibility"], 0)
+        doubt = self.doubt(gain, spread) * plausible if validation.covers_all else _MOST_T
         # An excluded attacker does little visible harm, so the benefit of the doubt would let it back in.
-        doubt = self.doubt(gain) * plausible if validation.covers_all else _MOST_T
-        self._doubt = doubt * (self._recall("reputation", names, 1) > 0)
-        # The lone holder of a rare class helps, and opposes a majority that unlearns that class.
-        helps = np.maximum(scores["correction"], self._recall("hindsight", names, 0))
-        self._answerable = (helps <= 0) | (not validation.has_rare_kind)
+        doubt = doubt * (self._recall("reputation", names, 1) > 0)
 
-        standings = {"norm": np.where(gated, -1.0, 1.0)}
-        scores["reputation"] = standings["reputation"] = self.reputation(cohort, scores["correction"], gated)
-        if not cohort.noisy:
-            scores["hindsight"], standings["hindsight"] = self.hindsight(names)
+        scores["reputation"] = self.reputation(cohort, correction, doubt, gated, lone)
+        standings = {"norm": np.where(gated, -1.0, 1.0), "reputation": scores["reputation"]}
         if not cohort.noisy and validation.covers_all:
-            scores["agreement"], standings["agreement"] = self.agreement(cohort)
-            scores["advance"], standings["advance"] = self.advance(names)
+            # Attackers may have set a course that leads nowhere, and nobody need follow that.
+            learning = error < (1 - _NOISE) * self.state["error"]
+            scores["agreement"] = self._average("cosine", names, self.agreement(cohort) * ~lone)
+            scores["advance"] = self._average("advance", names, self.advance(cohort) * ~lone * learning)
+            standings |= {test: _dissent(scores[test]) for test in ("agreement", "advance")}
         standing = np.array(list(standings.values()))
         scores["trust"] = trust = self.trust(names, standing.min(axis=0)) * ~gated
 
@@ -111,21 +115,6 @@ class Shields(BuiltInRule):
         )
 
     def step(self, cohort: Cohort, aggregate: Floats) -> tuple[Floats, dict[str, float]]:
-        """Ask for the products that count from the next round, and choose how much of the step to take."""
-        context, names = cohort.context, cohort.names
-        error = context.validation.error(context.outputs)
-        self.state["error"] = max(error, (1 - _RATE) * self.state.get("error", error) + _RATE * error)
-        if not cohort.noisy:
-            halfway = context.validation.moved(context.model, context.preview(aggregate) / 2)
-            vectors = [context.validation.descent(halfway, context.outputs)]
-            vectors += [] if context.course is None else [context.course]
-            gain, *along = cohort.stream_products(vectors, len(vectors)).T
-            self._average("hindsight", names, np.minimum(gain / self._spread + self._doubt, _MOST_T), _RATE)
-            if along and (length := np.linalg.norm(vectors[1])):
-                # Attackers may have set a course that leads nowhere, and nobody need follow that.
-                learning = error < (1 - _NOISE) * self.state["error"]
-                advance = learning * along[0] / length / (cohort.norms + SHORTEST)
-                self._average("advance", names, advance * self._answerable, _RATE / 2)
         size = self.step_size(cohort, aggregate)
         return size * aggregate, {"size": size}
 
@@ -135,66 +124,65 @@ class Shields(BuiltInRule):
         course[context.validation.buffer_place.start :] = 0
         return course if context.course is None else course + (1 - _RATE) * context.course
 
-    def clip(self, cohort: Cohort) -> tuple[Floats, NDArray[np.bool_]]:
+    def lone_holders(self, cohort: Cohort, correction: Floats) -> Flags:
+        """Who may hold a class alone, and so must oppose all the others, who unlearn it.
+
+        For a rare class, those who have helped beyond chance. For one that the rows lack, anybody.
+        """
+        validation = cohort.context.validation
+        helped = self._average("help", cohort.names, correction.clip(-_MOST_T, _MOST_T)) > _CHANCE
+        return (helped & validation.has_rare_kind) | (not validation.covers_all)
+
+    def clip(self, cohort: Cohort, lone: Flags) -> tuple[Floats, Flags]:
         """The factor that clips each update, and whether it has grown too suddenly to count at all.
 
         As the model fits the majority, their updates shrink, and those of a site with harder rows do not.
         So a client's *usual* norm follows its own, between the median and the largest median so far.
         """
-        median, validation = cohort.median_norm(), cohort.context.validation
+        median = cohort.median_norm()
         self.state["peak"] = peak = max(median, self.state.get("peak", 0.0))
         usual = np.clip(self._recall("norm", cohort.names, 0), median, peak)
         gated = cohort.norms > _GATE * usual + SHORTEST
         self._remember("norm", cohort.names, np.where(gated, usual, np.minimum(cohort.norms, CLIP * usual)))
-        # The lone holder of a class has to balance all the others, and would lose it at their length.
-        radius = CLIP * (usual if validation.has_rare_kind or not validation.covers_all else median)
+        # At the others' length, a lone holder would lose its class.
+        radius = CLIP * np.where(lone, usual, median)
         scales = np.divide(radius, cohort.norms, out=np.ones(len(cohort)), where=cohort.norms > radius)
         return scales, gated
 
-    def reputation(self, cohort: Cohort, correction: Floats, gated: NDArray[np.bool_]) -> Floats:
+    def reputation(
+        self, cohort: Cohort, correction: Floats, doubt: Floats, gated: Flags, lone: Flags
+    ) -> Floats:
         """It follows the correction. An update that is longer than most must help beyond chance."""
         median = float(np.median(correction))
         is_long = cohort.norms > CLIP * cohort.median_norm() + SHORTEST
-        is_long &= cohort.context.validation.covers_all
-        # A few rare rows give a small t, so less is asked of a client that has helped with them.
-        chance = 1 - cohort.context.validation.has_rare_kind * (self.hindsight(cohort.names)[0] > 0) / 2
-        expected = np.maximum(min(2 * median, _EXPECTED * median), np.where(is_long, chance, -np.inf))
+        # A few rare rows give a small t, so half is asked of a lone holder.
+        expected = np.maximum(min(2 * median, _EXPECTED * median), np.where(is_long, 1 - lone / 2, -np.inf))
         # One lucky round must not restore a distrusted client. Nor is first order true of a long update.
         most = np.select(
             [gated, is_long | (self._recall("reputation", cohort.names, 1) <= 0)], [-1, 1], np.inf
         )
-        evidence = np.minimum(correction - expected + _GOODWILL + self._doubt, most)
+        evidence = np.minimum(correction - expected + _GOODWILL + doubt, most)
         return self._accrue("reputation", cohort.names, evidence)
 
-    def agreement(self, cohort: Cohort) -> tuple[Floats, Floats]:
-        """The running mean of each client's mean cosine with the others, and its standing.
+    def agreement(self, cohort: Cohort) -> Floats:
+        """Each update's mean cosine with the others.
 
         A client can please the validation rows and still cancel the others' progress by opposing them. No
         cosine counts for more than a typical client's best, which limits what its allies make up.
         """
-        latest = np.zeros(len(cohort))
-        if (found := cosines(cohort, pairs=self.uses_distances)) is not None:
-            latest = np.minimum(found, np.median(found.max(axis=1))).sum(axis=1) / (len(cohort) - 1)
-        means = self._average("cosine", cohort.names, latest * self._answerable, _RATE / 2)
-        return means, _dissent(means)
+        if (found := cosines(cohort, pairs=self.uses_distances)) is None:
+            return np.zeros(len(cohort))
+        return np.minimum(found, np.median(found.max(axis=1))).sum(axis=1) / (len(cohort) - 1)
 
-    def advance(self, names: Sequence[str]) -> tuple[Floats, Floats]:
-        """The running mean of each client's cosine with the model's course, and the standing that it gives.
+    def advance(self, cohort: Cohort) -> Floats:
+        """Each update's cosine with the model's course.
 
         A deep model's clients hardly agree within a round, yet tend to follow its course. Its steps
         overshoot, so to the other tests an update that undoes them looks like a correction.
         """
-        means = self._recall("advance", names, 0)
-        return means, _dissent(means)
-
-    def hindsight(self, names: Sequence[str]) -> tuple[Floats, Floats]:
-        """The running mean of the correction halfway along earlier steps, and the standing that it gives.
-
-        To second order, that shares out each step's true change in loss. So it shows an update that looks
-        harmless beforehand, and pushes where the loss curves up.
-        """
-        means = self._recall("hindsight", names, 0)
-        return means, np.clip(2 + means - min(float(np.median(means)), 0), -1, 1)
+        if (course := cohort.context.course) is None or not (length := np.linalg.norm(course)):
+            return np.zeros(len(cohort))
+        return cohort.stream_products([course], 1)[:, 0] / length / (cohort.norms + SHORTEST)
 
     def trust(self, names: Sequence[str], standing: Floats) -> Floats:
         """Most clients are honest, so the median standing of all that were ever seen earns full trust."""
@@ -214,22 +202,23 @@ class Shields(BuiltInRule):
         # The rows may mislead, so they stop training only if the model would overflow.
         return size * outputs.are_finite()
 
-    def plausibility(self, names: Sequence[str], progress: Floats, gated: NDArray[np.bool_]) -> Floats:
+    def plausibility(self, names: Sequence[str], progress: Floats, gated: Flags) -> Floats:
         """It falls while a client's counterfactuals lag behind by more than twice what is usual."""
         median = float(np.median(progress))
         usual = _USUAL * max(_deviation(progress), _NOISE * abs(median), _NOISE)
         evidence = np.minimum(2 - (median - progress) / usual, 1)
         return self._accrue("plausibility", names, np.where(gated, -1, evidence))
 
-    def doubt(self, gain: Floats) -> Floats:
+    def doubt(self, gain: Floats, spread: Floats) -> Floats:
         """How much harm, as a t-value, the disagreement among the clients would explain."""
-        return np.clip((_USUAL * _deviation(gain) - np.median(gain)) / self._spread, 0, _MOST_T)
+        return np.clip((_USUAL * _deviation(gain) - np.median(gain)) / spread, 0, _MOST_T)
 
     def _accrue(self, key: str, names: Sequence[str], evidence: Floats) -> Floats:
         return self._remember(key, names, np.clip(self._recall(key, names, 1) + _RATE * evidence, -1, 1))
 
-    def _average(self, key: str, names: Sequence[str], latest: Floats, rate: float) -> Floats:
-        return self._remember(key, names, (1 - rate) * self._recall(key, names, 0) + rate * latest)
+    def _average(self, key: str, names: Sequence[str], latest: Floats) -> Floats:
+        before = self._recall(key, names, 0)
+        return self._remember(key, names, before + _RATE / 2 * (latest - before))
 
     def _recall(self, key: str, names: Sequence[str], newcomer: float) -> Floats:
         return np.array([self.state.get(key, {}).get(name, newcomer) for name in names], float)

@@ -89,9 +89,9 @@ def test_a_shadows_plane_numbers_are_what_the_key_holder_releases_for_the_same_u
 def test_to_first_order_the_server_has_each_product_and_distance_and_the_holder_no_product(number):
     run = run_of("first-order")
     inputs = run.server.rule_inputs[number]
-    # The plane coordinates, the correction and its buckets, the generator's progress, hindsight, and
+    # The plane coordinates, the correction and its buckets, the generator's progress, and
     # from the second round the model's course.
-    assert inputs.products.shape[1] == 4 + 1 + 8 + 1 + 1 + (number > 1)
+    assert inputs.products.shape[1] == 4 + 1 + 8 + 1 + (number > 1)
     updates = true_updates(run, number)
     np.testing.assert_allclose(inputs.inner_products(), updates @ updates.T, atol=1e-4)
     np.testing.assert_allclose(inputs.products, updates @ inputs.vectors.T, atol=1e-4)

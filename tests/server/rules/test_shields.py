@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from fedveil_core.classification.axes import PlaneAxes
-from fedveil_core.classification.residuals import residuals
 from fedveil_core.config import build_config
 from fedveil_core.data.rows import Rows
 from fedveil_core.planes.readouts import Outputs
@@ -40,10 +39,6 @@ class Toy(ClassValidation):
 
     def logits(self, model):
         return np.column_stack([np.zeros(len(X)), model[0] * X[:, 0] + model[1]])
-
-    def descent(self, model, start):
-        errors = residuals(self.logits(model), self.axes.labels, self.left_out, start.logits)[:, 1]
-        return np.array([errors @ X[:, 0], errors.sum(), 0, 0])
 
     def outputs(self, model):
         return Outputs(self.logits(model), -model[3] * X if self.has_generator else None)
@@ -114,6 +109,17 @@ def test_a_long_update_that_does_not_help_fades_where_a_short_one_does_not(rule)
     idle = [update(0, unused=length, generator=0) for length in (1, 1, 1, 0.5, 2)]
     weights = decide(rule, idle, rounds=2, generator=False).weights
     assert weights == pytest.approx([1, 1, 1, 1, 1 + 2 * 0.2 * (0 - 1 + 0.3)])
+
+
+def test_with_a_rare_class_only_a_client_that_has_helped_keeps_a_long_update_whole(rule):
+    def scales(updates):
+        members = cohort(updates, generator=False)
+        members.context.validation.has_rare_kind = True
+        return rule.decide(members).scales
+
+    short, helping, idle = update(0, unused=0.1, generator=0), update(1, generator=0), update(0, 0, 1, 0)
+    scales([idle] * 3 + [helping, idle])
+    assert scales([short] * 3 + [helping, idle]) == pytest.approx([1, 1, 1, 1, 0.15])
 
 
 def test_a_huge_update_is_refused_when_it_is_one_of_two(rule):
@@ -211,18 +217,6 @@ def test_a_setback_is_taken_whole_while_the_model_learns_and_cut_once_it_has_set
     play(rule, [update(BEST)] * 3, labels=NOISY)
     sizes = [play(rule, [update(0.5)] * 3, slope=BEST, labels=NOISY)[2]["size"] for _ in range(30)]
     assert sizes[0] == 1 and sizes[-1] == 0.25
-
-
-def test_hindsight_finds_a_push_that_looks_harmless_beforehand(rule):
-    # The classes are even, so a bias has a correction of 0. Any large one raises the loss.
-    updates = [update(0, unused=20, generator=0)] * 3 + [update(0, bias=25, generator=0)] * 2
-    decisions = [play(rule, updates, generator=False)[0] for _ in range(4)]
-    assert decisions[-1].scores["reputation"].tolist() == [1] * 5
-    assert decisions[0].weights.tolist() == [1] * 5
-    assert decisions[-1].weights[:3].tolist() == [1] * 3 and decisions[-1].weights[3:].max() < 1
-    # Halfway, the bias is 5 and all 8 rows of class 0 are wrong. Q is that of the start, 25 · ½ · √16.
-    chance = decisions[1].scores["hindsight"][3] / 0.2 * 50 / 25 / -16 + 0.5
-    assert chance == pytest.approx(1 / (1 + np.exp(-5)), abs=1e-3)
 
 
 def test_a_client_that_helps_and_opposes_the_others_loses_its_weight(rule):

@@ -83,7 +83,7 @@ def test_the_encrypted_run_follows_its_plaintext_twin(tmp_path, shared_keys, eva
 def test_with_a_rare_class_a_shift_of_all_rows_counts_for_nothing_and_separating_it_counts():
     labels = np.array([0] * 38 + [1] * 2)
     logits = np.tile([3.0, 0], (40, 1))
-    weights = residuals(logits, labels, np.zeros(2, bool), logits)
+    weights = residuals(logits, labels, np.zeros(2, bool))
     change = np.random.default_rng(0).normal(size=(40, 2))
     odds = change[:, 1] - change[:, 0]
     # Each class weighs as 20 rows, and its residuals are ±½.
