@@ -155,10 +155,8 @@ def _as_matrix(updates: Any) -> Floats:
     except (TypeError, RuntimeError) as error:
         raise InputError(f"updates must be real numbers in an ordinary array or tensor: {error}") from None
     if matrix.dtype.kind not in "fiub":
-        hint = " For a model, give model.state_dict() or list(model.parameters())." * (
-            matrix.dtype.kind == "O"
-        )
-        raise InputError(f"updates must be real numbers, not {matrix.dtype}.{hint}")
+        hint = " For a model, give model.state_dict() or list(model.parameters())."
+        raise InputError(f"updates must be real numbers, not {matrix.dtype}.{hint * matrix.dtype.hasobject}")
     if matrix.ndim != 2 or not matrix.size:
         raise InputError(
             f"updates must be an (n, d) array with a row for each client, not of shape {matrix.shape}."

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_PACKAGES = {"fedveil", *(f"fedveil_{part}" for part in ("bench", "server", "client", "crypto", "core"))}
+_PACKAGES = {"fedveil"} | {
+    f"fedveil_{each}" for each in ("bench", "server", "client", "crypto", "proto", "core")
+}
 
 
 class FedveilError(Exception):

@@ -67,11 +67,10 @@ def _schema(model: nn.Module, original: nn.Module, parts: dict[str, Given]) -> V
         task = replace(task, classes=classes_of(model, task))
     for what, part in parts.items():
         if len(wrong := part.rows.y[(part.rows.y < 0) | (part.rows.y >= task.classes)]):
+            names = f" The Datasets name the classes {listed([*part.classes.values()])}."
             raise InputError(
                 f"{what} has the label {wrong[0]}, and the model tells {task.classes} classes apart, so "
-                f"labels run from 0 to {task.classes - 1}."
-                + f" The Datasets name the classes {listed([*part.classes.values()])}."
-                * bool(part.classes)
+                f"labels run from 0 to {task.classes - 1}.{names if part.classes else ''}"
             )
     return Verbatim(
         [str(label) for label in range(task.classes)], task.input_shape, server.dtype, server.columns

@@ -52,13 +52,13 @@ def guessing_warning(
             "If a run without DP guesses too, its warning gives the cause"
         )
     advice = advice or _training_advice(federation, uneven=max(rows) > _UNEVEN * min(rows))
+    if config.attackers:
+        advice += ". The attack may also be the cause"
     if scenario is None:
         advice = f"First check that every site's values are in the units of the server's rows. {advice}"
     return (
         f"the model is little or no better than always guessing the commonest class, which is right on "
         f"{share:.1%} of the {metrics['measured_on']} rows. {advice}"
-        + ". The attack may also be the cause"
-        * bool(config.attackers)
     )
 
 

@@ -249,8 +249,6 @@ def _party(
         raise
     except FedveilError as error:
         if not isinstance(error, InputError):
-            ending = f" Or keep the rounds so far with `fedveil finish {_quoted(folder)}`." * (
-                role == "server"
-            )
-            error.args = (f"{error}\n{_AGAIN}{ending}",)
+            ending = f" Or keep the rounds so far with `fedveil finish {_quoted(folder)}`."
+            error.args = (f"{error}\n{_AGAIN}{ending if role == 'server' else ''}",)
         raise

@@ -117,10 +117,8 @@ def _with_checked_model(
 
 def _local_parties(config: Config) -> tuple[list[Applicant], dict[str, dict[str, bytes]]]:
     """For a trial on one machine: every party's request, and by name its private keys."""
-    for address in (
-        config.network.server,
-        *(config.keyholder_addresses.values() if config.encrypted else ()),
-    ):
+    holders = config.keyholder_addresses.values() if config.encrypted else ()
+    for address in (config.network.server, *holders):
         if not _is_loopback(address.rpartition(":")[0]):
             raise InputError(
                 f"{address} is not a loopback address, and whoever makes every party's key can read the "
@@ -172,10 +170,8 @@ def _for_applicants(config: Config, parties: list[Peer], folder: Path) -> Config
 
 
 def _check_addresses(config: Config) -> None:
-    key, taken = (
-        "network.keyholders" if config.network.keyholders else "network.keyholder",
-        {config.network.server: "network.server"},
-    )
+    key = "network.keyholders" if config.network.keyholders else "network.keyholder"
+    taken = {config.network.server: "network.server"}
     for name, address in config.keyholder_addresses.items():
         party = key if name == KEYHOLDER.name else f"{name} (by {key})"
         if address in taken:
@@ -245,9 +241,8 @@ def _write_kits(
         key=lambda each: (each.request.peer.role != "server", places.get(each.request.peer.name, -1)),
     )
     addresses, parties = {SERVER.name: config.network.server, **config.keyholder_addresses}, []
-    for each, seat in zip(
-        applicants, seats_of(config, [each.request.peer for each in applicants]), strict=True
-    ):
+    seats = seats_of(config, [each.request.peer for each in applicants])
+    for each, seat in zip(applicants, seats, strict=True):
         hosts = [host_and_port(addresses[seat.name])[0]] if seat.name in addresses else []
         name, certificate = each.request.peer.name, authority.certify(seat, each.request.key, hosts)
         parties.append({"name": name, "role": seat.role, "certificate": certificate.decode()})

@@ -282,10 +282,8 @@ def build_backend(
     layout = inputs = None
     if plan is not None and plan.disclosure is not None and isinstance(validation, ClassValidation):
         shape = math.prod(task.input_shape), config.model.hidden, task.classes
-        layout, inputs = (
-            Layout.quadratic(plan, *shape, generator=federation.needs.generator),
-            validation.inputs(),
-        )
+        layout = Layout.quadratic(plan, *shape, generator=federation.needs.generator)
+        inputs = validation.inputs()
     local = config.encryption.scheduler is None
     circuits = Circuits(plan, layout, inputs, folder, local_workers=local) if plan else None
     # For the class statistics, workers would take longer to start than the few ciphertexts take here.

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedveil._parties.assembly import Federation
 from fedveil._parties.synthetic import ballot_of
+from fedveil_client.attacks.kinds import NEEDS_VALIDATION
 from fedveil_core.classification.synthetic.stored import SYNTHETIC, SyntheticRows, stored_synthetic
 from fedveil_core.classification.synthetic.votes import MOST_VOTES
 from fedveil_core.config import Config
@@ -17,7 +18,6 @@ from fedveil_core.privacy import plan_privacy
 from fedveil_core.voting import fewest_holders
 
 _KEY = 'data.validation = "synthetic"'
-_READ_THE_ROWS = ("adaptive", "validation-aware", "conforming")
 _MOST_ROWS, _MOST_VALUES = 1_000_000, 250_000_000
 
 
@@ -33,7 +33,7 @@ def check_synthetic_config(config: Config) -> None:
     real = _use(config, "rows")
     if config.clients < (needed := fewest_holders(config)):
         raise Conflict(f"{_KEY} combines the statistics of at least {needed} clients.", otherwise=real)
-    if config.attackers and config.attack.kind in _READ_THE_ROWS:
+    if config.attackers and config.attack.kind in NEEDS_VALIDATION:
         raise Conflict(
             f'attack.kind = "{config.attack.kind}" is handed the validation rows before the run, and with '
             f"{_KEY} there are none yet.",

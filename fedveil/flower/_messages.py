@@ -108,9 +108,8 @@ def unpack_upload(content: RecordDict, ticket: bytes, credentials: Credentials) 
         envelope, start = read_envelope(upload[:ENVELOPE_BYTES])
     except (AttributeError, KeyError, TypeError, Refused):
         raise FedveilError("its upload is malformed") from None
-    if not is_signed_by(
-        Peer("client", name), digest("flower upload", upload), signature, credentials.trusted
-    ):
+    signed = digest("flower upload", upload)
+    if not is_signed_by(Peer("client", name), signed, signature, credentials.trusted):
         raise FedveilError("its upload is not signed by a client on the roster")
     if envelope.ticket != ticket:
         raise FedveilError("its upload is for another round")

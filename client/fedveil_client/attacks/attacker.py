@@ -51,11 +51,8 @@ class _LentTrainer:
     def __init__(self, tools: Toolkit, rows: Rows) -> None:
         task = tools.context.network.task
         x, y = getattr(rows, "x", 0), getattr(rows, "y", 0)
-        target = tools.context.rows.y.shape[1:]
-        if not np.ndim(y) or (np.shape(y)[1:], tuple(np.shape(x))) != (
-            target,
-            (len(rows), *task.input_shape),
-        ):
+        has_targets = np.ndim(y) and np.shape(y)[1:] == tools.context.rows.y.shape[1:]
+        if not has_targets or tuple(np.shape(x)) != (len(rows), *task.input_shape):
             raise TypeError(
                 f"make_trainer(rows) takes rows like context.rows: a label y for each x of shape "
                 f"{task.input_shape}. Use dataclasses.replace(context.rows, x=..., y=...)"

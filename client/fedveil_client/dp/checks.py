@@ -55,11 +55,10 @@ def _refuse_batch_statistics(network: Network) -> None:
         tracks = getattr(layer, "track_running_stats", False)
         if layer.training if tracks else isinstance(layer, nn.modules.batchnorm._BatchNorm):  # noqa: SLF001
             kind = getattr(layer, "original_name", type(layer).__name__)
+            keep = " To keep pretrained statistics, call model.train() and then the layer's eval()."
             raise InputError(
-                f'layer "{path}" is a {kind}, whose statistics mix private rows, so dp-sgd '
-                f"cannot bound a row's influence.\nReplace it with torch.nn.GroupNorm, {advice}."
-                + " To keep pretrained statistics, call model.train() and then the layer's eval()."
-                * tracks
+                f'layer "{path}" is a {kind}, whose statistics mix private rows, so dp-sgd cannot bound '
+                f"a row's influence.\nReplace it with torch.nn.GroupNorm, {advice}.{keep * tracks}"
             )
     for name in network.running.names:
         # The vectors of the power iteration, by their names in torch's two forms of spectral_norm.

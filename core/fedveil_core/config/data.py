@@ -152,17 +152,16 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _declares_only_what_is_used(self) -> Self:
         usable = {"table": ("classes", "columns"), GIVEN: ("range",), **dict.fromkeys(DATA_SETS, ())}
-        for key in (
-            key for key in ("classes", "columns", "shape", "range") if getattr(self, key) is not None
-        ):
+        for key in ("classes", "columns", "shape", "range"):
+            if getattr(self, key) is None:
+                continue
             if key not in usable.get(self.name, ("classes", "shape", "range")):
                 raise ValueError(f'data.{key} has no meaning for data.name = "{self.name}". Remove it.')
             if key != "classes" and not self.synthetic_validation:
+                other = " Or list a column's categories in data.categories." if key == "columns" else ""
                 raise ValueError(
                     f"data.{key} declares a schema, and the validation rows decide that. Remove it, or set "
-                    'data.validation = "synthetic".'
-                    + " Or list a column's categories in data.categories."
-                    * (key == "columns")
+                    f'data.validation = "synthetic".{other}'
                 )
         return self
 

@@ -20,21 +20,12 @@ MODELS = ("quadratic", "mlp", "relu-cnn", "groupnorm-cnn")
 _CLASSIC_RULES = ("fedavg", "median", "trimmed-mean", "krum", "multi-krum", "rfa", "centred-clipping")
 RULES = ("fbs", "fbs-paper", "bulyan", "bulyan-trimmed", *_CLASSIC_RULES, "arc", "caf", "fltrust", "oracle")
 
-_FBS_PAPER_ATTACKS = ("label-flip", "inverted-loss", "noise", "inverted-gradient")
-_INFORMED = ("adaptive", "orthogonal", "validation-aware", "conforming")
 _BACKDOORS = ("backdoor", "decoy-backdoor")
-_OTHER_ATTACKS = (
-    "shuffled-targets",
-    "scale",
-    "alie",
-    "ipm",
-    "min-max",
-    "min-sum",
-    "mimic",
-    "drift",
-    "generator",
+ATTACKS = (
+    *("none", "label-flip", "inverted-loss", "noise", "inverted-gradient", "shuffled-targets", "scale"),
+    *("alie", "ipm", "min-max", "min-sum", "mimic", "drift", "generator", *_BACKDOORS),
+    *("adaptive", "orthogonal", "validation-aware", "conforming"),
 )
-ATTACKS = ("none", *_FBS_PAPER_ATTACKS, *_OTHER_ATTACKS, *_BACKDOORS, *_INFORMED)
 
 
 class ModelConfig(Section):
@@ -271,17 +262,6 @@ class Config(Section):
         """Whether the model can be run on an update at all: under encryption, only a polynomial can."""
         return not self.encrypted or self.model.name == "quadratic"
 
-    @property
-    def first_order(self) -> bool:
-        """Whether planes are evaluated to first order, under a rule that does not need them exact."""
-        return self._first_order(needs_rows=False)
-
-    def _first_order(self, *, needs_rows: bool) -> bool:
-        if self.planes.evaluation:
-            return self.planes.evaluation == "first-order"
-        by_rows = self.planes.disclosure == "rows" or needs_rows
-        return not (by_rows and self.can_evaluate_exactly and self.classifies)
-
     def tests_after(self, round_number: int) -> bool:
         """Whether the model is scored on the test rows after this round."""
         return round_number % (self.evaluation.every or 1) == 0 or round_number == self.rounds
@@ -292,12 +272,9 @@ class Config(Section):
         if generator is None:
             generator = declared.generator or (self.model.name == "quadratic" and self.classifies)
         planes = declared.planes or self.planes.record
-        first_order = self._first_order(needs_rows=declared.exact)
+        by_rows = self.planes.disclosure == "rows" or declared.exact
+        usual = "exact" if by_rows and self.can_evaluate_exactly and self.classifies else "first-order"
+        first_order = (self.planes.evaluation or usual) == "first-order"
         disclosure = "sums" if first_order else self.planes.disclosure or declared.disclosure
-        changes = {
-            "planes": planes,
-            "disclosure": disclosure,
-            "first_order": first_order,
-            "generator": generator,
-        }
-        return declared.model_copy(update=changes)
+        changes = {"planes": planes, "disclosure": disclosure, "first_order": first_order}
+        return declared.model_copy(update=changes | {"generator": generator})

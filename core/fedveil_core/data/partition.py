@@ -35,9 +35,8 @@ class Clusters:
         # With threads, k-means sums in an order that varies, and starts OpenMP, which a fork breaks.
         with threadpool_limits(1):
             for label in np.unique(rows.y):
-                sample = np.asarray(rows.x)[
-                    np.flatnonzero(rows.y == label)[: max(_KMEANS_SAMPLE, 4 * clients)]
-                ]
+                members = np.flatnonzero(rows.y == label)[: max(_KMEANS_SAMPLE, 4 * clients)]
+                sample = np.asarray(rows.x)[members]
                 count = min(clients, len({row.tobytes() for row in sample.round(3) + 0.0}))
                 kmeans = KMeans(count, n_init=1, max_iter=30, random_state=int(rng.integers(2**32)))
                 self.centres[int(label)] = rng.permutation(kmeans.fit(sample).cluster_centers_)

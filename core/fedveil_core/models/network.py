@@ -137,9 +137,8 @@ class Network(nn.Module):
 
     def batch_outputs(self, batch: Any, model: nn.Module | None = None) -> Tensor:
         """All that fedveil reads of a model: a column with each row's loss, or with the batch's alone."""
-        return losses_of(self.task.functions, self.predictor if model is None else model, batch).reshape(
-            -1, 1
-        )
+        predictor = self.predictor if model is None else model
+        return losses_of(self.task.functions, predictor, batch).reshape(-1, 1)
 
     def group_size(self, rows: int) -> int:
         """How many of so many `rows` share one output. Scores need many outputs, and a coupled loss rows."""

@@ -69,9 +69,8 @@ class LinearForms:
                 rows = np.flatnonzero(self._groups == group)
                 for part in dict.fromkeys(readouts[at].part for at in sketched):
                     own = [place for place, at in enumerate(sketched) if readouts[at].part == part]
-                    for at, where, term in gradients(
-                        part, rows, [readouts[sketched[i]].weights[rows] for i in own]
-                    ):
+                    weights = [readouts[sketched[place]].weights[rows] for place in own]
+                    for at, where, term in gradients(part, rows, weights):
                         totals[own[at], where] += term
                         add(sketches[own[at], where], term, out=sketches[own[at], where])
             for place, vector in enumerate(sketches):

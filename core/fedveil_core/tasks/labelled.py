@@ -51,9 +51,8 @@ def _run(model: nn.Module, batch: Any) -> tuple[Any, Tensor]:
         return model(**tensors, labels=labels), labels
     if takes.keys().isdisjoint(tensors):
         return model(inputs), labels
-    return model(
-        **{name: each for name, each in (tensors | {"labels": labels}).items() if name in takes}
-    ), labels
+    wanted = {name: each for name, each in (tensors | {"labels": labels}).items() if name in takes}
+    return model(**wanted), labels
 
 
 def _field(output: Any, name: str) -> Any:

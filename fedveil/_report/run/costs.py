@@ -37,10 +37,8 @@ def blocks(run: Run) -> Iterator[Block]:
 
 
 def projected(run: Run) -> list[Block]:
-    holders, earlier = (
-        len(run.config.keyholder_names) * run.config.encrypted,
-        run.earlier_rounds >= len(run.rounds),
-    )
+    holders = len(run.config.keyholder_names) * run.config.encrypted
+    earlier = run.earlier_rounds >= len(run.rounds)
     rows = {"this run": [projection.workload(run.spent, run.uploads, holders, earlier=earlier)]}
     if comparison := Comparison.of(run):
         name = "without protection" if comparison.twin else "without encryption (estimate)"

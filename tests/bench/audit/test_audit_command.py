@@ -23,6 +23,7 @@ from fedveil_bench.audit.studies import (
 )
 from fedveil_core.config import build_config, dump_config
 from fedveil_core.errors import InputError
+from fedveil_server.rules import needs_of
 from support.browser import NOTHING_STICKS_OUT, chromium, opened
 from support.report_folders import Parsed
 
@@ -256,7 +257,7 @@ def test_protections_are_what_their_names_say_whatever_the_config_had():
 @pytest.mark.parametrize("model", ["mlp", "quadratic"])
 def test_the_planes_are_evaluated_in_the_same_way_under_every_protection(model):
     config = audit_config(None, {"model.name": model, "aggregation.rule": "fbs"})
-    assert all(protected(config, name).first_order for name in PROTECTIONS)
+    assert all(needs_of(protected(config, name)).first_order for name in PROTECTIONS)
 
 
 def test_the_users_key_holders_are_those_of_the_studies_on_records_and_updates():

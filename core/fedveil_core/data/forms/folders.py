@@ -129,12 +129,8 @@ def _refuse_two_readings(path: Path, places: list[Place]) -> None:
     for top, *below in places:
         inside.setdefault(top, set()).add(below[0] if len(below) > 1 else "")
     shared = set.intersection(*inside.values())
-    if (
-        len(inside) < 2
-        or len(shared) < 2
-        or "" in shared
-        or 2 * len(shared) < len(set.union(*inside.values()))
-    ):
+    mostly_shared = 2 * len(shared) >= len(set.union(*inside.values()))
+    if len(inside) < 2 or len(shared) < 2 or "" in shared or not mostly_shared:
         return
     # A class's own folders are often splits, years, or numbered as batch1 and batch2 are.
     stems = {re.sub(r"(?<=\D)\d+$|^\d{4}$", "", name.lower()) for name in shared}

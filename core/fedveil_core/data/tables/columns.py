@@ -113,9 +113,8 @@ def read_columns(table: Table, columns: Sequence[Column], rows: Ints, notes: lis
                     "lack, is learnt only if data.categories lists it."
                 )
             notes += table.case_warnings(cells, column.categories, rows)
-            if words := sorted(
-                w for w in cells.spellings(rows[positions == -1]) if w.lower() in EMPTY_OR_NAME
-            ):
+            empty_marks = cells.spellings(rows[positions == -1])
+            if words := sorted(word for word in empty_marks if word.lower() in EMPTY_OR_NAME):
                 notes.append(
                     f"{table.path}: in column {quoted(cells.name)}, {listed(words)} counts as an empty cell. "
                     "If it is a category, spell it out."

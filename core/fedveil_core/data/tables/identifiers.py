@@ -65,9 +65,9 @@ def is_identifier(cells: Cells, labels: Ints) -> bool:
         return True
     # A few stray values do not change what a column is. They stay out of the schema as rare ones.
     usual = rows[first[10 * sizes > others.max(initial=0)]]
-    return (own is not None and len(usual) > _FEW) or look_personal(
-        cells.texts[cells.codes[usual]], cells.name
-    )
+    if own is not None and len(usual) > _FEW:
+        return True
+    return look_personal(cells.texts[cells.codes[usual]], cells.name)
 
 
 def look_personal(distinct: NDArray[Any], column: str) -> bool:
