@@ -57,11 +57,13 @@ def aggregate_cohort(rule: Rule, cohort: OpenableCohort, quorum: int = 1) -> Out
 
 
 def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcome:
-    weights = _shares(decision.weights)
-    if not weights.any() and (decision.generator_weights is None or not decision.generator_weights.any()):
+    weights, statistic = _shares(decision.weights), decision.statistic
+    # A statistic is taken over whole updates, so the generator's own weights do not count for it.
+    own = decision.generator_weights if statistic is None else None
+    generator = weights if own is None else _shares(own)
+    if not weights.any() and not generator.any():
         return _kept(decision, "the rule gave no client any weight")
-    if (statistic := decision.statistic) is None:
-        generator = weights if decision.generator_weights is None else _shares(decision.generator_weights)
+    if statistic is None:
         return _sum(rule, decision, cohort, [weights, generator], decision.scales)
     members, even = np.flatnonzero(weights), _shares(np.sign(weights))
     if statistic.is_mean(len(members)) or not cohort.norms[members].any():
@@ -69,9 +71,8 @@ def _carry_out(rule: Rule, decision: Decision, cohort: OpenableCohort) -> Outcom
     if (real := int(np.count_nonzero(cohort.norms[members]))) < cohort.min_cohort:
         return _kept(decision, _too_few(real, cohort))
     aggregate = cohort.open_statistic(members, statistic)
-    check_aggregate(
-        aggregate, statistic_bound(statistic, cohort.norms[members]) + cohort.noise_bound, cohort.norms
-    )
+    bound = statistic_bound(statistic, cohort.norms[members]) + cohort.noise_bound
+    check_aggregate(aggregate, bound, cohort.norms)
     return Outcome(decision, even, even, *step_of(rule, cohort, aggregate))
 
 
@@ -91,9 +92,8 @@ def _sum(
     decision.warnings[:] = dict.fromkeys([*decision.warnings, *shut])
     predictor, generator = (each * scales for each in shares)
     aggregate = cohort.open_sum(predictor, generator)
-    check_aggregate(
-        aggregate, sum_bound(predictor, generator, cohort.norms) + cohort.noise_bound, cohort.norms
-    )
+    bound = sum_bound(predictor, generator, cohort.norms) + cohort.noise_bound
+    check_aggregate(aggregate, bound, cohort.norms)
     return Outcome(decision, shares[0], shares[1], *step_of(rule, cohort, aggregate))
 
 

@@ -11,9 +11,10 @@ from fedveil_core.arrays import Floats, Ints
 from fedveil_core.config.needs import MOST_INNER_PRODUCTS, MOST_PLANE_PRODUCTS
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError
-from fedveil_core.planes.first_order import BUCKETS, FEWEST_BUCKETS, LinearForms
+from fedveil_core.planes.first_order import LinearForms
 from fedveil_core.planes.readouts import Behaviour, Readout
 from fedveil_core.statistics import Statistic
+from fedveil_server.behaviour import exact_behaviour, first_order_behaviour, lengths_of
 from fedveil_server.guards.bounds import check_distances, check_products
 from fedveil_server.round_context import RoundContext
 
@@ -23,6 +24,9 @@ _NEGLIGIBLE = 0.1
 """Times the median norm."""
 _BATCH_VALUES = 2**26
 """Vectors are multiplied in batches of at most so many numbers, or one by one."""
+UNDECLARED = (
+    "under encryption, a rule that {} must set {} = True on its class. A deployment then needs new kits."
+)
 _ONE_REQUEST = "With noise at the key holders, ask for all of them in one call. "
 
 
@@ -139,9 +143,8 @@ class Cohort(ABC):
             )
         # Unit vectors keep encrypted products in range, and small ones precise. `hypot` cannot overflow.
         lengths = np.hypot.reduce(np.abs(vectors), axis=1)
-        return (
-            self.stream_products(vectors / np.where(lengths > 0, lengths, 1)[:, None], len(vectors)) * lengths
-        )
+        units = vectors / np.where(lengths > 0, lengths, 1)[:, None]
+        return self.stream_products(units, len(units)) * lengths
 
     def stream_products(self, vectors: Iterable[Floats], count: int) -> Floats:
         """The built-in rules' form of `inner_products`, which is not part of the stable interface.
@@ -155,9 +158,8 @@ class Cohort(ABC):
         # The key holders price one noisy request a round.
         self.products_left = 0 if self.noisy else self.products_left - count
         with self._meter.phase("planes"):
-            return np.hstack(
-                [self._products(batch, _lengths(batch)) for batch in self._batches(vectors, count)]
-            )
+            batches = self._batches(vectors, count)
+            return np.hstack([self._products(batch, lengths_of(batch)) for batch in batches])
 
     def _why_so_few(self) -> str:
         left = f"{self.products_left} left in this round.\n{_ONE_REQUEST * self.noisy}"
@@ -205,48 +207,17 @@ class Cohort(ABC):
         """
         if self.observed is not None:
             raise FedveilError("a rule may call cohort.behaviour() only once a round.")
-        self._require_planes()
+        if not (most := self.most_plane_products):
+            raise FedveilError(UNDECLARED.format("calls cohort.behaviour()", "uses_planes"))
         with self._meter.phase("planes"):
-            if not self.context.outputs.are_finite():
+            context, squared = self.context, len(readouts[:squared])
+            if not context.outputs.are_finite():
                 raise Diverged("the global model's outputs on the validation rows are NaN or infinite")
-            if self.context.first_order:
-                self.observed = self._first_order_behaviour(readouts, len(readouts[:squared]))
+            if context.first_order:
+                self.observed = first_order_behaviour(context, readouts, squared, most, self._read_forms)
             else:
-                self.observed = self._exact_behaviour(readouts)
+                self.observed = exact_behaviour(context, readouts, self._read_rows, self._read_sums)
         return self.observed
-
-    def _first_order_behaviour(self, readouts: Sequence[Readout], squared: int) -> Behaviour:
-        context = self.context
-        axes, random = context.validation.axes, np.random.default_rng(context.sketch_seed)
-        coordinates = axes.sum_readouts(context.outputs)
-        room = self.most_plane_products - len(readouts)
-        # Where products are scarce, the plane coordinates go first, and then the sketches shrink.
-        if room < len(coordinates) + BUCKETS * squared:
-            coordinates = []
-        if (buckets := min(room // max(squared, 1), BUCKETS)) < FEWEST_BUCKETS:
-            raise FedveilError(
-                f"the rule's {len(readouts)} readouts take more than the {self.most_plane_products} products "
-                "that first-order evaluation allows for this model."
-            )
-        # Rows of weights no longer than 1 keep the backward passes, which are in float32, in range.
-        gains, scaled = _normalised([*coordinates, *readouts])
-        sketched = range(len(coordinates), len(coordinates) + squared)
-        forms = LinearForms(scaled, sketched, buckets, context.outputs, random)
-        numbers, gradient = self._read_forms(forms, kept=len(coordinates) if readouts else None)
-        sums = numbers[:, : len(scaled)] * gains
-        squares = np.full((len(self), len(readouts)), np.nan)
-        squares[:, :squared] = (numbers[:, forms.sums :] * gains[sketched]) ** 2
-        error = counterfactual = None
-        if coordinates:
-            points = axes.points_from_sums(sums[:, : len(coordinates)], context.outputs)
-            error, counterfactual = points[:, :2], points[:, 2:] if points.shape[1] > 2 else None
-        along = None
-        if gradient is not None:
-            length = _lengths(gradient[None])[0]
-            along = (numbers[:, len(coordinates)] - forms.offsets[len(coordinates)]) / length
-            gradient = gradient / np.float32(length)
-        scored = sums[:, len(coordinates) :]
-        return Behaviour(error, counterfactual, None, scored, squares, numbers, along, gradient)
 
     def _read_forms(self, forms: LinearForms, kept: int | None) -> tuple[Floats, Floats | None]:
         """For each client, the sums and the sketches' norms; and the vector at the position `kept`."""
@@ -262,34 +233,12 @@ class Cohort(ABC):
 
         values = np.empty((len(self), len(forms.offsets)))
         for batch in self._batches(vectors(), len(forms.offsets)):
-            at, lengths = places[-len(batch) :], _lengths(batch)
+            at, lengths = places[-len(batch) :], lengths_of(batch)
             if self.noisy:
                 # The buckets of a sketch are scaled together, so that noise weighs the same in each.
                 lengths = forms.joint_lengths(lengths[np.argsort(at)])[at]
             values[:, at] = self._products(batch, lengths, planes=True)
         return forms.reduced(values), found.get(kept)
-
-    def _exact_behaviour(self, readouts: Sequence[Readout]) -> Behaviour:
-        axes = self.context.validation.axes
-        # Rows of weights no longer than 1 keep encrypted values in range and small ones precise.
-        gains, scored = _normalised(readouts)
-        distances = None
-        if self.context.disclosure == "sums":
-            axis_gains, coordinates = _normalised(axes.sum_readouts(self.context.outputs))
-            numbers = self._read_sums(coordinates, scored)
-            points = axes.points_from_sums(numbers[:, : len(coordinates)] * axis_gains, self.context.outputs)
-        else:
-            numbers, distances = self._read_rows(scored)
-            origin = self.context.validation.row_axes.origin()
-            points = numbers[:, : len(origin)] - origin
-        sums, squares = np.split(numbers[:, points.shape[1] :], 2, axis=1)
-        counterfactual = points[:, 2:] if points.shape[1] > 2 else None
-        return Behaviour(
-            points[:, :2], counterfactual, distances, sums * gains, np.maximum(squares, 0) * gains**2, numbers
-        )
-
-    def _require_planes(self) -> None:  # noqa: B027 - in the clear, every rule has them
-        """Raise if the rule has not declared what it takes to evaluate a model."""
 
     @abstractmethod
     def _inner_products(self, vectors: Floats, lengths: Floats, *, planes: bool) -> Floats:
@@ -318,14 +267,8 @@ class OpenableCohort(Cohort):
         self._meter = meter
 
     def allow_inner_products(self, count: int) -> None:
-        self.products_left, self._is_small = (
-            min(count, self.most_inner_products),
-            count > self.most_inner_products,
-        )
-
-    @property
-    def _predictor_size(self) -> int:
-        return self._context.validation.predictor_size if self._context else self.parameters
+        self.products_left = min(count, self.most_inner_products)
+        self._is_small = self.products_left < count
 
     @abstractmethod
     def open_sum(self, predictor: Floats, generator: Floats) -> Floats:
@@ -338,12 +281,3 @@ class OpenableCohort(Cohort):
     @abstractmethod
     def open_votes(self, statistic: Statistic) -> Floats:
         """The same of all uploads, with the two halves of each taken as two members."""
-
-
-def _lengths(vectors: Floats) -> Floats:
-    return np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=float)), 1e-30)
-
-
-def _normalised(readouts: Sequence[Readout]) -> tuple[Floats, list[Readout]]:
-    gains = np.array([max(float(np.linalg.norm(r.weights, axis=1).max()), 1e-12) for r in readouts])
-    return gains, [readout.scaled(1 / gain) for readout, gain in zip(readouts, gains, strict=True)]

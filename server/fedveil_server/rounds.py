@@ -155,7 +155,9 @@ class Server:
         state, record = begun.state, begun.record
         records.note_declined(record, submissions)
         with self.meter.phase("admission"):
-            cohort = self._admit(state, begun.context, submissions, record)
+            offered, drops = screen(submissions, state.samples, self.max_samples)
+            cohort, failed = self.backend.admit(offered, begun.context)
+        records.note_drops(record, drops | failed)
         if cohort is not None:
             with self.meter.phase("aggregation"):
                 self._aggregate(state, cohort, record)
@@ -177,7 +179,7 @@ class Server:
         record: Record,
     ) -> dict[str, Submission]:
         """Hand out work for as long as the round can still get the updates that it needs."""
-        sampler, short = self.sampler, self.sampler.needed
+        sampler, short, entries = self.sampler, self.sampler.needed, record["clients"]
         submissions: dict[str, Submission] = {}
         while unasked and len(present.intersection(unasked)) >= short:
             asked = sampler.ask_next(unasked, present, short, self._reported_epsilon(state))
@@ -188,9 +190,7 @@ class Server:
             for name in asked:
                 state.turns[name] = state.turns.get(name, 0) + 1
                 if name not in submissions:
-                    record["clients"][name].update(
-                        status="absent", reason="no complete upload by the deadline"
-                    )
+                    entries[name].update(status="absent", reason="no complete upload by the deadline")
                 elif submissions[name].upload.declined == pb.Upload.BUDGET_SPENT:
                     sampler.spent.add(name)
                 elif submissions[name].upload.declined != pb.Upload.OTHER_HOLDERS:
@@ -205,18 +205,6 @@ class Server:
     def _reported_epsilon(self, state: Checkpoint) -> dict[str, float]:
         reported = self.coordinator.reported_epsilon().items()
         return state.epsilon | {name: max(epsilon, state.epsilon.get(name, 0)) for name, epsilon in reported}
-
-    def _admit(
-        self,
-        state: Checkpoint,
-        context: RoundContext,
-        submissions: dict[str, Submission],
-        record: Record,
-    ) -> OpenableCohort | None:
-        offered, drops = screen(submissions, state.samples, self.max_samples)
-        cohort, failed = self.backend.admit(offered, context)
-        records.note_drops(record, drops | failed)
-        return cohort
 
     def _aggregate(self, state: Checkpoint, cohort: OpenableCohort, record: Record) -> None:
         self.rule.state = state.rule

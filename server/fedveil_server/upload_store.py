@@ -42,14 +42,6 @@ class StoredBytes:
         return (StoredBytes, tuple(vars(self).values())) if self.shared else (bytes, (bytes(self),))
 
 
-@dataclass(frozen=True)
-class Slot:
-    """Room for one upload, until the store is next emptied."""
-
-    offset: int
-    generation: int
-
-
 class UploadStore:
     """Gives each upload a slot in the file, so that many can arrive at once.
 
@@ -66,47 +58,40 @@ class UploadStore:
         self._descriptors = os.path.realpath(_DESCRIPTORS) if self._shared else "/dev/fd"
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
-        self._free: list[Slot] = []
+        self._free: list[int] = []
         self._end = self._generation = 0
         self._closed = False
 
     @contextmanager
-    def slot(self) -> Iterator[Slot]:
-        """Reserve a slot, and release it again if the block fails."""
+    def keeping(self, pieces: Iterable[bytes]) -> Iterator[StoredBytes]:
+        """Store the `pieces` as they come, which together must be within the limit.
+
+        If that or the block fails, the next upload overwrites this one, so that refused ones cannot add up.
+        """
         with self._lock:
             if not self._free:
-                self._free.append(Slot(self._end, self._generation))
+                self._free.append(self._end)
                 self._end += self.limit
-            slot = self._free.pop()
+            offset, generation = self._free.pop(), self._generation
         try:
-            yield slot
+            yield self._write(pieces, offset, generation)
         except BaseException:
-            self.release(slot)
+            with self._lock:
+                if generation == self._generation:
+                    self._free.append(offset)
             raise
 
-    def release(self, slot: Slot) -> None:
-        """Let the next upload overwrite this one, so that refused uploads cannot add up."""
-        with self._lock:
-            if slot.generation == self._generation:
-                self._free.append(slot)
-
-    def write(self, slot: Slot, pieces: Iterable[bytes]) -> StoredBytes:
-        """Store the `pieces` one after another, as they come. Together they must be within the limit."""
+    def _write(self, pieces: Iterable[bytes], offset: int, generation: int) -> StoredBytes:
         length = 0
         for piece in pieces:
             rest = memoryview(piece)
             assert length + len(rest) <= self.limit
-            with self._open(slot) as descriptor:
+            with self._open(generation) as descriptor:
                 while rest:
-                    written = os.pwrite(descriptor, rest, slot.offset + length)
+                    written = os.pwrite(descriptor, rest, offset + length)
                     length, rest = length + written, rest[written:]
-        with self._open(slot) as descriptor:
-            return StoredBytes(f"{self._descriptors}/{descriptor}", slot.offset, length, self._shared)
-
-    def read(self, slot: Slot, start: int, length: int) -> bytes:
-        """Unlike `StoredBytes`, this is safe while a round may end."""
-        with self._open(slot) as descriptor:
-            return os.pread(descriptor, length, slot.offset + start)
+        with self._open(generation) as descriptor:
+            return StoredBytes(f"{self._descriptors}/{descriptor}", offset, length, self._shared)
 
     def clear(self) -> None:
         with self._lock:
@@ -121,10 +106,10 @@ class UploadStore:
                 self._file.close()
 
     @contextmanager
-    def _open(self, slot: Slot) -> Iterator[int]:
+    def _open(self, generation: int) -> Iterator[int]:
         with self._lock:
             # The slot's place may be another upload's by now.
-            if self._closed or slot.generation != self._generation:
+            if self._closed or generation != self._generation:
                 raise Cleared
             try:
                 self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 - see `close`

@@ -31,8 +31,8 @@ def test_a_local_worker_reads_the_file_and_any_other_is_sent_the_bytes(tmp_path,
     store, contents = UploadStore(tmp_path, 50_000, local_workers=local), [os.urandom(50_000), b"", b"last"]
 
     def put(*pieces):
-        with store.slot() as slot:
-            return store.write(slot, pieces)
+        with store.keeping(pieces) as stored:
+            return stored
 
     put(b"of an earlier round")
     store.clear()
@@ -73,17 +73,17 @@ def test_uploads_are_on_disk_during_a_round_only(tmp_path, ending):
 
 
 def test_a_full_disk_stops_the_run_blames_no_client_and_can_be_resumed(tmp_path, monkeypatch):
-    write, limits = UploadStore.write, resource.getrlimit(resource.RLIMIT_FSIZE)
+    write, limits = UploadStore._write, resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def with_room_for_one_upload(store, slot, pieces):
+    def with_room_for_one_upload(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
         try:
-            return write(store, slot, pieces)
+            return write(*arguments)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     with monkeypatch.context() as patch:
-        patch.setattr(UploadStore, "write", with_room_for_one_upload)
+        patch.setattr(UploadStore, "_write", with_room_for_one_upload)
         with pytest.raises(fedveil.FedveilError) as failure:
             fedveil.run(SMALL, out=tmp_path)
     for part in (f"uploads on the disk of {tmp_path}", os.strerror(errno.EFBIG), "fedveil resume"):

@@ -11,7 +11,7 @@ from fedveil_crypto.protocol.announcements import announce
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
 from fedveil_proto.transport.channels import serving
-from fedveil_proto.transport.service import Endpoint, Service
+from fedveil_proto.transport.service import Service
 from fedveil_proto.transport.uploads import read_envelope
 from fedveil_server.rules import needs_of
 
@@ -22,7 +22,8 @@ def mock_server(kit, rounds, announcements=(), *, same_model=False):
     config, uploads = stored_config(kit), []
     model = initial_network(config, stored_schema(kit).task).vector()
 
-    def next_task(*_):
+    def next_task(_, request):
+        request.message(pb.Hello, 1 << 24)
         if len(uploads) == len(rounds):
             return pb.Task(kind=pb.Task.FINISHED)
         sent = pack_floats(model + (0 if same_model else len(uploads) / 1000), "<f4")
@@ -30,12 +31,13 @@ def mock_server(kit, rounds, announcements=(), *, same_model=False):
             kind=pb.Task.TRAIN, round=rounds[len(uploads)], model=sent, announcements=announcements
         )
 
-    def submit(_, content):
+    def submit(_, request):
+        content = b"".join(request.pieces(1 << 24))
         envelope, start = read_envelope(content)
         uploads.append((envelope, content[start:]))
         return pb.Nothing()
 
-    endpoints = {"NextTask": Endpoint(pb.Hello, next_task), "Submit": Endpoint(b"".join, submit, 1 << 24)}
+    endpoints = {"NextTask": next_task, "Submit": submit}
     service, credentials = Service("Federation", "client", endpoints), load_credentials(kit)
     with serving(service, config.network.server, credentials, peers=1):
         yield uploads

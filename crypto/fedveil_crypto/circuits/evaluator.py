@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-
 from fedveil_core.arrays import Floats
 from fedveil_core.planes.readouts import Part, Readout
 from fedveil_crypto.circuits.quadratic import QuadraticCircuit
@@ -13,7 +11,7 @@ from fedveil_crypto.circuits.reencryption import Reencrypted
 from fedveil_crypto.circuits.shuffling import Blinding, shuffled
 from fedveil_crypto.ckks.packing import Layout
 from fedveil_crypto.ckks.parameters import KeyPlan
-from fedveil_crypto.ckks.scheme import Ciphertext, Ckks, PublicKeys
+from fedveil_crypto.ckks.scheme import Ckks, PublicKeys
 
 T = TypeVar("T")
 
@@ -37,28 +35,27 @@ class Evaluator:
     def __init__(self, setup: EvaluatorSetup) -> None:
         self.setup, self.round = setup, b""
         self.ckks = Ckks(setup.plan)
-        self._model: Floats = np.empty(0)
         if setup.layout is not None:
             self._quadratic = QuadraticCircuit(self.ckks, setup.plan, setup.layout, setup.inputs)
 
+    def begin(self, identity: bytes, keys: PublicKeys) -> None:
+        self.ckks.adopt(keys)
+        self.round = identity
+        if self.setup.layout is not None:
+            self._quadratic.cache.new_round()
+
     def plane_rows(self, upload: Reencrypted, model: Floats, readouts: Sequence[Readout]) -> list[bytes]:
         """Run `model` + the update on the validation rows. The key holder can read each row's readouts."""
-        return self._quadratic.mask_rows(self._local_model(upload, model), readouts)
+        return self._quadratic.mask_rows(self._quadratic.with_global(upload, model), readouts)
 
     def plane_sums(
         self, upload: Reencrypted, model: Floats, readouts: Sequence[Readout], squared: int
     ) -> tuple[list[bytes], list[bytes]]:
         """The same, but it can read only each readout's sum, and the last `squared` sums of squares."""
-        return self._quadratic.mask_sums(self._local_model(upload, model), readouts, squared)
+        return self._quadratic.mask_sums(self._quadratic.with_global(upload, model), readouts, squared)
 
     def shuffled(self, members: Sequence[Reencrypted], typical: float) -> tuple[list[bytes], Blinding]:
         return shuffled(self.ckks, members, typical)
-
-    def _local_model(self, upload: Reencrypted, model: Floats) -> list[Ciphertext]:
-        if not np.array_equal(model, self._model):
-            self._model = model
-            self._quadratic.cache.new_round()
-        return self._quadratic.with_global(upload, model)
 
 
 _evaluator: Evaluator | None = None
@@ -75,8 +72,7 @@ def evaluate(
     if _evaluator is None or _evaluator.setup.name != setup.name:
         _evaluator = Evaluator(setup)
     if _evaluator.round != identity:
-        _evaluator.ckks.adopt(keys)
-        _evaluator.round = identity
+        _evaluator.begin(identity, keys)
     return job(_evaluator, *rest)
 
 

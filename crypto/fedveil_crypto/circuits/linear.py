@@ -99,27 +99,20 @@ class BlockAlgebra:
         return self._ckks.add(half, self._ckks.conjugate(half))
 
     def factor(self, values: Values, depth: int, scale: float) -> Plaintext | None:
-        return self.cache.get(
-            (depth, scale), values, lambda: [self._ckks.encode_factor(values, depth, scale)]
-        )[0]
+        ckks = self._ckks
+        return self.cache.get((depth, scale), values, lambda: [ckks.encode_factor(values, depth, scale)])[0]
 
     def _piece_product(self, matrix: Values, piece: Repeated) -> Ciphertext | None:
         ckks, step = self._ckks, len(piece.babies)
         depth = ckks.depth(piece.babies[0])
-        diagonals = self.cache.get(
-            (depth, piece.start % piece.period, piece.period, step),
-            matrix,
-            lambda: self._diagonals(matrix, piece, depth),
-        )
+        label = depth, piece.start % piece.period, piece.period, step
+        diagonals = self.cache.get(label, matrix, lambda: self._diagonals(matrix, piece, depth))
         total = None
         # Horner's rule, so that every giant step is the same rotation and needs no key of its own.
         for giant in reversed(range(0, piece.period, step)):
             carried = None if total is None else ckks.rotate(total, step * self._width)
-            total = ckks.add_many(
-                itertools.chain(
-                    [carried], map(ckks.multiply_plain, piece.babies, diagonals[giant : giant + step])
-                )
-            )
+            products = map(ckks.multiply_plain, piece.babies, diagonals[giant : giant + step])
+            total = ckks.add_many(itertools.chain([carried], products))
         return total
 
     def _diagonals(self, matrix: Values, piece: Repeated, depth: int) -> Factors:
@@ -130,8 +123,6 @@ class BlockAlgebra:
         factors = []
         for index in range(piece.period):
             baby = index % len(piece.babies)
-            diagonal = folded[
-                (block - index + baby) % self.blocks, (block + baby - piece.start) % piece.period
-            ]
-            factors.append(self._ckks.encode_factor(np.repeat(diagonal, self._width), depth))
+            places = (block - index + baby) % self.blocks, (block + baby - piece.start) % piece.period
+            factors.append(self._ckks.encode_factor(np.repeat(folded[places], self._width), depth))
         return factors

@@ -34,12 +34,11 @@ class QuadraticCircuit:
 
     def mask_rows(self, model: Sequence[Ciphertext], readouts: Sequence[Readout]) -> list[bytes]:
         """For each pair of readouts in turn, their values on every row."""
+        counts = [len(range(self._rows)[tile]) for tile in self._tiles]
         return [
-            masking.mask_rows(
-                self._ckks, terms, self._width, len(range(self._rows)[tile]), both=len(pair) == 2
-            )
+            masking.mask_rows(self._ckks, terms, self._width, count, both=len(pair) == 2)
             for pair, by_tile in self._terms(model, readouts)
-            for tile, terms in zip(self._tiles, by_tile, strict=True)
+            for count, terms in zip(counts, by_tile, strict=True)
         ]
 
     def mask_sums(
@@ -53,22 +52,19 @@ class QuadraticCircuit:
             lanes = [lane for lane in range(len(pair)) if 2 * at + lane >= len(readouts) - squared]
             values = [ckks.split_complex(ckks.inner_sum(tile, 1, self._width)) for tile in tiles if lanes]
             for lane in lanes:
-                square = ckks.rescale(
-                    ckks.add_many(ckks.multiply(parts[lane], parts[lane]) for parts in values)
-                )
-                squares.append(
-                    masking.mask_block_total(ckks, ckks.negate(square) if lane else square, self._width)
-                )
+                products = (ckks.multiply(parts[lane], parts[lane]) for parts in values)
+                square = ckks.rescale(ckks.add_many(products))
+                # The second lane holds i·y, whose square is −y².
+                square = ckks.negate(square) if lane else square
+                squares.append(masking.mask_block_total(ckks, square, self._width))
         return sums, squares
 
     def with_global(self, upload: Reencrypted, model: Floats) -> list[Ciphertext]:
         """`model + update`: the very upload that will be aggregated is the one judged."""
-        chunks, positions = [], self._layout.positions
-        slots = to_slots(model, self._ckks.parameters, positions)
-        for chunk, values in zip(upload.unmasked(self._ckks, positions), slots, strict=True):
-            plain = self._algebra.factor(values, 0, chunk.scale)
-            chunks.append(chunk if plain is None else self._ckks.add_plain(chunk, plain))
-        return chunks
+        ckks, positions = self._ckks, self._layout.positions
+        slots = to_slots(model, ckks.parameters, positions)
+        pairs = zip(upload.unmasked(ckks, positions), slots, strict=True)
+        return [ckks.add_plain(chunk, self._algebra.factor(own, 0, chunk.scale)) for chunk, own in pairs]
 
     def _terms(
         self, model: Sequence[Ciphertext], readouts: Sequence[Readout]
@@ -82,16 +78,12 @@ class QuadraticCircuit:
                 for at, pair in enumerate(pairs)
                 if any(readout.part == part for readout in pair)
             }
-            for at, tile, term in (
-                self._network(model, blocks, self._inputs[part], weights) if weights else ()
-            ):
-                sums[at][tile] = self._ckks.add(sums[at][tile], term)
+            if weights:
+                for at, tile, term in self._network(model, blocks, self._inputs[part], weights):
+                    sums[at][tile] = self._ckks.add(sums[at][tile], term)
         return [
-            (
-                pair,
-                [self._finish(total, pair, tile) for total, tile in zip(by_tile, self._tiles, strict=True)],
-            )
-            for pair, by_tile in zip(pairs, sums, strict=True)
+            (pair, [self._finish(total, pair, tile) for total, tile in zip(totals, self._tiles, strict=True)])
+            for pair, totals in zip(pairs, sums, strict=True)
         ]
 
     def _network(
@@ -118,18 +110,14 @@ class QuadraticCircuit:
                         yield at, tile, ckks.multiply(hidden, folded)
         for index, block in enumerate(blocks.bias):
             if together:
-                bias = algebra.product(
-                    np.tile(np.eye(columns)[blocks.outputs + index], (algebra.blocks, 1)), second
-                )
+                selector = np.tile(np.eye(columns)[blocks.outputs + index], (algebra.blocks, 1))
+                bias = algebra.product(selector, second)
             else:
                 bias = algebra.repeat(model, range(block, block + 1), _PRODUCT_DEPTH - 1, 1)[0].babies[0]
             for (at, matrix), (tile, rows) in itertools.product(weights.items(), enumerate(tiles)):
                 values = self._in_blocks(matrix[rows, index * width : (index + 1) * width])
-                yield (
-                    at,
-                    tile,
-                    ckks.multiply_plain(bias, algebra.factor(values, _PRODUCT_DEPTH, hidden.scale)),
-                )
+                factor = algebra.factor(values, _PRODUCT_DEPTH, hidden.scale)
+                yield at, tile, ckks.multiply_plain(bias, factor)
 
     def _finish(self, total: Ciphertext | None, pair: Pair, rows: slice) -> Ciphertext:
         ckks = self._ckks
@@ -139,8 +127,7 @@ class QuadraticCircuit:
             total = ckks.encrypt(0.0, _PRODUCT_DEPTH, scale)
         total = ckks.rescale(total)
         values = self._in_blocks(_joined([readout.offset[rows, None] for readout in pair]))
-        offset = self._algebra.factor(values, ckks.depth(total), total.scale)
-        return total if offset is None else ckks.add_plain(total, offset)
+        return ckks.add_plain(total, self._algebra.factor(values, ckks.depth(total), total.scale))
 
     def _in_blocks(self, matrix: Values) -> Values:
         slots = np.zeros((self._algebra.blocks, self._width), dtype=complex)
@@ -149,9 +136,8 @@ class QuadraticCircuit:
 
 
 def _joined(lanes: Sequence[Floats | None]) -> Values:
-    return np.asarray(
-        sum(unit * lane for unit, lane in zip((1, 1j), lanes, strict=False) if lane is not None)
-    )
+    parts = (unit * lane for unit, lane in zip((1, 1j), lanes, strict=False) if lane is not None)
+    return np.asarray(sum(parts))
 
 
 def largest_safe_norm(plan: KeyPlan, inputs: dict[Part, Floats], model: Floats) -> float:

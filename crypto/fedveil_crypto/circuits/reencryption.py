@@ -27,9 +27,8 @@ Positions = NDArray[np.integer[Any]] | None
 def wide_mask(seed: bytes, count: int) -> Ints:
     """A double is too coarse for a Gaussian's lowest bits, so those are drawn apart."""
     random = SecureRandom(seed)
-    return np.rint(_MASK_SIGMA * random.normal_pairs(count)).astype(np.int64) + random.integers(
-        _LOW_BITS, count
-    )
+    coarse = np.rint(_MASK_SIGMA * random.normal_pairs(count)).astype(np.int64)
+    return coarse + random.integers(_LOW_BITS, count)
 
 
 def starting_depth(parameters: Parameters, positions: Positions) -> int:

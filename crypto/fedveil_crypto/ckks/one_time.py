@@ -30,10 +30,8 @@ class OneTimeKey:
         whole = wire.Form(tuple(context.key_parms_id()), N, len(PRIMES) + 1, 1.0)
         content = wire.plaintext_bytes(np.pad(key, ((0, 1), (0, 0))), whole)
         secret = wire.load_into(sealapi.SecretKey(), context, content)
-        self._encryptor, self._decryptor = (
-            sealapi.Encryptor(context, secret),
-            sealapi.Decryptor(context, secret),
-        )
+        self._encryptor = sealapi.Encryptor(context, secret)
+        self._decryptor = sealapi.Decryptor(context, secret)
         self._evaluator = sealapi.Evaluator(context)
 
     def encrypt(self, messages: Residues, a: Residues) -> Residues:

@@ -151,8 +151,8 @@ class Ckks(Context):
     def add_values(self, a: Ciphertext, values: Slots) -> Ciphertext:
         return self._run("add_plain", a, self.encode(values, self.depth(a), a.scale))
 
-    def add_plain(self, a: Ciphertext, plain: Plaintext) -> Ciphertext:
-        return self._run("add_plain", a, plain)
+    def add_plain(self, a: Ciphertext, plain: Plaintext | None) -> Ciphertext:
+        return a if plain is None else self._run("add_plain", a, plain)
 
     def encode_factor(self, values: Slots, depth: int, scale: float | None = None) -> Plaintext | None:
         """Encode `values` for `multiply_plain`; None if they all round to zero."""

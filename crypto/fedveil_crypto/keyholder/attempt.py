@@ -96,31 +96,23 @@ class Attempt:
         self._policy.allow_admission(names, (nonces, request.point))
         # Both learn the signed norm and the row count. The projections are lost in their noise.
         self._log.record("admission", released=2, seen=2, clients=names)
-        rows, point = (
-            RangeRows.tossed(self._identity, nonces, self._terms.chunks),
-            int.from_bytes(request.point),
-        )
+        rows = RangeRows.tossed(self._identity, nonces, self._terms.chunks)
+        point = int.from_bytes(request.point)
         return _shares(np.array([self.shares.admission(name, rows, point) for name in names]))
 
     def take_vectors(self, request: pb.Vectors) -> pb.Nothing:
         """The spans come in order, and the first one starts a new set of vectors."""
-        terms, count = self._terms, request.count
+        terms, spans, count = self._terms, self._terms.chunks.spans, request.count
         deny_unless(terms.verify, "the terms keep the vectors from the key holders")
         require(0 < count <= max(terms.plane_products, terms.inner_products), "bad number of vectors")
         if request.span == 0:
             self._vectors = 0, np.zeros((count, N), np.uint64), np.zeros((count, count))
         done, questions, gram = self._vectors or (-1, np.zeros(0, np.uint64), np.zeros(0))
-        require(
-            request.span == done < len(terms.chunks.spans) and count == len(gram), "a span is out of turn"
-        )
-        span = terms.chunks.spans[done]
+        require(request.span == done < len(spans) and count == len(gram), "a span is out of turn")
+        span = spans[done]
         vectors = unpack_array(request.values, "<i4", count, len(terms.chunks.coordinates(span)))
-        floats = vectors.astype(float)
-        self._vectors = (
-            done + 1,
-            ring.add(questions, self.shares.questions(span, vectors)),
-            gram + floats @ floats.T,
-        )
+        questions, floats = ring.add(questions, self.shares.questions(span, vectors)), vectors.astype(float)
+        self._vectors = done + 1, questions, gram + floats @ floats.T
         return pb.Nothing()
 
     def share_products(self, request: pb.Questions) -> pb.Shares:
@@ -166,16 +158,13 @@ class Attempt:
         require(bool(coordinates), "no such chunk")
         self._policy.allow_shuffle(names, Statistic(request.statistic, request.count), chunk)
         assert self._shuffle is not None
-        headers, shares = (
-            [self._policy.headers[name] for name in names],
-            self.shares.masks(names, coordinates),
-        )
+        headers = [self._policy.headers[name] for name in names]
+        shares = self.shares.masks(names, coordinates)
         if self._place == 0:
             # A server that could alter a ciphertext would mark its values, and find them again.
             signed = [header.digests[DIGEST_BYTES * chunk :][:DIGEST_BYTES] for header in headers]
-            deny_unless(
-                _digests(request.ciphertexts) == signed, "a ciphertext is not the one that was signed"
-            )
+            shown = _digests(request.ciphertexts)
+            deny_unless(shown == signed, "a ciphertext is not the one that was signed")
             values = ring.coefficients(np.concatenate(list(map(unpack_first, request.ciphertexts))))
             shares = ring.add(shares, values[:, : len(coordinates)])
         self._log.record_once("shuffled-values", released=len(names) * self._terms.size, seen=0)

@@ -18,7 +18,7 @@ from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.keyholder.decryptor import Decryptor
 from fedveil_crypto.keyholder.disclosure_log import DisclosureLog
 from fedveil_crypto.keyholder.key_shares import KeyShares
-from fedveil_crypto.keyholder.policy import Policy, deny_unless, require
+from fedveil_crypto.keyholder.policy import Policy, require
 from fedveil_crypto.randomness import SecureRandom
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats, unpack_array, unpack_floats
@@ -35,10 +35,7 @@ class CircuitOpener:
 
     @property
     def _plan(self) -> KeyPlan:
-        plan = self._policy.terms.circuit_keys
-        deny_unless(plan is not None, "the terms call for no SEAL circuit")
-        assert plan is not None
-        return plan
+        return self._policy.allow_circuits()
 
     @cached_property
     def decryptor(self) -> Decryptor:
@@ -54,14 +51,13 @@ class CircuitOpener:
         coordinates = range(request.start, request.start + masked.shape[1])
         require(len(coordinates) > 0 and coordinates.stop <= terms.size, "no such coordinates")
         positions = unpack_array(request.positions, "<u4", len(coordinates)) if request.positions else None
-        fits = (
-            len(coordinates) <= parameters.degree if positions is None else positions.max() < 64 * terms.size
-        )
-        require(bool(fits), "the coordinates do not fit their slots")
+        if positions is None:
+            require(len(coordinates) <= parameters.degree, "the coordinates do not fit their slots")
+        else:
+            require(positions.max() < 64 * terms.size, "the coordinates do not fit their slots")
         depth, reply = starting_depth(parameters, positions), pb.Ciphertexts()
-        for name, values in zip(
-            names, ring.signed(ring.add(masked, shares.masks(names, coordinates))), strict=True
-        ):
+        decrypted = ring.signed(ring.add(masked, shares.masks(names, coordinates)))
+        for name, values in zip(names, decrypted, strict=True):
             scaled = values * (self._policy.headers[name].norm / terms.scales.gain)
             slots = to_slots(scaled, parameters, positions)
             reply.ciphertexts.extend(self.decryptor.encrypt(each, depth) for each in slots)
@@ -100,9 +96,8 @@ class CircuitOpener:
         self._policy.allow_planes("sums", request.client, count)
         require(len(request.totals) == math.ceil(request.readouts / 2) > 0, "bad number of ciphertexts")
         totals = np.array([self.decryptor.decrypt(content).sum() for content in request.totals])
-        squares = [
-            self.decryptor.decrypt(each).real[:: self._plan.width].sum() for each in request.block_totals
-        ]
+        width = self._plan.width
+        squares = [self.decryptor.decrypt(each).real[::width].sum() for each in request.block_totals]
         self._log.record("plane-sums", released=count, seen=count, clients=[request.client])
         return _blurred(np.array([*unpair(totals, request.readouts), *squares]))
 
@@ -122,6 +117,5 @@ def _blurred(values: Floats) -> pb.Numbers:
     An exact decryption shows the encryption error, from which the key follows (Li and Micciancio, 2021).
     This mitigates that, and proves nothing.
     """
-    return pb.Numbers(
-        values=pack_floats(np.round(values / _GRID + SecureRandom().normal(values.size)) * _GRID)
-    )
+    steps = np.round(values / _GRID + SecureRandom().normal(values.size))
+    return pb.Numbers(values=pack_floats(steps * _GRID))

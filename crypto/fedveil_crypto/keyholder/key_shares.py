@@ -20,12 +20,8 @@ class KeyShares:
     """Only the seeds of the `shares` are kept, so memory hardly grows with the clients."""
 
     def __init__(self, terms: Terms, identity: bytes, shares: Mapping[str, Share]) -> None:
-        self._chunks, self._scales, self._identity, self._shares = (
-            terms.chunks,
-            terms.scales,
-            identity,
-            shares,
-        )
+        self._chunks, self._scales = terms.chunks, terms.scales
+        self._identity, self._shares = identity, shares
         self._rows: tuple[RangeRows, list[Residues]] | None = None
         self._summed: tuple[object, Residues] | None = None
         self._blinding: Residues | None = None
@@ -45,9 +41,8 @@ class KeyShares:
             y = ring.combine(np.array([key, share.pad(prime)]), [point, 1], prime)
             projections = ring.inner_products(questions, key[None], prime)[:, 0]
             noisy = ring.add(projections, ring.residues(range_noise, prime), prime)
-            answers.append(
-                np.concatenate([y, noisy, np.array([each % prime for each in numbers], np.uint64)])
-            )
+            reduced = np.array([each % prime for each in numbers], np.uint64)
+            answers.append(np.concatenate([y, noisy, reduced]))
         return np.array(answers)
 
     def _range_questions(self, rows: RangeRows) -> list[Residues]:
@@ -93,11 +88,11 @@ class KeyShares:
 
     def weighted_sum(self, names: Sequence[str], weights: Ints, coordinates: range, sigma: float) -> bytes:
         """A share of those coordinates of a·Σ weight × s."""
-        if self._summed is None or self._summed[0] != (tuple(names), weights.tobytes()):
-            terms = (
-                ring.combine(self._key(name)[None], [int(w)]) for name, w in zip(names, weights, strict=True)
-            )
-            self._summed = (tuple(names), weights.tobytes()), reduce(ring.add, terms)
+        asked = tuple(names), weights.tobytes()
+        if self._summed is None or self._summed[0] != asked:
+            pairs = zip(names, weights.tolist(), strict=True)
+            terms = (ring.combine(self._keys([name]), [weight]) for name, weight in pairs)
+            self._summed = asked, reduce(ring.add, terms)
         return shortened(self._masks(self._summed[1][None], coordinates)[0], sigma, SUM_BITS)
 
     def masks(self, names: Sequence[str], coordinates: range) -> Residues:
@@ -106,9 +101,8 @@ class KeyShares:
 
     def _masks(self, keys: Residues, coordinates: range) -> Residues:
         a = common.polynomials(self._identity, self._chunks.holding(coordinates))
-        return np.array(
-            [self._chunks.take(ring.coefficients(ring.multiply(a, key)), coordinates) for key in keys]
-        )
+        products = (ring.coefficients(ring.multiply(a, key)) for key in keys)
+        return np.array([self._chunks.take(each, coordinates) for each in products])
 
     def _key(self, name: str) -> Residues:
         return self._shares[name].key()

@@ -10,6 +10,7 @@ from fedveil_core.privacy import PrivacyPlan
 from fedveil_core.storage.ledgers import RESTORE, read_ledger, write_ledger
 
 FORMAT = 1
+_TERMS = "mechanism", "sample_rate", "decay", "rounds"
 
 
 class ReleaseLedger:
@@ -21,9 +22,7 @@ class ReleaseLedger:
 
     def __init__(self, path: Path | None, plan: PrivacyPlan | None) -> None:
         self._path, self._plan = path, plan
-        self._terms = plan and {
-            key: getattr(plan, key) for key in ("mechanism", "sample_rate", "decay", "rounds")
-        }
+        self._terms, self._sigma = plan and {key: getattr(plan, key) for key in _TERMS}, plan and plan.sigma
         self.round = 0
         """The last one in which anything was released."""
         self.releases: Counter[str] = Counter()
@@ -39,8 +38,6 @@ class ReleaseLedger:
                     f"settings that it was started with. {RESTORE}"
                 )
             self._sigma = plan and min(plan.sigma, stored["sigma"])
-        else:
-            self._sigma = plan and plan.sigma
 
     def covers(self, client: str) -> bool:
         return self._plan is None or self.releases[client] < self._plan.releases

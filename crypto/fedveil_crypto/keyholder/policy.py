@@ -16,6 +16,7 @@ from fedveil_core.config.needs import MOST_PLANE_SUMS
 from fedveil_core.cover import reaches
 from fedveil_core.statistics import Statistic
 from fedveil_core.voting import middle_votes
+from fedveil_crypto.ckks.parameters import KeyPlan
 from fedveil_crypto.keyholder.ledger import ReleaseLedger
 from fedveil_crypto.protocol.noise import HINT_FACTOR, TOTAL_WEIGHT, VECTOR_NORM
 from fedveil_crypto.protocol.terms import Terms
@@ -108,17 +109,21 @@ class Policy:
         self._fix("the members", tuple(names))
         self._spend("shuffles", 1, 1, chunk)
 
+    def allow_circuits(self) -> KeyPlan:
+        """Return the keys that they take."""
+        deny_unless(self.terms.circuit_keys is not None, "the terms call for no SEAL circuit")
+        assert self.terms.circuit_keys is not None
+        return self.terms.circuit_keys
+
     def allow_reencryption(self, names: Sequence[str]) -> None:
         self._require_admitted(names)
-        deny_unless(self.terms.circuit_keys is not None, "the terms call for no SEAL circuit")
+        self.allow_circuits()
 
     def allow_planes(self, disclosure: str, client: str, numbers: int) -> None:
         """One exact evaluation of a client's model, which gives the server that many `numbers`."""
         self._require_admitted([client])
-        plan = self.terms.circuit_keys
-        deny_unless(
-            bool(plan and plan.disclosure == disclosure), f"the terms call for no planes by {disclosure}"
-        )
+        allowed = self.terms.circuit_keys and self.terms.circuit_keys.disclosure
+        deny_unless(allowed == disclosure, f"the terms call for no planes by {disclosure}")
         self._spend("evaluations", 1, 1, client)
         self._spend("plane numbers", numbers, min(MOST_PLANE_SUMS, self.terms.plane_products), client)
 
@@ -127,9 +132,7 @@ class Policy:
 
     def allow_blinded(self, members: int, statistic: Statistic) -> None:
         """One ciphertext of the round's statistic, from a circuit."""
-        terms, plan = self.terms, self.terms.circuit_keys
-        deny_unless(plan is not None, "the terms call for no SEAL circuit")
-        assert plan is not None
+        terms, plan = self.terms, self.allow_circuits()
         # A ballot has two votes on each number.
         votes, admitted = 1 + terms.votes, sum(self._used["admission", name] for name in self.headers)
         require(members <= votes * admitted, "the statistic does not fit the cohort")

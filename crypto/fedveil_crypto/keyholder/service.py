@@ -1,7 +1,6 @@
 """The key holder's service: one call at a time, for the current attempt at a round, metered and logged."""
 
 import threading
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -25,27 +24,30 @@ from fedveil_crypto.keyholder.policy import Policy, require
 from fedveil_crypto.protocol.terms import MOST_PARAMETERS, Terms
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.channels import Credentials
-from fedveil_proto.transport.chunks import TRANSFER_BYTES
+from fedveil_proto.transport.chunks import TRANSFER_BYTES, Transfer
 from fedveil_proto.transport.errors import Code, Refused
-from fedveil_proto.transport.service import Endpoint, Peer, Service, require_protocol
+from fedveil_proto.transport.service import Peer, Service, require_protocol
 
 _CALLS: dict[str, tuple[type[Message], str, str]] = {
-    "Freeze": (pb.Uploads, "freeze", "admission"),
-    "Admit": (pb.Challenge, "admit", "admission"),
-    "TakeVectors": (pb.Vectors, "take_vectors", "planes"),
-    "ShareProducts": (pb.Questions, "share_products", "planes"),
-    "BlindKeys": (pb.Clients, "blind_keys", "distances"),
-    "SharePairs": (pb.Questions, "share_pairs", "distances"),
-    "ShareSum": (pb.Sum, "share_sum", "aggregation"),
-    "ShareShuffled": (pb.Shuffle, "share_shuffled", "aggregation"),
-    "FetchKeys": (pb.Clients, "circuits.fetch_keys", "keys"),
-    "Reencrypt": (pb.Masked, "reencrypt", "encryption"),
-    "ReadRows": (pb.RowValues, "circuits.read_rows", "planes"),
-    "CompareRows": (pb.Clients, "circuits.compare_rows", "planes"),
-    "ReadSums": (pb.Sums, "circuits.read_sums", "planes"),
-    "OpenStatistic": (pb.Blinded, "circuits.open_statistic", "aggregation"),
+    "BeginRound": (pb.Beginning, "_begin_round", "keys"),
+    "Freeze": (pb.Uploads, "attempt.freeze", "admission"),
+    "Admit": (pb.Challenge, "attempt.admit", "admission"),
+    "TakeVectors": (pb.Vectors, "attempt.take_vectors", "planes"),
+    "ShareProducts": (pb.Questions, "attempt.share_products", "planes"),
+    "BlindKeys": (pb.Clients, "attempt.blind_keys", "distances"),
+    "SharePairs": (pb.Questions, "attempt.share_pairs", "distances"),
+    "ShareSum": (pb.Sum, "attempt.share_sum", "aggregation"),
+    "ShareShuffled": (pb.Shuffle, "attempt.share_shuffled", "aggregation"),
+    "FetchKeys": (pb.Clients, "attempt.circuits.fetch_keys", "keys"),
+    "Reencrypt": (pb.Masked, "attempt.reencrypt", "encryption"),
+    "ReadRows": (pb.RowValues, "attempt.circuits.read_rows", "planes"),
+    "CompareRows": (pb.Clients, "attempt.circuits.compare_rows", "planes"),
+    "ReadSums": (pb.Sums, "attempt.circuits.read_sums", "planes"),
+    "OpenStatistic": (pb.Blinded, "attempt.circuits.open_statistic", "aggregation"),
+    "EndRound": (pb.Clients, "_end_round", "aggregation"),
+    "Finish": (pb.Nothing, "_finish", "aggregation"),
 }
-"""Those within a round: the request, the method of `Attempt` that answers, and the phase that pays."""
+"""For each call: its request, the method of `KeyHolder` that answers, and the phase that pays."""
 _NO_DISK = "the key holder cannot write to its disk"
 
 
@@ -67,25 +69,19 @@ class KeyHolder:
         self.attempt: Attempt | None = None
         self.finished = threading.Event()
         self.failure: FedveilError | None = None
-        calls: dict[str, tuple[type[Message], Callable[[Any], Message], str]] = {
-            "BeginRound": (pb.Beginning, self._begin_round, "keys"),
-            "EndRound": (pb.Clients, self._end_round, "aggregation"),
-            "Finish": (pb.Nothing, self._finish, "aggregation"),
-        }
-        for method, (request, path, phase) in _CALLS.items():
-            calls[method] = request, partial(self._within_round, path), phase
-        endpoints = {
-            method: Endpoint(request, partial(self._handle, operation, phase), TRANSFER_BYTES)
-            for method, (request, operation, phase) in calls.items()
-        }
-        self.service = Service("KeyHolder", "server", endpoints)
+        self.service = Service("KeyHolder", "server", {call: partial(self._handle, call) for call in _CALLS})
 
-    def _handle(self, operation: Callable[[Any], Message], phase: str, _: Peer, request: Any) -> Message:
+    def _handle(self, call: str, _: Peer, transfer: Transfer) -> Message:
+        kind, method, phase = _CALLS[call]
+        request: Any = transfer.message(kind, TRANSFER_BYTES)
         with self._lock, self._meter.phase(phase):
             if self.failure is not None:
                 raise Refused(Code.UNAVAILABLE, _NO_DISK)
+            key = self.attempt.announcement.key if self.attempt else None
+            if method.startswith("attempt.") and request.key != key:
+                raise Refused(Code.ABORTED, "the key holder has another key now; begin the round again")
             try:
-                return operation(request)
+                answer: Message = attrgetter(method)(self)(request)
             except Malformed as error:
                 raise Refused(Code.INVALID_ARGUMENT, f"bad ciphertext: {error}") from None
             except FedveilError as error:
@@ -93,11 +89,6 @@ class KeyHolder:
                 self.failure = error
                 self.finished.set()
                 raise Refused(Code.UNAVAILABLE, _NO_DISK) from None
-
-    def _within_round(self, path: str, request: Any) -> Message:
-        if self.attempt is None or request.key != self.attempt.announcement.key:
-            raise Refused(Code.ABORTED, "the key holder has another key now; begin the round again")
-        answer: Message = attrgetter(path)(self.attempt)(request)
         return answer
 
     def _begin_round(self, request: pb.Beginning) -> pb.Announcement:
@@ -126,9 +117,8 @@ class KeyHolder:
         # A run cannot do without its class statistics, so their round may be repeated until training begins.
         if number == self._ledger.round != STATISTICS_ROUND:
             return pb.Announcement()
-        self._log = replace(
-            self._log, round=number, attempt=1 + self._log.attempt * (number == self._log.round)
-        )
+        earlier = self._log.attempt if number == self._log.round else 0
+        self._log = replace(self._log, round=number, attempt=earlier + 1)
         self.attempt = Attempt(Policy(terms, number, self._ledger), self._name, self._credentials, self._log)
         return self.attempt.announcement
 

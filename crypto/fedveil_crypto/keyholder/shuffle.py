@@ -25,17 +25,11 @@ class Shuffle:
 
     def __init__(self, own: X25519PrivateKey, keys: Sequence[bytes], place: int, identity: bytes) -> None:
         self._place, self._holders, self._secret = place, len(keys), os.urandom(32) if place == 0 else b""
-        self._channels = [
-            ChaCha20Poly1305(
-                digest("shuffle", identity, own.exchange(X25519PublicKey.from_public_bytes(key)))
-            )
-            for key in (keys[:1] if place else keys[1:])
-        ]
+        others = map(X25519PublicKey.from_public_bytes, keys[:1] if place else keys[1:])
+        self._channels = [ChaCha20Poly1305(digest("shuffle", identity, own.exchange(key))) for key in others]
 
     def envelopes(self) -> list[bytes]:
-        return (
-            [] if self._place else [channel.encrypt(_NONCE, self._secret, None) for channel in self._channels]
-        )
+        return [] if self._place else [each.encrypt(_NONCE, self._secret, None) for each in self._channels]
 
     def adopt(self, envelopes: Sequence[bytes]) -> None:
         try:
@@ -52,9 +46,8 @@ class Shuffle:
         seed = digest("order", self._secret, chunk, *(header.SerializeToString() for header in headers))
         weights = shuffle_weights(np.array([header.norm for header in headers]))
         scaled = np.array([ring.combine(row[None], [int(w)]) for row, w in zip(shares, weights, strict=True)])
-        noisy = ring.add(
-            scaled, ring.residues(gaussian(HINT_FACTOR * weights[:, None].astype(float), *shares.shape))
-        )
+        noise = gaussian(HINT_FACTOR * weights[:, None].astype(float), *shares.shape)
+        noisy = ring.add(scaled, ring.residues(noise))
         ordered = np.take_along_axis(noisy, SecureRandom(seed).permutations(*shares.shape), axis=0)
         own, following = (
             SecureRandom(digest("mask", seed, place % self._holders)).residues(PRIME, shares.size)

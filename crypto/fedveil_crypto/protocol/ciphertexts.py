@@ -64,9 +64,8 @@ def examine(identity: bytes, rows: RangeRows, span: range, uploads: Stored, hash
             ring.row_products(rows.conjugates(prime), rows.fold(span, own, prime), prime)
             for own, prime in zip(c, PRIMES, strict=True)
         ]
-        results.append(
-            Examined(np.array(projections), Moments.of(a, c), chunk_digests(content, len(span) * hashed))
-        )
+        digests = chunk_digests(content, len(span)) if hashed else b""
+        results.append(Examined(np.array(projections), Moments.of(a, c), digests))
     return results
 
 

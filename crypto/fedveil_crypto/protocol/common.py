@@ -35,10 +35,8 @@ def blinding(identity: bytes, count: int) -> tuple[Residues, Residues]:
         Each t̄, of shape (count, ZEROS, N), and each Σ aⱼt̄ⱼ. That is an RLWE sample, and so hides whatever it
         is added to.
     """
-    noise, a = (
-        ring.conjugate(ring.transform(small_noise(count, ZEROS, N))),
-        polynomials(identity, range(ZEROS)),
-    )
+    noise = ring.conjugate(ring.transform(small_noise(count, ZEROS, N)))
+    a = polynomials(identity, range(ZEROS))
     return noise, np.array([ring.sum_of_products(a, each) for each in noise])
 
 

@@ -128,9 +128,8 @@ def gaussian(sigma: float | Floats, *shape: int) -> Ints:
 
 def small_noise(*shape: int) -> Ints:
     """A centred binomial, as SEAL's own errors are, with σ = 8."""
-    return (
-        np.bitwise_count(SecureRandom().words(4, *shape)).sum(axis=0, dtype=np.int16).astype(np.int64) - 128
-    )
+    ones = np.bitwise_count(SecureRandom().words(4, *shape)).sum(axis=0, dtype=np.int16)
+    return ones.astype(np.int64) - 128
 
 
 def shortened(share: Residues, sigma: float | Floats, bits: int) -> bytes:

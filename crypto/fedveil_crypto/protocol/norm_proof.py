@@ -43,9 +43,8 @@ class Moments:
         cross, masks = [], []
         for u, own_y, own_gram, prime in zip(self.digest, y, gram, PRIMES, strict=True):
             cross.append(ring.inner_product(u, own_y, prime))
-            masks.append(
-                ring.inner_product(ring.conjugate(own_y), ring.multiply(own_gram, own_y, prime), prime)
-            )
+            weighted = ring.multiply(own_gram, own_y, prime)
+            masks.append(ring.inner_product(ring.conjugate(own_y), weighted, prime))
         return (point**2 * self.square + 2 * point * ring.join(cross) + ring.join(masks)) % Q
 
     def quadratic(self, key: Residues, pad: Residues, gram: Residues) -> list[int]:

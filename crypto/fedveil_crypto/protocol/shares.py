@@ -42,10 +42,8 @@ class Share:
         return SecureRandom(digest("pad", self.seed, prime)).residues(prime, N)
 
     def seal(self, key: bytes, identity: bytes, client: str) -> bytes:
-        numbers = b"".join(number.to_bytes(_NUMBER_BYTES) for number in self.quadratic)
-        return _SUITE.encrypt(
-            self.seed + numbers, X25519PublicKey.from_public_bytes(key), _label(identity, client)
-        )
+        content = self.seed + b"".join(number.to_bytes(_NUMBER_BYTES) for number in self.quadratic)
+        return _SUITE.encrypt(content, X25519PublicKey.from_public_bytes(key), _label(identity, client))
 
     @classmethod
     def unseal(cls, sealed: bytes, key: X25519PrivateKey, identity: bytes, client: str) -> "Share":

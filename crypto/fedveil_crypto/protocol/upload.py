@@ -54,9 +54,8 @@ def encrypt_update(terms: Terms, turn: Turn, update: Floats, credentials: Creden
     """Yield the ciphertext span by span, and then the header."""
     bound, norm = terms.bound(turn.announcements[0].round), float(np.linalg.norm(update))
     norm *= norm >= SHORTEST_NORM
-    return encrypt_message(
-        terms, turn, encode(terms, update, max(norm, bound or 0)), bound or norm, credentials
-    )
+    message = encode(terms, update, max(norm, bound or 0))
+    return encrypt_message(terms, turn, message, bound or norm, credentials)
 
 
 def encode(terms: Terms, update: Floats, norm: float) -> Iterator[Ints]:

@@ -151,7 +151,4 @@ def _roots(prime: int, direction: int) -> Residues:
 
 
 def _powers(base: int, count: int, prime: int) -> list[int]:
-    powers = [1]
-    for _ in range(count - 1):
-        powers.append(powers[-1] * base % prime)
-    return powers
+    return list(itertools.accumulate([base] * (count - 1), lambda x, y: x * y % prime, initial=1))

@@ -30,11 +30,6 @@ class Payload:
             digest.update(piece)
         self._sha256 = digest.digest()
 
-    @classmethod
-    def of(cls, message: Message) -> "Payload":
-        content = message.SerializeToString()
-        return cls(lambda: [content])
-
     def __bytes__(self) -> bytes:
         return _concatenate(self._pieces())
 
@@ -46,46 +41,41 @@ class Payload:
 
 
 class Transfer:
-    """Bytes as they arrive. Iterating yields at most `length` of them, and ends in a refusal unless they
-    were as declared: a cancelled stream can look complete. Over `limit`, the first chunk is refused."""
+    """Bytes on their way, of which none is read without a limit. `arrived` is told a whole one's size."""
 
-    def __init__(self, chunks: Iterable[Chunk], limit: int) -> None:
-        stream = iter(chunks)
-        first = next(stream, None)
-        if first is None:
+    def __init__(self, chunks: Iterable[Chunk], arrived: Callable[[int], None] = lambda _: None) -> None:
+        self._chunks, self._arrived = iter(chunks), arrived
+
+    def message(self, kind: type[M], limit: int) -> M:
+        return parse(_concatenate(self.pieces(limit)), kind)
+
+    def pieces(self, limit: int) -> Iterator[bytes]:
+        """Ends in a refusal unless the bytes were as declared, since a cancelled stream can look complete."""
+        if (first := next(self._chunks, None)) is None:
             raise Refused(Code.DATA_LOSS, "the transfer is empty")
-        if first.length > limit:
-            raise Refused(
-                Code.OUT_OF_RANGE, f"the transfer has {first.length} bytes, and the limit is {limit}"
-            )
-        self.length, self.sha256, self.complete = first.length, first.sha256, False
-        self._chunks = itertools.chain([first], stream)
-
-    def __iter__(self) -> Iterator[bytes]:
+        if (length := first.length) > limit:
+            raise Refused(Code.OUT_OF_RANGE, f"the transfer has {length} bytes, and the limit is {limit}")
         digest, received, size = hashlib.sha256(), 0, None
-        for chunk in self._chunks:
+        for chunk in itertools.chain([first], self._chunks):
             # Only the last chunk may be short, so a peer cannot hold a stream open with crumbs.
-            if size is not None and (size != CHUNK_BYTES or received >= self.length):
+            if size is not None and (size != CHUNK_BYTES or received >= length):
                 raise Refused(Code.DATA_LOSS, "the transfer goes on after its last chunk")
             data = chunk.data
             size = len(data)
             received += size
-            if received > self.length:
+            if received > length:
                 break
             digest.update(data)
             yield data
-        if received != self.length:
-            raise Refused(Code.DATA_LOSS, f"the transfer has {received} of {self.length} declared bytes")
-        if digest.digest() != self.sha256:
+        if received != length:
+            raise Refused(Code.DATA_LOSS, f"the transfer has {received} of {length} declared bytes")
+        if digest.digest() != first.sha256:
             raise Refused(Code.DATA_LOSS, "the transfer does not match its digest")
-        self.complete = True
-
-    def __bytes__(self) -> bytes:
-        return _concatenate(self)
+        self._arrived(length)
 
 
 def join(chunks: Iterable[Chunk], limit: int) -> bytes:
-    return bytes(Transfer(chunks, limit))
+    return _concatenate(Transfer(chunks).pieces(limit))
 
 
 def parse(payload: bytes, kind: type[M]) -> M:

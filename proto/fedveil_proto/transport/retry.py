@@ -23,6 +23,8 @@ def with_retries(call: Callable[[], T], *, patience: float) -> T:
         try:
             return call()
         except Unreachable as error:
+            if not patience:
+                raise
             if give_up is None:
                 give_up = time.monotonic() + patience
                 _log.info("%s; trying again for up to %g s", error, patience)

@@ -8,8 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from functools import partial
+from typing import Literal, TypeVar
 
+import grpc
 from google.protobuf.message import Message
 
 from fedveil_proto.fedveil_pb2 import Chunk
@@ -20,7 +22,6 @@ from fedveil_proto.transport.errors import Code, Refused
 PROTOCOL = 2
 STREAMS_PER_PEER = 3
 SMALL_BYTES = 4096
-_UNUSABLE = (Code.OUT_OF_RANGE, Code.INVALID_ARGUMENT)
 
 Role = Literal["server", "keyholder", "client"]
 M = TypeVar("M", bound=Message)
@@ -55,23 +56,8 @@ KEYHOLDER = Peer("keyholder", "keyholder")
 PROBE = Peer("probe", "health-check")
 """May ask for a party's health, and nothing else."""
 
-
-@dataclass(frozen=True)
-class Endpoint:
-    """One call of a service.
-
-    Attributes:
-        request: The message that `handle` is given, or a function that reads one too large for memory.
-        handle: Returns the reply, or serialised parts of it, which several replies can then share.
-        gate: May refuse a peer before any of its request is read.
-        unusable: Hears of a request that is too large or does not parse, which sending again cannot mend.
-    """
-
-    request: type[Message] | Callable[[Transfer], Any]
-    handle: Callable[[Peer, Any], Message | list[bytes]]
-    limit: int = SMALL_BYTES
-    gate: Callable[[Peer], object] | None = None
-    unusable: Callable[[Peer, str], None] | None = None
+Endpoint = Callable[[Peer, Transfer], Message | list[bytes]]
+"""Answers one kind of call, with the reply or with serialised parts of it that several replies can share."""
 
 
 class Service:
@@ -92,14 +78,10 @@ class Service:
 
     def dispatch(self, peer: Peer, method: str, request: Iterable[Chunk]) -> Payload:
         self.require_role(peer)
-        endpoint = self.endpoints[method]
-        if endpoint.gate is not None:
-            endpoint.gate(peer)
-        message = self._receive(peer, endpoint, request)
         try:
-            answer = endpoint.handle(peer, message)
+            answer = self.endpoints[method](peer, Transfer(request, partial(self._count_received, peer)))
             parts = [answer.SerializeToString()] if isinstance(answer, Message) else answer
-        except Refused:
+        except (Refused, grpc.RpcError):
             raise
         except Exception:
             # An exception's text may hold anything that this party knows.
@@ -123,20 +105,9 @@ class Service:
             busy = any(count for peer, count in self._streams.items() if peer != PROBE)
             return 0 if busy or self._last_call is None else time.monotonic() - self._last_call
 
-    def _receive(self, peer: Peer, endpoint: Endpoint, request: Iterable[Chunk]) -> Any:
-        read = endpoint.request
-        try:
-            transfer = Transfer(request, endpoint.limit)
-            try:
-                return chunks.parse(bytes(transfer), read) if isinstance(read, type) else read(transfer)
-            finally:
-                if transfer.complete:
-                    with self._lock:
-                        self._received[peer.name] += transfer.length
-        except Refused as refusal:
-            if endpoint.unusable is not None and refusal.code in _UNUSABLE:
-                endpoint.unusable(peer, refusal.text)
-            raise
+    def _count_received(self, peer: Peer, length: int) -> None:
+        with self._lock:
+            self._received[peer.name] += length
 
     @contextmanager
     def open_call(self, peer: Peer) -> Iterator[None]:
@@ -164,9 +135,11 @@ class Link(ABC):
     def call(
         self, method: str, request: Message | Payload, reply: type[M], limit: int = chunks.TRANSFER_BYTES
     ) -> M:
-        payload = request if isinstance(request, Payload) else Payload.of(request)
-        answer = self._exchange(method, payload, limit)
-        self.sent += payload.length
+        if isinstance(request, Message):
+            content = request.SerializeToString()
+            request = Payload(lambda: [content])
+        answer = self._exchange(method, request, limit)
+        self.sent += request.length
         self.received += len(answer)
         return chunks.parse(answer, reply)
 

@@ -82,9 +82,9 @@ class PlainCohort(OpenableCohort):
         self.norms = np.sqrt(self._sum(lambda block, _: np.einsum("ij,ij->i", block, block)))
 
     def open_sum(self, predictor: Floats, generator: Floats) -> Floats:
-        parts = []
+        parts, size = [], self._context.validation.predictor_size if self._context else self.parameters
         for block, columns in self._blocks():
-            split = max(self._predictor_size - columns.start, 0)
+            split = max(size - columns.start, 0)
             parts += [predictor @ block[:, :split], generator @ block[:, split:]]
         return np.concatenate(parts)
 
@@ -116,20 +116,17 @@ class PlainCohort(OpenableCohort):
 
     def _read_rows(self, scored: Sequence[Readout]) -> tuple[Floats, Floats | None]:
         axes = self.context.validation.row_axes
-        reduction = axes.reduction
-        numbers, embeddings = zip(
-            *(reduce_rows(values, reduction) for values in self._values(scored, axes)), strict=True
-        )
-        distances = None if reduction.toward is None else sliced_wasserstein(np.array(embeddings))
+        reduced = (reduce_rows(values, axes.reduction) for values in self._values(scored, axes))
+        numbers, embeddings = zip(*reduced, strict=True)
+        distances = None if axes.reduction.toward is None else sliced_wasserstein(np.array(embeddings))
         return np.array(numbers), distances
 
     def _read_sums(self, coordinates: Sequence[Readout], scored: Sequence[Readout]) -> Floats:
-        return np.array(
-            [
-                np.concatenate([values.sum(axis=1), (values[len(coordinates) :] ** 2).sum(axis=1)])
-                for values in self._values([*coordinates, *scored])
-            ]
-        )
+        sums = [
+            [*values.sum(axis=1), *(values[len(coordinates) :] ** 2).sum(axis=1)]
+            for values in self._values([*coordinates, *scored])
+        ]
+        return np.array(sums)
 
     def _values(self, readouts: Sequence[Readout], axes: RowAxes | None = None) -> Iterator[Floats]:
         """For each client, what any `axes` read on each row, and then what the `readouts` do."""

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from fedveil_core.arrays import Floats
 from fedveil_core.config.schema import NetworkConfig
@@ -15,11 +16,11 @@ from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats
 from fedveil_proto.transport.chunks import Transfer
 from fedveil_proto.transport.errors import Code, Refused
-from fedveil_proto.transport.service import Endpoint, Peer, Service, require_protocol
+from fedveil_proto.transport.service import SMALL_BYTES, Peer, Service, require_protocol
+from fedveil_proto.transport.uploads import read_envelope
 from fedveil_server.admission import Submission
 from fedveil_server.coordinator.handover import Handover
 from fedveil_server.coordinator.pauses import wait_excluding_pauses
-from fedveil_server.coordinator.receiving import Received, receive_upload
 from fedveil_server.upload_store import Cleared, UploadStore
 
 POLL_SECONDS = 10.0
@@ -28,6 +29,12 @@ _GRACE_SECONDS = 60.0
 """Ample for a running client to reconnect and make a small call, unless the deadline itself is shorter."""
 _ROLL_CALLS = 3
 """For one round. A client that calls now and then, but misses each, must not hold the server for ever."""
+_MISMATCHES = {
+    "schema": "schema mismatch: columns, classes or scaling differ from the server's",
+    "model": "config mismatch: the model or the encryption differs from the server's",
+    "frozen": "model mismatch: its layers, or weights that are not trained, differ from the server's. "
+    "Build it with the same code and pretrained weights everywhere",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -76,16 +83,7 @@ class Coordinator:
         self._epsilon: dict[str, float] = {}
         self.handover: Handover | None = None
         """In a deployment, what gives the clients the final model."""
-        self.service = Service(
-            "Federation",
-            "client",
-            {
-                "NextTask": Endpoint(pb.Hello, self._next_task, gate=self._require_member),
-                "Submit": Endpoint(
-                    self._receive, self._submit, uploads.limit, self._open_turn, self._reject_upload
-                ),
-            },
-        )
+        self.service = Service("Federation", "client", {"NextTask": self._next_task, "Submit": self._submit})
 
     def gather(self, names: Collection[str], needed: int, preferred: Collection[str]) -> set[str]:
         """Wait until `needed` of `names` are there, or patience runs out; return those who are.
@@ -203,8 +201,10 @@ class Coordinator:
         needless = updates >= needed or (bool(done) and not updates)
         return not waiting or (needless and waiting <= self._missing)
 
-    def _next_task(self, peer: Peer, hello: pb.Hello) -> pb.Task | list[bytes]:
-        name = peer.name
+    def _next_task(self, peer: Peer, request: Transfer) -> pb.Task | list[bytes]:
+        if (name := peer.name) not in self.roster:
+            raise Refused(Code.PERMISSION_DENIED, "this client is not in the federation")
+        hello = request.message(pb.Hello, SMALL_BYTES)
         try:
             self._require_agreement(hello)
         except Refused as refusal:
@@ -238,9 +238,21 @@ class Coordinator:
                 return pb.Task(kind=pb.Task.WAIT)
             return [self._task, pb.Task(ticket=self._turns[name].ticket).SerializeToString()]
 
-    def _receive(self, transfer: Transfer) -> Received:
+    def _submit(self, peer: Peer, request: Transfer) -> pb.Nothing:
+        # Before any of the upload is read.
+        self._open_turn(peer)
         try:
-            return receive_upload(self.uploads, transfer)
+            head = next(pieces := request.pieces(self.uploads.limit))
+            with self.uploads.keeping(chain([head], pieces)) as stored:
+                upload, start = read_envelope(head)
+                self._accept(peer, Submission(upload, stored[start:], stored.length))
+        except Refused as refusal:
+            # Sending again cannot mend an upload that is too large or malformed, so the turn is over.
+            if refusal.code in (Code.OUT_OF_RANGE, Code.INVALID_ARGUMENT):
+                with self._changed:
+                    self._open_turn(peer).submission = Submission(pb.Upload(), unusable=refusal.text)
+                    self._changed.notify_all()
+            raise
         except Cleared:
             raise Refused(Code.ABORTED, "the round ended before the upload did") from None
         except FedveilError as error:
@@ -251,52 +263,26 @@ class Coordinator:
                     self._failure, self._turns = error, {}
                     self._changed.notify_all()
             raise Refused(Code.ABORTED, "the server cannot store uploads") from None
+        return pb.Nothing()
 
-    def _submit(self, peer: Peer, received: Received) -> pb.Nothing:
-        upload, kept = received.envelope, False
-        try:
-            if upload.HasField("epsilon") and not 0 <= upload.epsilon < math.inf:
-                raise Refused(Code.INVALID_ARGUMENT, "epsilon must be finite and not negative")
-            with self._changed:
-                if upload.HasField("epsilon"):
-                    self._epsilon[peer.name] = max(upload.epsilon, self._epsilon.get(peer.name, 0))
-                turn = self._open_turn(peer)
-                if not hmac.compare_digest(upload.ticket, turn.ticket):
-                    raise Refused(Code.ABORTED, "the ticket is for another client or an earlier round")
-                turn.submission, kept = Submission(upload, received.update, received.size), True
-                self._changed.notify_all()
-                return pb.Nothing()
-        finally:
-            if not kept:
-                self.uploads.release(received.slot)
-
-    def _reject_upload(self, peer: Peer, why: str) -> None:
+    def _accept(self, peer: Peer, submission: Submission) -> None:
+        upload = submission.upload
         with self._changed:
-            self._open_turn(peer).submission = Submission(pb.Upload(), unusable=why)
+            if upload.HasField("epsilon"):
+                if not 0 <= upload.epsilon < math.inf:
+                    raise Refused(Code.INVALID_ARGUMENT, "epsilon must be finite and not negative")
+                self._epsilon[peer.name] = max(upload.epsilon, self._epsilon.get(peer.name, 0))
+            turn = self._open_turn(peer)
+            if not hmac.compare_digest(upload.ticket, turn.ticket):
+                raise Refused(Code.ABORTED, "the ticket is for another client or an earlier round")
+            turn.submission = submission
             self._changed.notify_all()
-
-    def _require_member(self, peer: Peer) -> None:
-        if peer.name not in self.roster:
-            raise Refused(Code.PERMISSION_DENIED, "this client is not in the federation")
 
     def _require_agreement(self, hello: pb.Hello) -> None:
         require_protocol(hello.protocol)
-        if hello.schema != self._expected.schema:
-            raise Refused(
-                Code.FAILED_PRECONDITION,
-                "schema mismatch: columns, classes or scaling differ from the server's",
-            )
-        if hello.model != self._expected.model:
-            raise Refused(
-                Code.FAILED_PRECONDITION,
-                "config mismatch: the model or the encryption differs from the server's",
-            )
-        if hello.frozen != self._expected.frozen:
-            raise Refused(
-                Code.FAILED_PRECONDITION,
-                "model mismatch: its layers, or weights that are not trained, differ from the server's. "
-                "Build it with the same code and pretrained weights everywhere",
-            )
+        for digest, mismatch in _MISMATCHES.items():
+            if getattr(hello, digest) != getattr(self._expected, digest):
+                raise Refused(Code.FAILED_PRECONDITION, mismatch)
 
     def _open_turn(self, peer: Peer) -> _Turn:
         with self._changed:

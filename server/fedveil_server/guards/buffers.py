@@ -160,10 +160,8 @@ class BufferGuard:
             count = found[layer.batches or slice(0)].sum() or len(passes)
             reached = found[layer.variance].any()
             share = 1 - (1 - (layer.momentum or 1)) ** count if reached else np.nan
-            found[layer.mean], found[layer.variance] = (
-                found[layer.mean] / share,
-                found[layer.variance] / share,
-            )
+            for place in (layer.mean, layer.variance):
+                found[place] = found[place] / share
         return self._with(start, self._statistics & np.isfinite(found), found)
 
     def _lags(self, layer: NormLayer, model: Floats) -> tuple[float, float]:

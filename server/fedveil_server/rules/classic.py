@@ -23,12 +23,10 @@ class FedAvg(BuiltInRule):
         return Decision(cohort.samples)
 
 
-class Oracle(BuiltInRule):
+class Oracle(FedAvg):
     """FedAvg over the honest clients: the yardstick of a simulation, and the only rule told who attacks."""
 
     knows_attackers = True
-    weighs_by_rows = True
-    withstands_attackers = False
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -136,9 +134,8 @@ class Bulyan(DistanceRule):
         for _ in range(self.most_contributors(n)):
             scores = krum_scores(distances[np.ix_(left, left)], max(1, len(left) - f - 2))
             chosen.append(left.pop(lowest(scores, 1)[0]))
-        return Decision.among(
-            np.array(chosen), n, reason=_FAR, statistic=Statistic("around-median", n - 4 * f)
-        )
+        statistic = Statistic("around-median", n - 4 * f)
+        return Decision.among(np.array(chosen), n, reason=_FAR, statistic=statistic)
 
     def decide_fallback(self, cohort: Cohort) -> tuple[str, Decision]:
         return _central_trimmed_mean(cohort, self.settings.tolerate, self.most_contributors(len(cohort)))

@@ -63,11 +63,8 @@ def _checked(decision: Any, size: int, rule: Rule, method: str) -> Decision:
             if values is None or values.shape != (size,) or not (np.isfinite(values) & (values >= 0)).all():
                 raise _wrong(rule, method, f"give {size} finite {field} that are not negative", given)
     members, statistic = int(np.count_nonzero(arrays["weights"])), decision.statistic
-    if (
-        statistic is not None
-        and members
-        and not (isinstance(statistic, Statistic) and statistic.fits(members))
-    ):
+    fits = statistic is None or (isinstance(statistic, Statistic) and statistic.fits(members))
+    if members and not fits:
         raise _wrong(rule, method, f"give no statistic, or one that applies to {members} updates", statistic)
     for field, kinds, form in (
         ("reasons", Mapping, "a dict by position"),
@@ -83,17 +80,12 @@ def _checked(decision: Any, size: int, rule: Rule, method: str) -> Decision:
         scores[str(name)] = values.ravel()
     _require_json(rule, method, "self.state", rule.state)
     reasons = {position: str(reason) for position, reason in decision.reasons.items()}
-    return replace(
-        decision, **arrays, reasons=reasons, scores=scores, warnings=[*map(str, decision.warnings)]
-    )
+    warnings = list(map(str, decision.warnings))
+    return replace(decision, **arrays, reasons=reasons, scores=scores, warnings=warnings)
 
 
-def _is_pair(result: Any, first: type, second: type) -> bool:
-    return (
-        isinstance(result, tuple | list)
-        and len(result) == 2
-        and all(map(isinstance, result, (first, second)))
-    )
+def _is_pair(result: Any, *kinds: type) -> bool:
+    return isinstance(result, tuple | list) and len(result) == 2 and all(map(isinstance, result, kinds))
 
 
 def _require_json(rule: Rule, method: str, what: str, value: Any, *, allow_nan: bool = True) -> None:

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import pytest
 
 from fedveil_core.errors import FedveilError
-from fedveil_crypto.keyholder import attempt, circuits, policy
+from fedveil_crypto.keyholder import attempt, policy
 from fedveil_server.backends.base import RoundSpent
 
 

@@ -10,6 +10,7 @@ from fedveil_core.config import Needs, build_config
 from fedveil_core.errors import FedveilError
 from fedveil_core.storage.files import read_records
 from fedveil_crypto.ckks import wire
+from fedveil_crypto.keyholder.service import _CALLS
 from fedveil_crypto.protocol.noise import VECTOR_NORM
 from fedveil_crypto.protocol.terms import Terms
 from fedveil_crypto.ring import N
@@ -35,7 +36,7 @@ def admitted(*arguments, **options):
 
 
 def ask(parties, method, **fields):
-    kind = next(iter(parties.keyholders.values())).service.endpoints[method].request
+    kind = _CALLS[method][0]
     return parties.holders.ask(method, kind(**fields), pb.Numbers)[0]
 
 
@@ -51,9 +52,9 @@ def result_of_a_circuit(parties):
 
 def test_a_client_cannot_call_any_operation():
     service = Parties().keyholders["keyholder"].service
-    for method, endpoint in service.endpoints.items():
+    for method in service.endpoints:
         with pytest.raises(Refused, match="only a server"):
-            LocalLink(service, Peer("client", "client-1")).call(method, endpoint.request(), pb.Nothing)
+            LocalLink(service, Peer("client", "client-1")).call(method, _CALLS[method][0](), pb.Nothing)
 
 
 def test_a_round_begins_only_on_the_holder_s_own_terms():
@@ -245,7 +246,7 @@ def test_any_request_gets_an_answer_or_a_clean_refusal(keys, needs):
     def call(method, data):
         # As just after admission, so that a spent quota does not hide the decoder behind it.
         policy._used, policy._fixed = used.copy(), fixed.copy()
-        kind = holder.service.endpoints[method].request
+        kind = _CALLS[method][0]
         fields = {
             field.name: data.draw(
                 st.lists(values[field.type], max_size=3) if field.is_repeated else values[field.type]

@@ -1,4 +1,3 @@
-import datetime
 import ssl
 
 import pytest
@@ -14,7 +13,7 @@ AUTHORITY = Authority(days=10)
 
 
 def test_an_expired_certificate_says_so():
-    past = Authority(days=10, now=datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=11))
+    past = Authority(days=-1)
     with pytest.raises(FedveilError, match="has expired: it is valid only from"):
         identify(past.issue(KEYHOLDER).certificate, past.certificate)
 

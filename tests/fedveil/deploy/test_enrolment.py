@@ -24,7 +24,7 @@ from fedveil_crypto.pki.certificates import Authority
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.channels import GrpcLink, serving
 from fedveil_proto.transport.errors import Refused, Untrusted
-from fedveil_proto.transport.service import KEYHOLDER, SERVER, Endpoint, Peer, Service
+from fedveil_proto.transport.service import KEYHOLDER, SERVER, Peer, Service
 from support.by_hand import Parties, some_updates
 from support.enrolling import PARTIES, SITES, Consortium
 from support.mock_server import announced_by, mock_server
@@ -188,7 +188,7 @@ def test_new_holders_get_no_second_update_and_no_new_budget(tmp_path):
 
 def test_tls_admits_no_other_certificate_of_the_provisioners_authority(group, authority):
     group.enrol()
-    service = Service("Federation", "client", dict.fromkeys(("NextTask", "Submit"), Endpoint(bytes, None)))
+    service = Service("Federation", "client", dict.fromkeys(("NextTask", "Submit")))
 
     def check(server, client):
         with (

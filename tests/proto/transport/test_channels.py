@@ -17,15 +17,7 @@ from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.channels import CannotListen, GrpcLink, secure_channel, serving
 from fedveil_proto.transport.chunks import MESSAGE_BYTES
 from fedveil_proto.transport.errors import Code, Refused, Unreachable, Untrusted
-from fedveil_proto.transport.service import (
-    KEYHOLDER,
-    PROBE,
-    SERVER,
-    STREAMS_PER_PEER,
-    Endpoint,
-    Peer,
-    Service,
-)
+from fedveil_proto.transport.service import KEYHOLDER, PROBE, SERVER, STREAMS_PER_PEER, Peer, Service
 
 AUTHORITY = Authority()
 ALICE = Peer("client", "alice")
@@ -36,18 +28,19 @@ LIMIT = 6 << 20
 def server():
     arrived, leave = threading.Semaphore(0), threading.Event()
 
-    def hold(peer, _):
+    def hold(peer, request):
+        request.message(pb.Hello, LIMIT)
         arrived.release()
         leave.wait(60)
         return pb.Nothing()
 
-    def echo(peer, got):
+    def echo(peer, request):
+        got = request.message(pb.Upload, LIMIT)
         if got.ticket == b"crash":
             raise ValueError("the secret is 42")
         return pb.Shares(values=peer.name.encode() + got.ticket)
 
-    endpoints = {"Submit": Endpoint(pb.Upload, echo, LIMIT), "NextTask": Endpoint(pb.Hello, hold)}
-    service = Service("Federation", "client", endpoints)
+    service = Service("Federation", "client", {"Submit": echo, "NextTask": hold})
     with serving(service, "127.0.0.1:0", AUTHORITY.issue(SERVER), peers=2) as port:
         yield SimpleNamespace(address=f"127.0.0.1:{port}", service=service, arrived=arrived, leave=leave)
         leave.set()

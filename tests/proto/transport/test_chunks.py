@@ -80,3 +80,12 @@ def test_retries_back_off_and_end(monkeypatch):
         retry.with_retries(fail, patience=60)
     assert pauses[0] <= 0.1 and 2.5 <= pauses[-1] <= 5
     assert 60 <= sum(pauses) <= 65
+
+
+def test_a_call_without_patience_announces_no_retry(caplog):
+    def fail():
+        raise Unreachable("down")
+
+    with caplog.at_level("INFO"), pytest.raises(Unreachable):
+        retry.with_retries(fail, patience=0)
+    assert not caplog.text

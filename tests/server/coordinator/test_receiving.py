@@ -10,12 +10,10 @@ import pytest
 
 from fedveil_client import spool
 from fedveil_proto import fedveil_pb2 as pb
-from fedveil_proto.transport.chunks import CHUNK_BYTES, Transfer
+from fedveil_proto.transport.chunks import CHUNK_BYTES
 from fedveil_proto.transport.errors import Code, Refused
 from fedveil_proto.transport.service import PROTOCOL, LocalLink, Peer
 from fedveil_proto.transport.uploads import frame
-from fedveil_server.coordinator.receiving import receive_upload
-from fedveil_server.upload_store import UploadStore
 from support.harness import coordinator_for
 from support.parties import split
 
@@ -26,16 +24,18 @@ UPDATES = {peer.name: os.urandom(2 * CHUNK_BYTES) for peer in (FIRST, SECOND)}
 
 
 class Round:
-    def __init__(self):
-        self.coordinator = coordinator_for({"clients": 2}, HELLO, LIMIT, lambda _: self.script())
+    def __init__(self, limit=LIMIT):
+        self.coordinator = coordinator_for({"clients": 2}, HELLO, limit, lambda _: self.script())
 
     def play(self, script):
         self.script = script
         return self.coordinator.collect(1, np.zeros(2), [], [FIRST.name, SECOND.name])
 
+    def ticket(self, peer):
+        return LocalLink(self.coordinator.service, peer).call("NextTask", HELLO, pb.Task).ticket
+
     def upload(self, peer):
-        ticket = LocalLink(self.coordinator.service, peer).call("NextTask", HELLO, pb.Task).ticket
-        return frame(pb.Upload(ticket=ticket), lambda: [UPDATES[peer.name]])
+        return frame(pb.Upload(ticket=self.ticket(peer)), lambda: [UPDATES[peer.name]])
 
     def submit(self, peer, chunks):
         self.coordinator.service.dispatch(peer, "Submit", chunks)
@@ -51,20 +51,34 @@ def interrupted(upload, meanwhile):
     yield from chunks
 
 
-def test_neither_side_holds_a_whole_upload(tmp_path, monkeypatch):
+def test_neither_side_holds_a_whole_upload(monkeypatch):
     monkeypatch.setattr(spool, "_MEMORY_BYTES", CHUNK_BYTES)
-    pieces, envelope = [os.urandom(400_000) for _ in range(100)], pb.Upload(ticket=b"t", epsilon=1)
-    with (
-        closing(UploadStore(tmp_path, 41_000_000, local_workers=True)) as store,
-        closing(spool.Spool()) as sent,
-    ):
-        tracemalloc.start()
-        sent.extend(pieces)
-        received = receive_upload(store, Transfer(frame(envelope, sent.pieces).chunks(), store.limit))
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert (received.envelope, bytes(received.update)) == (envelope, b"".join(pieces))
+    round_, pieces = Round(41_000_000), [os.urandom(400_000) for _ in range(100)]
+
+    def script():
+        with closing(spool.Spool()) as sent:
+            sent.extend(pieces)
+            round_.submit(FIRST, frame(pb.Upload(ticket=round_.ticket(FIRST)), sent.pieces).chunks())
+
+    tracemalloc.start()
+    submissions = round_.play(script)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert bytes(submissions[FIRST.name].update) == b"".join(pieces)
     assert peak < 10 * CHUNK_BYTES
+
+
+@pytest.mark.parametrize("epsilon", [-1, np.inf, np.nan])
+def test_an_impossible_epsilon_ends_the_turn_and_is_not_recorded(epsilon):
+    round_ = Round()
+
+    def script():
+        upload = frame(pb.Upload(ticket=round_.ticket(FIRST), epsilon=epsilon), list)
+        with pytest.raises(Refused, match="epsilon must be finite"):
+            round_.submit(FIRST, upload.chunks())
+
+    assert "epsilon" in round_.play(script)[FIRST.name].unusable
+    assert not round_.coordinator.reported_epsilon()
 
 
 def test_broken_refused_and_repeated_uploads_do_not_add_up_or_harm_one_that_is_arriving():

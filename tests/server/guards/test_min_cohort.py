@@ -141,3 +141,8 @@ def test_one_real_update_does_not_stand_out_of_near_zero_ones_under_encryption(r
 def test_the_median_of_a_real_update_and_a_zero_one_is_not_opened():
     with pytest.raises(fedveil.InputError, match="the server would read that one client's update"):
         fedveil.aggregate([[1, 2], [0, 0]], "median", encrypted=True, min_cohort=2)
+
+
+def test_a_statistic_of_nobody_keeps_the_model_whatever_the_generator_weights():
+    outcome = opened([1, 1, 1], trust=0, statistic=Statistic("median"), generator_weights=np.ones(3))
+    assert outcome.step is None and outcome.kept == "the rule gave no client any weight"

@@ -3,7 +3,8 @@
 import operator
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -12,10 +13,11 @@ from fedveil_crypto import ring
 from fedveil_crypto.protocol import ciphertexts
 from fedveil_crypto.protocol.announcements import commit
 from fedveil_crypto.protocol.chunks import CHUNK_BYTES
+from fedveil_crypto.protocol.ciphertexts import Examined
 from fedveil_crypto.protocol.common import RangeRows
 from fedveil_crypto.protocol.shares import ADMISSION_WORDS
 from fedveil_crypto.protocol.upload import header_limit, is_possible_norm
-from fedveil_crypto.ring import PRIMES, Q, Residues
+from fedveil_crypto.ring import PRIMES, Q
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.chunks import parse
 from fedveil_proto.transport.errors import Refused
@@ -46,8 +48,7 @@ def read_upload(attempt: Attempt, name: str, submission: Submission, cap: float)
     # The header goes on to the holders, where deeply nested fields would spoil the whole request.
     header.DiscardUnknownFields()
     # Another machine may round a learning rate's schedule differently.
-    bound = (terms.bound(attempt.number) or cap) * (1 + 1e-12)
-    if drop := check_norm(header.norm, min(bound, cap * (1 + 1e-12))):
+    if drop := check_norm(header.norm, min(terms.bound(attempt.number) or cap, cap) * (1 + 1e-12)):
         return drop
     if header.samples != submission.upload.samples or not is_possible_norm(header.norm):
         return _drop("form")
@@ -56,17 +57,18 @@ def read_upload(attempt: Attempt, name: str, submission: Submission, cap: float)
 
 def admit(
     attempt: Attempt, uploads: Sequence[EncryptedUpload], model: bytes
-) -> tuple[dict[str, Residues], dict[str, Drop]]:
-    """`model` is the hash of the round's model.
-
-    Returns:
-        For each admitted client, the conjugate of Σ āⱼcⱼ if distances need it; and why the others are not.
-    """
+) -> tuple[list[EncryptedUpload], dict[str, Drop]]:
+    """Return the admitted uploads, and why the others are not. `model` is the hash of the round's model."""
     holders, nonce = attempt.holders, os.urandom(32)
     headers, announcements = {each.name: each.header for each in uploads}, holders.announcements.values()
     request = pb.Uploads(announcements=announcements, model=model, commitment=commit(nonce), headers=headers)
     frozen = holders.ask("Freeze", request, pb.Frozen)
-    drops = _refused_by(dict(zip(holders.announcements, frozen, strict=True)), headers)
+    drops = {
+        client: _drop(check if check in _REASONS else "form", f", says {holder}")
+        for holder, reply in zip(holders.announcements, frozen, strict=True)
+        for client, check in reply.failed.items()
+        if client in headers
+    }
 
     # The uploads are fixed, here and at the holders, so the rows and the point may now be known.
     nonces, point = [nonce, *(each.nonce for each in frozen)], secrets.randbelow(Q)
@@ -75,7 +77,7 @@ def admit(
     [gram] = attempt.sum_over_spans(
         "admission", ciphertexts.grams, lambda _, span: (attempt.identity, span), [None], ring.add_fully
     )
-    digests = {}
+    admitted = []
     for batch in in_groups([each for each in uploads if each.name not in drops], _BATCH):
         asked = challenge(names=[each.name for each in batch])
         shares = holders.shares("Admit", asked, "<u8", len(batch), len(PRIMES), ADMISSION_WORDS)
@@ -85,35 +87,22 @@ def admit(
             if check or seen.digests != upload.header.digests:
                 drops[upload.name] = _drop(check or "form")
             else:
-                digests[upload.name] = seen.moments.digest[0, : ring.N * bool(attempt.terms.peers)].copy()
-    return digests, drops
+                digest = seen.moments.digest[0].copy() if attempt.terms.peers else None
+                admitted.append(replace(upload, digest=digest))
+    return admitted, drops
 
 
-def _examine(
-    attempt: Attempt, rows: RangeRows, uploads: Sequence[EncryptedUpload]
-) -> list[ciphertexts.Examined]:
+def _examine(attempt: Attempt, rows: RangeRows, uploads: Sequence[EncryptedUpload]) -> list[Examined]:
     def arguments(group: Sequence[EncryptedUpload], span: range) -> tuple[object, ...]:
         stored = [each.ciphertext[attempt.terms.chunks.whole_bytes(span)] for each in group]
         return attempt.identity, rows, span, stored, attempt.terms.shuffles
 
+    def add(a: list[Examined], b: list[Examined]) -> list[Examined]:
+        return list(map(operator.add, a, b))
+
     # Small groups, so that a model of one span keeps several workers busy too.
-    groups = attempt.sum_over_spans(
-        "admission",
-        ciphertexts.examine,
-        arguments,
-        in_groups(uploads, 4),
-        lambda a, b: list(map(operator.add, a, b)),
-    )
+    groups = attempt.sum_over_spans("admission", ciphertexts.examine, arguments, in_groups(uploads, 4), add)
     return [each for group in groups for each in group]
-
-
-def _refused_by(frozen: Mapping[str, pb.Frozen], clients: Mapping[str, pb.Header]) -> dict[str, Drop]:
-    return {
-        client: _drop(check if check in _REASONS else "form", f", says {holder}")
-        for holder, reply in frozen.items()
-        for client, check in reply.failed.items()
-        if client in clients
-    }
 
 
 def _drop(check: str, source: str = "") -> Drop:

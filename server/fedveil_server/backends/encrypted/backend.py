@@ -50,14 +50,9 @@ class EncryptedBackend(Backend):
         self._workers: Workers | None = None
 
     def begin(self, round_number: int) -> list[pb.Announcement]:
-        terms = self.terms
-        self._workers = self._workers or Workers(
-            _worker_count(self.settings), self.meter, self.settings.scheduler
-        )
-        sizes = {"size": terms.size, "predictor_size": terms.predictor_size}
-        self.holders.begin(
-            terms.holders, pb.Beginning(protocol=PROTOCOL, round=round_number, terms=terms.text, **sizes)
-        )
+        terms, settings = self.terms, self.settings
+        self._workers = self._workers or Workers(_worker_count(settings), self.meter, settings.scheduler)
+        self.holders.begin(terms, round_number)
         announcements = list(self.holders.announcements.values())
         self.attempt = Attempt(terms, round_number, identity_of(announcements), self.holders, self._workers)
         if self.circuits is not None:
@@ -77,13 +72,10 @@ class EncryptedBackend(Backend):
             return None, drops
         model = hashlib.sha256(b"" if context is None else pack_floats(context.model, "<f4")).digest()
         try:
-            digests, failed = admit(self.attempt, uploads, (context and context.signed) or model)
+            admitted, failed = admit(self.attempt, uploads, (context and context.signed) or model)
         except ImpossibleResult as error:
             raise FedveilError(f"{error}.") from None
-        admitted = [each for each in uploads if each.name in digests]
-        cohort = (
-            EncryptedCohort(self.attempt, admitted, digests, self.circuits, context) if admitted else None
-        )
+        cohort = EncryptedCohort(self.attempt, admitted, self.circuits, context) if admitted else None
         return cohort, drops | failed
 
     def end(self, record: Record) -> None:

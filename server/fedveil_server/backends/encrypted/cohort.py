@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -20,13 +20,10 @@ from fedveil_crypto.ring import N, Residues
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_server.backends.encrypted.nonlinear import Circuits, shuffled_statistic
 from fedveil_server.backends.encrypted.uploads import Attempt, EncryptedUpload, in_groups
-from fedveil_server.cohort import OpenableCohort
+from fedveil_server.cohort import UNDECLARED, OpenableCohort
 from fedveil_server.guards.bounds import ImpossibleResult
 from fedveil_server.round_context import RoundContext
 
-_UNDECLARED = (
-    "under encryption, a rule that {} must set {} = True on its class. A deployment then needs new kits."
-)
 _TOO_SMALL = (
     "the rule asks for the distances between {} updates. Either its class sets uses_distances = False, or "
     "the model is too small, or the round too large, to release so many numbers about each."
@@ -34,10 +31,7 @@ _TOO_SMALL = (
 
 
 class EncryptedCohort(OpenableCohort):
-    """The ciphertexts hold updates divided by their `norms`, so each result is scaled back here.
-
-    `digests` has the conjugate of each upload's Σ āⱼcⱼ.
-    """
+    """The ciphertexts hold updates divided by their `norms`, so each result is scaled back here."""
 
     _resolution = 2.0**-21
     _norm_floor = NORM_FLOOR
@@ -46,12 +40,11 @@ class EncryptedCohort(OpenableCohort):
         self,
         attempt: Attempt,
         uploads: Sequence[EncryptedUpload],
-        digests: Mapping[str, Residues],
         circuits: Circuits | None,
         context: RoundContext | None,
     ) -> None:
         terms, norms = attempt.terms, np.array([each.header.norm for each in uploads])
-        self._attempt, self._uploads, self._digests, self._circuits = attempt, uploads, digests, circuits
+        self._attempt, self._uploads, self._circuits = attempt, uploads, circuits
         self._terms, self._holders, self._scales = terms, attempt.holders, terms.scales
         self._claimed = [each.header.samples for each in uploads]
         super().__init__([each.name for each in uploads], self._claimed, norms, terms.size, context)
@@ -64,18 +57,14 @@ class EncryptedCohort(OpenableCohort):
         noise: Floats = np.zeros(len(self))
         if self.noisy:
             units = np.einsum("ik,jk->ij", vectors, vectors, dtype=float) / np.outer(lengths, lengths)
-            noise = terms.product_noise(attempt.number, self._claimed) * math.sqrt(
-                np.linalg.eigvalsh(units)[-1]
-            )
+            stretch = math.sqrt(np.linalg.eigvalsh(units)[-1])
+            noise = terms.product_noise(attempt.number, self._claimed) * stretch
         norm = VECTOR_NORM / self._room_for(noise.max())
         factors = norm / lengths
 
         def arguments(group: Sequence[EncryptedUpload], span: range) -> tuple[object, ...]:
-            stored, coordinates = (
-                attempt.first_residues(group, span),
-                as_slice(terms.chunks.coordinates(span)),
-            )
-            return attempt.identity, terms.chunks, span, stored, vectors[:, coordinates], factors
+            own = vectors[:, as_slice(terms.chunks.coordinates(span))]
+            return attempt.identity, terms.chunks, span, attempt.first_residues(group, span), own, factors
 
         groups = in_groups(self._uploads)
         parts = list(attempt.sum_over_spans("planes", ciphertexts.products, arguments, groups, ring.add))
@@ -95,9 +84,7 @@ class EncryptedCohort(OpenableCohort):
     def _show_vectors(self, vectors: Floats, factors: Floats) -> None:
         for at, span in enumerate(self._terms.chunks.spans):
             part = vectors[:, as_slice(self._terms.chunks.coordinates(span))]
-            values = b"".join(
-                ciphertexts.rounded(*each).astype("<i4").tobytes() for each in zip(part, factors, strict=True)
-            )
+            values = b"".join(row.astype("<i4").tobytes() for row in map(ciphertexts.rounded, part, factors))
             self._holders.ask("TakeVectors", pb.Vectors(span=at, count=len(part), values=values), pb.Nothing)
 
     def _squared_distances(self) -> Floats:
@@ -129,11 +116,9 @@ class EncryptedCohort(OpenableCohort):
         corrections = ring.inner_products(blinding, zeros)
         known = ring.add(known, ring.add(corrections, corrections.T))
 
-        digests = np.array([self._digests[name] for name in self.names])
+        digests = np.array([each.digest for each in self._uploads])
         blinded = self._holders.shares("BlindKeys", pb.Clients(names=self.names), "<u8", size, N)
-        questions = reduce(
-            ring.add, [digests, digests, covers, *(each % np.uint64(ring.PRIME) for each in blinded)]
-        )
+        questions = reduce(ring.add, [digests, digests, covers, *(each % ring.PRIME for each in blinded)])
         request = pb.Questions(names=self.names, questions=questions.tobytes(), zeros=zeros.tobytes())
         return self._open("SharePairs", request, known[np.triu_indices(size, 1)], PRODUCT_BITS)
 
@@ -161,31 +146,26 @@ class EncryptedCohort(OpenableCohort):
             for at, span in enumerate(chunks.spans)
             if (piece := overlap(chunks.coordinates(span), part))
         }
+        members = [([self._uploads[i] for i in group], weights[group].tolist()) for group in groups]
         jobs = (
-            (
-                attempt.first_residues([self._uploads[i] for i in group], chunks.holding(piece)),
-                weights[group].tolist(),
-            )
+            (attempt.first_residues(uploads, chunks.holding(piece)), factors)
             for piece in pieces.values()
-            for group in groups
+            for uploads, factors in members
         )
         sums = attempt.workers.map("aggregation", ciphertexts.weighted_sum, jobs, len(pieces) * len(groups))
         for span, piece in pieces.items():
             known = chunks.take(reduce(ring.add, itertools.islice(sums, len(groups))), piece)
             request = pb.Sum(names=self.names, weights=weights.tolist(), generator=generator, span=span)
-            aggregate[as_slice(piece)] = self._open("ShareSum", request, known, SUM_BITS) / (
-                scale * self._scales.gain
-            )
+            opened = self._open("ShareSum", request, known, SUM_BITS)
+            aggregate[as_slice(piece)] = opened / (scale * self._scales.gain)
         spread = noise * math.sqrt(len(self._terms.holders)) * (math.sqrt(len(part)) + TAIL)
         self.noise_bound += total * (spread + self._scales.excess) / self._scales.gain + len(self) / scale
 
     def open_statistic(self, members: Ints, statistic: Statistic) -> Floats:
         if statistic.kind not in self._terms.statistics:
-            raise FedveilError(_UNDECLARED.format("names a coordinate-wise statistic", "uses_statistic"))
-        uploads = [self._uploads[at] for at in members]
-        self.noise_bound = (
-            self._scales.excess / self._scales.gain * float(np.linalg.norm(self.norms[members]))
-        )
+            raise FedveilError(UNDECLARED.format("names a coordinate-wise statistic", "uses_statistic"))
+        uploads, scales = [self._uploads[at] for at in members], self._scales
+        self.noise_bound = scales.excess / scales.gain * float(np.linalg.norm(self.norms[members]))
         if self._circuits is None:
             return shuffled_statistic(self._attempt, uploads, statistic)
         return self._circuits.statistic(uploads, statistic, self.median_norm(), votes=1)
@@ -193,10 +173,6 @@ class EncryptedCohort(OpenableCohort):
     def open_votes(self, statistic: Statistic) -> Floats:
         assert self._circuits is not None
         return self._circuits.statistic(self._uploads, statistic, self.median_norm(), votes=2)
-
-    def _require_planes(self) -> None:
-        if not self._terms.plane_products:
-            raise FedveilError(_UNDECLARED.format("calls cohort.behaviour()", "uses_planes"))
 
     def _read_rows(self, scored: Sequence[Readout]) -> tuple[Floats, Floats | None]:
         assert self._circuits is not None

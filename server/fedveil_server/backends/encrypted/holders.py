@@ -1,6 +1,6 @@
 """The server's calls to the key holders."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar, cast
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedveil_core.costs import CostMeter
 from fedveil_core.errors import FedveilError, InputError
+from fedveil_crypto.protocol.terms import Terms
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import unpack_array
 from fedveil_proto.transport.chunks import Payload
@@ -30,11 +31,11 @@ class Holders:
         self.announcements: dict[str, pb.Announcement] = {}
         """Of those that take part in this round."""
 
-    def begin(self, names: Sequence[str], beginning: pb.Beginning) -> None:
+    def begin(self, terms: Terms, round_number: int) -> None:
         """This call uses no quota, so it is repeated while a holder cannot be reached."""
-        replies = self._call_all(
-            "BeginRound", dict.fromkeys(names, beginning), pb.Announcement, self._patience
-        )
+        names, sizes = terms.holders, {"size": terms.size, "predictor_size": terms.predictor_size}
+        request = pb.Beginning(protocol=PROTOCOL, round=round_number, terms=terms.text, **sizes)
+        replies = self._call_all("BeginRound", dict.fromkeys(names, request), pb.Announcement, self._patience)
         self.announcements = {name: each for name, each in zip(names, replies, strict=True) if each.key}
         if len(self.announcements) < len(names):
             raise RoundSpent(

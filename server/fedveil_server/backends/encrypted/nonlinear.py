@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ from fedveil_proto import fedveil_pb2 as pb
 from fedveil_proto.transport.arrays import pack_floats, unpack_floats
 from fedveil_proto.transport.chunks import TRANSFER_BYTES
 from fedveil_proto.transport.errors import Refused
-from fedveil_server.backends.encrypted.uploads import Attempt, EncryptedUpload
+from fedveil_server.backends.encrypted.uploads import Attempt, EncryptedUpload, in_groups
 from fedveil_server.guards.bounds import ImpossibleResult
 from fedveil_server.round_context import RoundContext
 from fedveil_server.upload_store import UploadStore
@@ -41,20 +41,14 @@ _SHORTEST_TYPICAL_NORM = 1e-3
 def shuffled_statistic(attempt: Attempt, members: Sequence[EncryptedUpload], statistic: Statistic) -> Floats:
     """With several holders, from the values that they shuffle."""
     terms, result = attempt.terms, np.empty(attempt.terms.size)
-    asked: dict[str, Any] = {
-        "names": [each.name for each in members],
-        "statistic": statistic.kind,
-        "count": statistic.count,
-    }
+    asked = partial(
+        pb.Shuffle, names=[each.name for each in members], statistic=statistic.kind, count=statistic.count
+    )
     for chunk in terms.chunks.holding(range(terms.size)):
-        alone = range(chunk, chunk + 1)
-        coordinates, request = terms.chunks.coordinates(alone), pb.Shuffle(chunk=chunk, **asked)
-        first = pb.Shuffle(
-            chunk=chunk, ciphertexts=map(bytes, attempt.first_residues(members, alone)), **asked
-        )
-        shares = attempt.holders.shares(
-            "ShareShuffled", request, "<u8", len(members), len(coordinates), first=first
-        )
+        coordinates = terms.chunks.coordinates(alone := range(chunk, chunk + 1))
+        first = asked(chunk=chunk, ciphertexts=map(bytes, attempt.first_residues(members, alone)))
+        shape = len(members), len(coordinates)
+        shares = attempt.holders.shares("ShareShuffled", asked(chunk=chunk), "<u8", *shape, first=first)
         values = ring.signed(reduce(ring.add, (share % np.uint64(ring.PRIME) for share in shares)))
         result[as_slice(coordinates)] = statistic(values.astype(float), terms.shuffled_tolerance)
     return result * (max(each.header.norm for each in members) / TOTAL_WEIGHT / terms.scales.gain)
@@ -84,11 +78,10 @@ class Circuits:
         [keys] = attempt.holders.ask("FetchKeys", pb.Clients(), pb.Keys)
         self._attempt, parts = attempt, (keys.public, keys.relinearisation, keys.galois)
         self._store.clear()
-        with self._store.slot() as slot:
-            stored = self._store.write(slot, parts)
         first, second = len(parts[0]), len(parts[0]) + len(parts[1])
-        self._keys = PublicKeys(stored[:first], stored[first:second], stored[second:])
-        self._key_bytes += stored.length
+        with self._store.keeping(parts) as stored:
+            self._keys = PublicKeys(stored[:first], stored[first:second], stored[second:])
+            self._key_bytes += stored.length
 
     def take_key_bytes(self) -> int:
         fetched, self._key_bytes = self._key_bytes, 0
@@ -138,9 +131,8 @@ class Circuits:
         count = len(axes.origin()) + 2 * (len(readouts) - reduction.plane_readouts)
         toward = b"" if reduction.toward is None else pack_floats(reduction.toward)
         labels = pb.RowValues(labels=reduction.labels.tolist(), classes=reduction.classes, toward=toward)
-        for name, masked in zip(
-            names, self._evaluate(Evaluator.plane_rows, uploads, context.model, readouts), strict=True
-        ):
+        results = self._evaluate(Evaluator.plane_rows, uploads, context.model, readouts)
+        for name, masked in zip(names, results, strict=True):
             request = pb.RowValues(client=name, ciphertexts=masked, readouts=len(readouts))
             request.MergeFrom(labels)
             numbers.append(self._numbers("ReadRows", request, count))
@@ -174,34 +166,28 @@ class Circuits:
         self, phase: str, job: Callable[..., T], jobs: Iterable[tuple[Any, ...]], total: int
     ) -> Iterator[T]:
         common = self._setup, self._attempt.identity, self._keys, job
-        return self._attempt.workers.map(
-            phase, evaluate, ((*common, *each) for each in jobs), total, holds_lock=True
-        )
+        arguments = ((*common, *each) for each in jobs)
+        return self._attempt.workers.map(phase, evaluate, arguments, total, holds_lock=True)
 
     def _reencrypt(
         self, uploads: Sequence[EncryptedUpload], coordinates: range, positions: Positions = None
     ) -> list[Reencrypted]:
         attempt, chunks, count = self._attempt, self._attempt.terms.chunks, len(coordinates)
         seeds, masked = [os.urandom(32) for _ in uploads], []
+        # One by one, as the chunks may lie in several spans.
+        singles = [range(at, at + 1) for at in chunks.holding(coordinates)]
         for upload, seed in zip(uploads, seeds, strict=True):
-            stored = (
-                attempt.first_residues([upload], range(at, at + 1))[0] for at in chunks.holding(coordinates)
-            )
-            values = chunks.take(
-                ring.coefficients(np.concatenate(list(map(unpack_first, stored)))), coordinates
-            )
+            stored = [unpack_first(attempt.first_residues([upload], chunk)[0]) for chunk in singles]
+            values = chunks.take(ring.coefficients(np.concatenate(stored)), coordinates)
             masked.append(ring.add(values, ring.residues(wide_mask(seed, count))).tobytes())
-        request = pb.Masked(
-            names=[each.name for each in uploads], start=coordinates.start, values=b"".join(masked)
-        )
+        names = [each.name for each in uploads]
+        request = pb.Masked(names=names, start=coordinates.start, values=b"".join(masked))
         request.positions = b"" if positions is None else positions.astype("<u4").tobytes()
         [reply] = attempt.holders.ask("Reencrypt", request, pb.Ciphertexts)
-        each, gain = len(reply.ciphertexts) // len(uploads), attempt.terms.scales.gain
+        own = in_groups(list(reply.ciphertexts), len(reply.ciphertexts) // len(uploads))
         return [
-            Reencrypted(
-                list(reply.ciphertexts[at * each : (at + 1) * each]), seed, count, upload.header.norm / gain
-            )
-            for at, (upload, seed) in enumerate(zip(uploads, seeds, strict=True))
+            Reencrypted(list(ciphertexts), seed, count, upload.header.norm / attempt.terms.scales.gain)
+            for upload, seed, ciphertexts in zip(uploads, seeds, own, strict=True)
         ]
 
     def _numbers(self, method: str, request: Message, count: int) -> Floats:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from fedveil_core.parallel.jobs import Workers
 from fedveil_crypto.protocol.terms import Terms
+from fedveil_crypto.ring import Residues
 from fedveil_proto import fedveil_pb2 as pb
 from fedveil_server.backends.encrypted.holders import Holders
 from fedveil_server.upload_store import StoredBytes
@@ -23,6 +24,8 @@ class EncryptedUpload:
     name: str
     header: pb.Header
     ciphertext: StoredBytes | bytes
+    digest: Residues | None = None
+    """The conjugate of Σ āⱼcⱼ, which admission leaves here if distances need it."""
 
 
 @dataclass(frozen=True)
