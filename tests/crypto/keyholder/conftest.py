@@ -33,7 +33,7 @@ class Check:
                 yield
             return
         deny = policy.deny_unless
-        for module in (policy, attempt, circuits):
+        for module in (policy, attempt):
             self.replace(module, "deny_unless", lambda ok, why: re.search(words, why) or deny(ok, why))
         yield
 
