@@ -26,8 +26,8 @@ _USES = {
 class Authority:
     """Its private key lives in this object alone, so nobody can issue a certificate later."""
 
-    def __init__(self, *, days: int = 365) -> None:
-        now = datetime.datetime.now(datetime.UTC)
+    def __init__(self, *, days: int = 365, now: datetime.datetime | None = None) -> None:
+        now = now or datetime.datetime.now(datetime.UTC)
         # A day's allowance for machines whose clocks are behind.
         self._valid = now - datetime.timedelta(days=1), now + datetime.timedelta(days=days)
         self._key = new_key()

@@ -1,10 +1,10 @@
+import datetime
 import ssl
 
 import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 
-from fedveil._parties.private_files import save_credentials
 from fedveil_core.errors import FedveilError
 from fedveil_crypto.pki.certificates import Authority, identify
 from fedveil_proto.transport.service import KEYHOLDER, SERVER, Peer
@@ -13,7 +13,7 @@ AUTHORITY = Authority(days=10)
 
 
 def test_an_expired_certificate_says_so():
-    past = Authority(days=-1)
+    past = Authority(days=10, now=datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=11))
     with pytest.raises(FedveilError, match="has expired: it is valid only from"):
         identify(past.issue(KEYHOLDER).certificate, past.certificate)
 
@@ -41,7 +41,9 @@ def test_openssl_in_strict_mode_completes_a_mutual_handshake(tmp_path):
     for peer, serves in ((Peer("client", "client-1"), False), (SERVER, True)):
         folder = tmp_path / peer.role
         folder.mkdir()
-        save_credentials(folder, AUTHORITY.issue(peer))
+        issued = AUTHORITY.issue(peer)
+        for name in ("authority", "certificate", "key"):
+            (folder / f"{name}.pem").write_bytes(getattr(issued, name))
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if serves else ssl.PROTOCOL_TLS_CLIENT)
         context.verify_mode, context.verify_flags = ssl.CERT_REQUIRED, ssl.VERIFY_X509_STRICT
         context.load_verify_locations(folder / "authority.pem")
