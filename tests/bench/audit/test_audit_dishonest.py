@@ -74,8 +74,8 @@ def test_the_skewed_weights_are_the_worst_that_the_holder_allows(federate, monke
 def test_no_holder_can_refuse_chosen_questions_or_weights_that_vary(federate):
     federation = federate()
     for (name, _), guess in server.choose_questions(federation, np.eye(60, SIZE)).items():
-        # The quotas of fbs are 14 products for the planes, and 2 more.
-        np.testing.assert_allclose(guess, UPDATES[name] * (np.arange(SIZE) < 16), atol=1e-5)
+        # The quotas of fbs are 14 products for the planes, and 1 more.
+        np.testing.assert_allclose(guess, UPDATES[name] * (np.arange(SIZE) < 15), atol=1e-5)
     assert cosines(server.vary_weights(federation)).min() > 0.9999
     assert not federation.refusals
 
