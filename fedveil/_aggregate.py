@@ -91,9 +91,8 @@ def aggregate(
     names = config.client_names[: len(matrix)]
     with ExitStack() as stack:
         if encrypted:
-            cohort = _admit(
-                stack.enter_context(closing(BareRound(config, matrix.shape[1], any_size=True))), matrix
-            )
+            any_size = changed(config, {"encryption.allow_small_model": True})
+            cohort = _admit(stack.enter_context(closing(BareRound(any_size, matrix.shape[1]))), matrix)
         else:
             cohort = PlainCohort(names, [1] * len(names), matrix)
         admitted = np.flatnonzero(sound)[np.isin(names, cohort.names)]
@@ -124,7 +123,8 @@ def _as_argument(key: str, value: Any) -> str:
 
 
 def _admit(bare: BareRound, updates: Floats) -> OpenableCohort:
-    cohort, drops = bare.admit(map(bare.upload, bare.names, updates))
+    bare.begin(1)
+    cohort, drops = bare.admit(dict(zip(bare.names, map(bare.upload, bare.names, updates), strict=False)))
     for name, drop in drops.items():
         warnings.warn(f"dropped {name}: {drop.reason}", RuntimeWarning, stacklevel=3)
     if cohort is None:

@@ -1,6 +1,5 @@
 """Commands that measure: sweeps and benchmarks."""
 
-import json
 import platform
 from collections.abc import Callable
 from functools import partial
@@ -98,6 +97,7 @@ def tasks(
 
 
 def _run_benchmark(name: str, measure: Callable[[], dict[str, Any]], *, as_json: bool) -> None:
+    from pydantic_core import to_json
     from threadpoolctl import threadpool_limits
 
     from fedveil_core.config import flatten
@@ -107,7 +107,8 @@ def _run_benchmark(name: str, measure: Callable[[], dict[str, Any]], *, as_json:
         result = {"name": name, **measure()}
     result |= {"machine": f"{platform.machine()}, {usable_cores()} cores", "format": _BENCH_FORMAT}
     if as_json:
-        print(json.dumps(result))
+        # A diverged run gives NaN, which is not JSON.
+        print(to_json(result, inf_nan_mode="null").decode())
     else:
         for key, value in flatten(result).items():
             print(f"{key:<60} {value:.4g}" if isinstance(value, float) else f"{key:<60} {value}")

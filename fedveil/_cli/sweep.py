@@ -11,10 +11,10 @@ from fedveil._report import units
 from fedveil._report.live import LiveReport
 from fedveil._report.page import REPORT
 from fedveil._report.sweep import write_sweep_report
-from fedveil._report.sweep.folder import METRICS
-from fedveil._report.sweep.terminal import terminal_table
+from fedveil._report.sweep.folder import METRICS, read_sweep
+from fedveil._report.sweep.tables import for_the_terminal
 from fedveil._report.sweep.typesetting import LATEX, MARKDOWN
-from fedveil._run.display import console, progress_bar
+from fedveil._run.display import console, print_blocks, progress_bar
 from fedveil._run.runner import experiment
 from fedveil_bench.sweep.data_files import pack_data
 from fedveil_bench.sweep.grid import PRESETS, Cell, Choice, read_cells, spelled
@@ -91,7 +91,7 @@ def run_sweep(
             raise
         finally:
             write_results(folder, cells, errors)
-        console().print(terminal_table(folder))
+        print_blocks([for_the_terminal(read_sweep(folder)[1])], console())
         _tell(f"Report: {write_sweep_report(folder, live=False)}")
         if (folder / MARKDOWN).exists():
             _tell(f"Table: {folder / MARKDOWN} and {folder / LATEX}")

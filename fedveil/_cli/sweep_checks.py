@@ -1,4 +1,4 @@
-"""Finds a sweep's impossible cells before any runs, with the data's help where loading it is quick."""
+"""Finds the impossible runs of a sweep or an audit before any begins, with the data if it loads quickly."""
 
 from pathlib import Path
 

@@ -1,15 +1,15 @@
 """What a person sees while a run goes on, and when it ends."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 
-from fedveil._report import turns, units
+from fedveil._report import page, turns, units
 from fedveil._report.run import overview
 from fedveil._report.run.folder import read_run
 from fedveil_core.config import Config
@@ -27,6 +27,38 @@ def console(*, stderr: bool = True) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
+def tell(line: str, screen: Console | None = None) -> None:
+    """Print one line, by default to standard error. It is not wrapped, so that a path in it can be copied."""
+    (screen or console()).print(printable(line), soft_wrap=True)
+
+
+def print_blocks(blocks: Iterable[page.Block], screen: Console) -> None:
+    """Print the text, facts and tables among a report's `blocks`."""
+    for block in blocks:
+        if isinstance(block, page.Text):
+            screen.print(printable(block.text))
+        elif isinstance(block, page.Facts):
+            columns = [Column(style=style, overflow="fold") for style in ("none", "bold", "none")]
+            rows = [(fact.label, fact.value, fact.detail) for fact in block.facts]
+            screen.print("", _table(columns, rows), "", sep="\n")
+        elif isinstance(block, page.Table):
+            columns = [
+                Column(
+                    printable(heading), justify="right" if at in block.numeric else "left", overflow="fold"
+                )
+                for at, heading in enumerate(block.columns)
+            ]
+            parts = printable(block.title), _table(columns, block.rows), printable(block.caption)
+            screen.print("", *filter(None, parts), sep="\n")
+
+
+def _table(columns: list[Column], rows: Iterable[Iterable[str]]) -> Table:
+    table = Table(*columns, show_header=bool(columns[0].header), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    return table
+
+
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int, str], None]]:
     """Yield a function that takes how much is done and a line to print. The bar shows on a terminal only."""
@@ -37,7 +69,7 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int, str], None]]
 
         def advance(done: int, line: str) -> None:
             bar.update(task, completed=done)
-            screen.print(printable(line), soft_wrap=True)
+            tell(line, screen)
 
         yield advance
 
@@ -50,16 +82,13 @@ def showing_progress(config: Config, folder: Path, *, enabled: bool) -> Iterator
     attack = f" ({config.attackers} attacking by {config.attack.kind})" if config.attackers else ""
     encryption = "CKKS" if config.encrypted else "no encryption"
     data = "your data" if config.data.name == GIVEN else config.data.name
-    console().print(
-        printable(
-            f"{data}, {config.clients} clients{attack}, {config.aggregation.rule}, {encryption}, "
-            f"{config.transport} -> {folder}"
-        ),
-        soft_wrap=True,
+    tell(
+        f"{data}, {config.clients} clients{attack}, {config.aggregation.rule}, {encryption}, "
+        f"{config.transport} -> {folder}"
     )
-    console().print(f"Live report: {printable(str(folder / 'report.html'))}", soft_wrap=True)
+    tell(f"Live report: {folder / page.REPORT}")
     for warning in plan.warnings if (plan := plan_privacy(config)) else []:
-        console().print(f"warning: {printable(warning)}", soft_wrap=True)
+        tell(f"warning: {warning}")
     with (
         progress_bar("rounds", config.rounds) as advance,
         progress_to(lambda line: print(line, file=sys.stderr, flush=True)),
@@ -70,15 +99,9 @@ def showing_progress(config: Config, folder: Path, *, enabled: bool) -> Iterator
 def print_summary(folder: Path) -> None:
     """Print the Overview of the run's report."""
     run, screen = read_run(folder), console(stderr=False)
-    table = Table(show_header=False, box=None, pad_edge=False)
-    for style in ("none", "bold", "none"):
-        table.add_column(style=style, overflow="fold")
-    for fact in overview.facts(run):
-        table.add_row(*map(printable, (fact.label, fact.value, fact.detail)))
-    screen.print("", table, "", sep="\n")
-    for remark in overview.remarks(run):
-        screen.print(printable(remark.text))
-    screen.print(f"\nReport: {printable(str(folder / 'report.html'))}", soft_wrap=True)
+    print_blocks([page.Facts(overview.facts(run)), *overview.remarks(run)], screen)
+    screen.line()
+    tell(f"Report: {folder / page.REPORT}", screen)
 
 
 def round_score(record: Record, which: str) -> str:

@@ -47,15 +47,17 @@ class Parties(BareRound):
         self.config = build_config({"clients": 3, "rounds": 20, "encryption.workers": 0}, settings or {})
         self.needs, self.folder, self.calls = needs or needs_of(self.config), folder, []
         with patch("fedveil_bench.bare_round.needs_of", return_value=self.needs):
-            super().__init__(self.config, size, folder=folder, tap=lambda _, *call: self.calls.append(call))
+            super().__init__(self.config, size, tap=lambda _, *call: self.calls.append(call))
+        if folder:
+            self.restart()
         if predictor_size:
             self.terms = self.backend.terms = replace(self.terms, predictor_size=predictor_size)
-            self.begin(1)
+        self.begin(1)
 
     def send(self, updates, samples=None):
         """The first clients upload these."""
         rows = zip(self.names, updates, samples or [1] * len(updates), strict=False)
-        self.uploads = dict(self.upload(*row) for row in rows)
+        self.uploads = {name: self.upload(name, *rest) for name, *rest in rows}
         return self.uploads.items()
 
     def cohort(self, updates, samples=None):

@@ -52,10 +52,11 @@ def play(families: Sequence[str], seed: int) -> Outcome:
     random, honest = np.random.default_rng(seed), ORDINARY + AWKWARD
     config = build_config(settings, {"clients": honest + len(families), "encryption.workers": 0})
     with closing(BareRound(config, size)) as bare:
+        bare.begin(1)
         updates = {name: _unit(random.normal(size=size)) for name in bare.names}
         awkward, forgers = bare.names[ORDINARY:honest], bare.names[honest:]
         updates |= {name: awkward_update(random, size, config.aggregation.max_norm) for name in awkward}
-        uploads = dict(bare.upload(name, updates[name]) for name in bare.names if name not in forgers)
+        uploads = {name: bare.upload(name, updates[name]) for name in bare.names[:honest]}
         overheard = bytes(uploads[bare.names[0]].update)
         for name, family in zip(forgers, families, strict=True):
             forger = Forger(
@@ -63,7 +64,7 @@ def play(families: Sequence[str], seed: int) -> Outcome:
             )
             uploads[name] = Submission(pb.Upload(samples=1), FAMILIES[family](forger))
             updates[name] = forger.update
-        cohort, drops = bare.admit(uploads.items())
+        cohort, drops = bare.admit(uploads)
         assert cohort is not None
         try:
             error = _error(cohort, bare.terms, np.array([updates[name] for name in cohort.names]), random)

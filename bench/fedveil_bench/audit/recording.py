@@ -16,6 +16,7 @@ from fedveil_bench.experiment import Experiment
 from fedveil_bench.networks import initial_network
 from fedveil_client.classification.trainer import ClassTrainer
 from fedveil_core.arrays import Floats
+from fedveil_core.classification.class_weights import with_class_weights
 from fedveil_core.config import Config
 from fedveil_core.data.rows import Rows
 from fedveil_core.data.scenario import Scenario
@@ -46,7 +47,7 @@ class GroundTruth:
             return self.mean_updates()
         means = {}
         for name, rounds in self.updates.items():
-            trainer = ClassTrainer(setup.network, clients[name], setup.training, seed=seed, name=name)
+            trainer = setup.trainer(clients[name], name, seed)
             means[name] = np.mean([trainer.update(self.models[number], number) for number in rounds], axis=0)
         return means
 
@@ -62,31 +63,26 @@ class Recording:
 
 
 def setup_of(config: Config, scenario: Scenario) -> Setup:
-    network = initial_network(config, scenario.task)
-    own = ClassTrainer(
-        network, scenario.validation, config.training, seed=config.seed, name="server", rounds=config.rounds
-    )
-    validation = ClassValidation(network, scenario.validation, own.update)
-    context_for = partial(
-        RoundContext.of_round, validation=validation, needs=needs_of(config), seed=config.seed
-    )
+    rows, network, rounds = scenario.validation, initial_network(config, scenario.task), config.rounds
+    training = with_class_weights(config, rows.y, scenario.task.classes)[0].training
+    own = ClassTrainer(network, rows, training, seed=config.seed, name="server", rounds=rounds)
+    validation, needs = ClassValidation(network, rows, own.update), needs_of(config)
+    context_for = partial(RoundContext.of_round, validation=validation, needs=needs, seed=config.seed)
     plan, rule = plan_privacy(config), partial(make_rule, config)
-    return Setup(network, scenario.validation, config.training, config.dp, plan, context_for, rule)
+    return Setup(network, rows, training, rounds, config.dp, plan, context_for, rule)
 
 
 def record(experiment: Experiment, config: Config, scenario: Scenario) -> Recording:
-    seen = Transcript(config.encrypted, plan_keys(needs_of(config), config.model))
+    server = View(setup_of(config, scenario), [])
+    seen = Transcript(server, config.encrypted, plan_keys(needs_of(config), config.model))
     with (
         tempfile.TemporaryDirectory(prefix="fedveil-audit-") as folder,
-        patch.object(backend, "EncryptedCohort", partial(CuriousCohort, seen)),
+        patch.object(backend, "EncryptedCohort", partial(CuriousCohort, server)),
     ):
         summary, last = experiment(config, Path(folder), scenario, seen), read_checkpoint(Path(folder))
     assert last is not None
-    setup, steps = setup_of(config, scenario), _steps(config, [*seen.models.values(), last.model])
-    server = View(setup, seen.mixtures, seen.samples, seen.rule_inputs)
-    return Recording(
-        server, View(setup, list(steps)), seen.holder, GroundTruth(seen.updates, seen.models, summary)
-    )
+    baseline = View(server.setup, list(_steps(config, [*seen.models.values(), last.model])))
+    return Recording(server, baseline, seen.holder, GroundTruth(seen.updates, seen.models, summary))
 
 
 def _steps(config: Config, models: list[Floats]) -> Iterator[Mixture]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from fedveil_bench.audit.settings import PROTECTIONS, check_protections
+from fedveil_bench.audit.settings import PROTECTIONS
 from fedveil_bench.audit.studies import Study
 from fedveil_bench.audit.studies.dishonest import DishonestHolderStudy, DishonestServerStudy
 from fedveil_bench.audit.studies.keyholder import KeyHolderStudy
@@ -31,7 +31,7 @@ _STORED_WHOLE = ("rule_inputs", "keyholder", "statistic", "dishonest_server", "d
 
 
 class Audit:
-    """The constructor applies `check` to every protection's config, so nothing is refused once work began."""
+    """The constructor applies `check` to every run's config, so nothing is refused once work began."""
 
     def __init__(self, config: Config, experiment: Experiment, check: Callable[[Config], None]) -> None:
         if config.data.synthetic_validation:
@@ -39,25 +39,27 @@ class Audit:
                 'an audit uses real validation rows, and data.validation = "synthetic" has none.\n'
                 'Audit the same config with data.validation = "rows".'
             )
-        check_protections(config, check)
-        plan = plan_privacy(config)
-        assert plan is not None
-        self._plan, self._single_record = plan, SingleRecordStudy(config, experiment)
-        self._studies: dict[str, Study | DishonestServerStudy] = {
-            "single_record": self._single_record,
+        self._single_record = SingleRecordStudy(config, experiment)
+        honest = {
             "many_rounds": ManyRoundsStudy(config, experiment),
+            "single_record": self._single_record,
             "rule_inputs": RuleInputsStudy(config, experiment),
             "keyholder": KeyHolderStudy(config, experiment),
             "statistic": StatisticStudy(config, experiment),
+        }
+        for name, study in honest.items():
+            _check_variants(name, study, check)
+        self._studies: dict[str, Study | DishonestServerStudy] = {
+            **honest,
             "dishonest_server": DishonestServerStudy(config),
             "dishonest_holder": DishonestHolderStudy(config),
         }
         self.steps = [(name, variant) for name, study in self._studies.items() for variant in study.variants]
 
-    def run(self, folder: Path, progress: Callable[[int, str], None]) -> dict[str, Any]:
-        """Write audit.json into the new or empty `folder`, and return its contents.
+    def run(self, folder: Path, progress: Callable[[int, str], None]) -> None:
+        """Write audit.json into the new or empty `folder`.
 
-        After each of `steps`, `progress` gets the number that are done and a line with the last one's result.
+        After each of `steps`, `progress` gets the number that are done and the last one's name.
         """
         results: dict[str, dict[str, Any]] = {name: {} for name in self._studies}
         with claim_folder(folder), threadpool_limits(1):
@@ -66,18 +68,17 @@ class Audit:
                     f"{folder} is not empty, and an audit never overwrites anything.\nChoose another folder."
                 )
             for done, (name, variant) in enumerate(self.steps, 1):
-                study = self._studies[name]
-                results[name][variant] = study.measure(variant)
-                progress(done, study.progress_line.format(variant, **results[name][variant]))
+                results[name][variant] = self._studies[name].measure(variant)
+                progress(done, f"{name.replace('_', ' ')}, {variant}")
             stored = self._stored(results)
             write_atomically(folder / AUDIT, json.dumps(stored, ensure_ascii=False, allow_nan=False) + "\n")
-        return stored
 
     def _stored(self, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
         """Arrange `results[study][variant]` as audit.json has them."""
         runs = {name: results["single_record"][name] | results["many_rounds"][name] for name in PROTECTIONS}
         configs = {name: study.config for name, study in self._studies.items()}
-        sigmas = {name: plan.sigma for name, config in configs.items() if (plan := plan_privacy(config))}
+        plans = {name: plan for name, config in configs.items() if (plan := plan_privacy(config))}
+        own, sigmas = plans["many_rounds"], {name: plan.sigma for name, plan in plans.items()}
         settings = {name: flatten(config.model_dump(exclude_none=True)) for name, config in configs.items()}
 
         def by_protection(key: str) -> dict[str, Any]:
@@ -92,7 +93,7 @@ class Audit:
             "baseline": values("baseline"),
             **{name: results[name] for name in _STORED_WHOLE},
             "test_accuracy": by_protection("test_accuracy"),
-            "privacy": {"epsilon": self._plan.epsilon, "delta": self._plan.delta, "sigma": sigmas},
+            "privacy": {"epsilon": own.epsilon, "delta": own.delta, "sigma": sigmas},
             "details": {attack: by_protection(attack) for attack in _ATTACKS},
             "reconstruction_references": self._single_record.references(),
             "warnings": [f"{name}: {warning}" for name in runs for warning in runs[name]["warnings"]],
@@ -103,3 +104,12 @@ class Audit:
                 "among_batches": by_protection("among_batches_examples"),
             },
         }
+
+
+def _check_variants(name: str, study: Study, check: Callable[[Config], None]) -> None:
+    what = "this config" if study.federation is None else f"its study {name} with your width, training and ε"
+    for variant in study.variants:
+        try:
+            check(study.config_of(variant))
+        except InputError as error:
+            raise InputError(f"the audit runs {what} under {variant}, where {error}") from None

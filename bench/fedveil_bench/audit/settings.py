@@ -1,7 +1,7 @@
 """The configs that an audit runs: the user's, under each protection."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from fedveil_core.config import Config, build_config, flatten
@@ -34,7 +34,10 @@ FIXED = {
 }
 _DEFAULTS = {"dp.epsilon": 8.0, "encryption.workers": 0}
 _KEPT = ("seed", "model.hidden", "encryption.workers", "training.", "dp.")
-_DIGITS = {"data": {"name": "digits", "features": "raw", "partition": "iid"}, "training.server_momentum": 0.0}
+_DIGITS = {
+    "data": {"name": "digits", "features": "raw", "partition": "iid"},
+    "training": {"server_momentum": 0.0, "class_weights": None},
+}
 
 
 def audit_config(file: Mapping[str, Any] | None, overrides: Mapping[str, Any]) -> Config:
@@ -75,17 +78,6 @@ def audit_config(file: Mapping[str, Any] | None, overrides: Mapping[str, Any]) -
 def protected(config: Config, protection: str, *keys: Mapping[str, Any]) -> Config:
     """Derive the config of one run from one that has both protections; `keys` are further changes."""
     return build_config(config.model_dump(), PROTECTIONS[protection], *keys)
-
-
-def check_protections(config: Config, check: Callable[[Config], None]) -> None:
-    """Refuse at once what one of the later runs would refuse."""
-    for protection in PROTECTIONS:
-        try:
-            check(protected(config, protection))
-        except InputError as error:
-            if protection == "none":
-                raise
-            raise InputError(f"the audit also runs this config under {protection}, where {error}") from None
 
 
 def digits_config(config: Config, keys: Mapping[str, Any]) -> Config:

@@ -1,13 +1,13 @@
 """Writes down what a curious server and a curious key holder see, while both follow the protocol."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fedveil_bench.audit.views import HolderView, Mixture, RuleInputs
+from fedveil_bench.audit.views import HolderView, Mixture, RuleInputs, View
 from fedveil_bench.experiment import Observer
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.planes.readouts import Readout
@@ -24,18 +24,16 @@ from fedveil_server.backends.encrypted.cohort import EncryptedCohort
 
 @dataclass
 class Transcript(Observer):
-    """Of one run, keyed by round. `updates` are the true ones, by client and round, and in no party's view.
+    """Fills the `server`'s view, and the `holder`'s of each round. `plan` is that of any SEAL circuits.
 
-    `plan` is that of the run's SEAL circuits, if it has any.
+    The true `updates`, by client and round, are in no party's view.
     """
 
+    server: View
     encrypted: bool
     plan: KeyPlan | None
-    models: dict[int, Floats] = field(default_factory=dict)
-    samples: dict[str, int] = field(default_factory=dict)
-    mixtures: list[Mixture] = field(default_factory=list)
-    rule_inputs: dict[int, RuleInputs] = field(default_factory=dict)
     holder: dict[int, HolderView] = field(default_factory=dict)
+    models: dict[int, Floats] = field(default_factory=dict)
     updates: dict[str, dict[int, Floats]] = field(default_factory=dict)
     _holders: list[KeyHolder] = field(default_factory=list)
     _round: int = 0
@@ -52,17 +50,13 @@ class Transcript(Observer):
             self.models[task.round] = np.frombuffer(task.model, "<f4").astype(float)
         elif method == "Submit":
             envelope, start = read_envelope(request)
-            self.samples[caller.name] = envelope.samples
+            self.server.samples[caller.name] = envelope.samples
             if not self.encrypted and not envelope.declined:
-                update = np.frombuffer(request[start:], "<f4").astype(float)
-                self.mixtures.append(
-                    Mixture.single(self._round, self.models[self._round], update, caller.name)
-                )
+                model, update = self.models[self._round], np.frombuffer(request[start:], "<f4").astype(float)
+                self.server.mixtures.append(Mixture.single(self._round, model, update, caller.name))
         elif method == "Freeze":
-            headers = pb.Uploads.FromString(request).headers.items()
-            self.holder[self._round] = HolderView(
-                {name: each.norm for name, each in headers}, {name: each.samples for name, each in headers}
-            )
+            headers = pb.Uploads.FromString(request).headers
+            self.holder[self._round] = HolderView({name: each.norm for name, each in headers.items()})
         elif self._round in self.holder:
             self._read_as_holder(self.holder[self._round], method, request)
 
@@ -94,12 +88,12 @@ class Transcript(Observer):
 
 
 class CuriousCohort(EncryptedCohort):
-    """The server's own cohort, which enters everything that it opens in the `transcript`."""
+    """The server's own cohort, which enters everything that it opens in the server's `view`."""
 
-    def __init__(self, transcript: Transcript, *arguments: Any) -> None:
+    def __init__(self, view: View, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._mixtures, self._inputs = transcript.mixtures, RuleInputs(self.names, self.norms)
-        transcript.rule_inputs[self.context.round] = self._inputs
+        self._mixtures, self._inputs = view.mixtures, RuleInputs(self.names, self.norms)
+        view.rule_inputs[self.context.round] = self._inputs
 
     def _inner_products(self, vectors: Floats, lengths: Floats, *, planes: bool) -> Floats:
         products = super()._inner_products(vectors, lengths, planes=planes)
@@ -126,19 +120,10 @@ class CuriousCohort(EncryptedCohort):
         return self._enter(super().open_statistic(members, statistic), shares, shares)
 
     def _enter(self, aggregate: Floats, predictor: Floats, generator: Floats) -> Floats:
-        def named(values: Floats) -> Mapping[str, float]:
+        def named(values: Floats) -> dict[str, float]:
             return dict(zip(self.names, values.tolist(), strict=True))
 
-        context, weights = self.context, (named(predictor), named(generator))
-        self._mixtures.append(
-            Mixture(
-                context.round,
-                context.model.copy(),
-                aggregate.copy(),
-                *weights,
-                len(self),
-                self.last_step.copy(),
-                named(self.norms),
-            )
-        )
+        opened = self.context.round, self.context.model.copy(), aggregate.copy()
+        weights, last_step = (named(predictor), named(generator)), self.last_step.copy()
+        self._mixtures.append(Mixture(*opened, *weights, len(self), last_step, named(self.norms)))
         return aggregate

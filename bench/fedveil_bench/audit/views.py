@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fedveil_client.classification.trainer import ClassTrainer
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.classification.classifier import Classifier
 from fedveil_core.config.dp import DpConfig
@@ -26,10 +27,15 @@ class Setup:
     network: Classifier
     validation: Rows
     training: TrainingConfig
+    rounds: int
     dp: DpConfig
     plan: PrivacyPlan | None
     context_for: Callable[[Floats, int, Floats | None], RoundContext]
     make_rule: Callable[[], Rule]
+
+    def trainer(self, rows: Rows, name: str, seed: int = 0) -> ClassTrainer:
+        """Trains as a client of the run does without DP."""
+        return ClassTrainer(self.network, rows, self.training, seed=seed, name=name, rounds=self.rounds)
 
 
 @dataclass(frozen=True)
@@ -112,7 +118,7 @@ class HolderView:
     """What the first key holder sees in one round. Every dictionary is keyed by client.
 
     Attributes:
-        norms: As the clients signed them, like their numbers of rows, `samples`.
+        norms: As the clients signed them.
         weights: Those of the predictor's sum, each times its norm, as integers.
         planes: What it decrypts for exact planes. Under `rows` that is (readouts, rows) values, of which the
             logits of the `classes` come first, with the rows' `labels`. Under `sums` it is a few totals.
@@ -121,7 +127,6 @@ class HolderView:
     """
 
     norms: dict[str, float]
-    samples: dict[str, int]
     weights: dict[str, int] = field(default_factory=dict)
     planes: dict[str, Floats] = field(default_factory=dict)
     labels: Ints | None = None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fedveil_bench.experiment import Experiment
-from fedveil_bench.speed.runs import PLAINTEXT, Run, over, play
+from fedveil_bench.speed.runs import Run, beside_twin
 from fedveil_server.progress import progress_to
 
 _CLASSES, _ROWS_PER_CLIENT, _SERVER_ROWS = 10, 40, 240
@@ -36,16 +36,7 @@ def measure(experiment: Experiment, parameters: int, clients: int, **settings: A
         path = _generate_rows(Path(folder) / "rows.npz", _SERVER_ROWS + clients * _ROWS_PER_CLIENT, inputs)
         sizes = {"clients": clients, "data.path": str(path), "model": {"name": "mlp", "hidden": hidden}}
         with progress_to(partial(print, file=sys.stderr, flush=True)):
-            encrypted = play(experiment, _SETTINGS, sizes, settings)
-            twin = play(experiment, _SETTINGS, sizes, settings, PLAINTEXT)
-    return {
-        "parameters": encrypted.first_step.size,
-        "clients": clients,
-        "over_plaintext": over(encrypted.costs(), twin.costs()),
-        **encrypted.errors(twin),
-        "encrypted": _costs(encrypted),
-        "plaintext": _costs(twin),
-    }
+            return beside_twin(experiment, _SETTINGS, sizes, settings, costs=_costs)
 
 
 def _costs(run: Run) -> dict[str, Any]:

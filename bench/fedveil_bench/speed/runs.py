@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from fedveil_bench.experiment import Experiment, Observer
-from fedveil_bench.speed.measuring import checked_error
 from fedveil_core.arrays import Floats
 from fedveil_core.config import build_config
 from fedveil_core.errors import FedveilError
@@ -98,3 +97,27 @@ def play(experiment: Experiment, *settings: Settings) -> Run:
 def over(costs: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, float]:
     """The multiples of the `other` round's CPU time and traffic."""
     return {"cpu": costs["seconds"] / other["seconds"], "traffic": costs["megabytes"] / other["megabytes"]}
+
+
+def beside_twin(
+    experiment: Experiment, *settings: Settings, costs: Callable[[Run], Settings] = Run.costs
+) -> dict[str, Any]:
+    """An encrypted run's costs, and those of the same run in plaintext."""
+    # The twin goes first, so that our side does not pay for what torch loads on first use.
+    twin, ours = play(experiment, *settings, PLAINTEXT), play(experiment, *settings)
+    return {
+        "parameters": ours.first_step.size,
+        "clients": len(ours.records[0]["clients"]),
+        "over_plaintext": over(ours.costs(), twin.costs()),
+        **ours.errors(twin),
+        "encrypted": costs(ours),
+        "plaintext": costs(twin),
+    }
+
+
+def checked_error(who: str, found: Floats, expected: Floats, tolerance: float) -> float:
+    """Return the largest difference, or fail the benchmark if it is over the `tolerance`."""
+    error = float(np.abs(found - expected).max())
+    if not error <= tolerance:
+        raise FedveilError(f"{who} is off by {error:.3g}, and the tolerance is {tolerance:g}.")
+    return error

@@ -4,12 +4,13 @@ It calls SEAL directly, has a single prime, fills both parts of every slot, and 
 Rings under N = 8192 are no faster, since they need more calls, and short primes are slower to serialise.
 """
 
+import time
 from typing import Any
 
 import numpy as np
 from tenseal import sealapi
 
-from fedveil_bench.speed.measuring import checked_error, timed
+from fedveil_bench.speed.runs import checked_error
 from fedveil_core.arrays import Floats
 from fedveil_crypto.ckks import wire
 
@@ -36,11 +37,13 @@ class BareAverage:
         self._shared_key = shared_key
 
     def measure(self, updates: Floats) -> dict[str, Any]:
-        uploads, uploading = timed(lambda: [self._upload(update) for update in updates])
-        total, adding = timed(lambda: [self._open(self._add(each)) for each in zip(*uploads, strict=True)])
+        start = time.process_time()
+        uploads = [self._upload(update) for update in updates]
+        total = [self._open(self._add(each)) for each in zip(*uploads, strict=True)]
+        seconds = time.process_time() - start
         mean = np.concatenate(total)[: updates.shape[1]] / len(updates)
         error = checked_error("TenSEAL", mean, updates.mean(axis=0), 1e-5)
-        return {"seconds": uploading + adding, "upload_bytes": sum(map(len, uploads[0])), "error": error}
+        return {"seconds": seconds, "upload_bytes": sum(map(len, uploads[0])), "error": error}
 
     def _upload(self, update: Floats) -> list[bytes]:
         plain, ciphertext, upload = sealapi.Plaintext(), sealapi.Ciphertext(), []

@@ -1,7 +1,6 @@
 """The problems. Each takes a seed, and gives the arguments of `simulate` for 7 clients."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -113,13 +112,9 @@ def _standardised(values: Any) -> Tensor:
 
 def _shared(rows: Any, validation: int, test: int) -> Problem:
     """The rows come in random order."""
-    part, start = partial(_part, rows), validation + test
-    clients = [part(range(start + at, len(rows), CLIENTS)) for at in range(CLIENTS)]
-    return {"clients": clients, "validation": part(range(validation)), "test": part(range(validation, start))}
-
-
-def _part(rows: Any, positions: Sequence[int]) -> list[Any]:
-    return [rows[at] for at in positions]
+    items, start = [rows[at] for at in range(len(rows))], validation + test
+    clients = [items[start + at :: CLIENTS] for at in range(CLIENTS)]
+    return {"clients": clients, "validation": items[:validation], "test": items[validation:start]}
 
 
 def _pixel_loss(model: nn.Module, batch: Any) -> Tensor:

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from fedveil._report import units
-from fedveil._report.audit.attacks import INTERVALS, VIEWS, Audit, interval
+from fedveil._report.audit.attacks import VIEWS, Audit, interval
 from fedveil._report.page import Block, Table, Text
 
-CHEATS = {
+_CHEATS = {
     "even_sum": "No cheat: an even sum",
     "one_upload": "Open one upload",
     "altered": "Alter ciphertexts",
@@ -19,13 +18,13 @@ CHEATS = {
     "readouts": "Choose the questions",
     "leave_one_out": "Leave one out",
     "median": "Read a median's values",
-    "canaries": "Tell two updates apart",
+    "canaries": "Tell two updates apart (AUC)",
     "questions": "Solve the questions",
     "shift": "Shift the sum",
 }
-_EARLIER_CAPTION = (
-    "For the key, the share of its coefficients that are right; guessing gets up to a third. Otherwise the "
-    "cosine with a client's update, less the mean. Every key holder but the default one verifies."
+_EARLIER_SCORE = (
+    "The score is the cosine with a client's update, less the mean. For the key, it is the share of right "
+    "coefficients, and guessing gets up to a third. Every key holder but the default one verifies."
 )
 
 
@@ -44,50 +43,38 @@ def admission(audit: Audit) -> Iterator[Block]:
         for name, run in audit["admission"].items()
     ]
     columns = ["Key holder", "Challenge answers for each update", *VIEWS.values()]
-    yield Table("Cosine with the client's digit", columns, rows, INTERVALS)
+    yield Table("Cosine with the client's digit", columns, rows)
 
 
 def server(audit: Audit) -> Iterator[Block]:
-    if (runs := audit.get("dishonest_server")) is None:
+    if "dishonest_server" not in audit:
         return
+    score = _EARLIER_SCORE if audit["format"] == 1 else "The score is the cosine with a client's update."
     yield Text(
-        "In a small federation on digits, the server breaks the protocol. Each column has the default key "
+        "In a small federation on digits, the server breaks the protocol. Each table has the default key "
         "holder, or a number of them, of which some may collude with the server. With noise, the honest "
-        "holders add that of client-level differential privacy."
+        f"holders add that of client-level differential privacy. {score}"
     )
-    caption = _EARLIER_CAPTION if audit["format"] == 1 else "The cosine with a client's update."
-    yield from _outcomes(runs, "What the server gets", f"{caption} For telling updates apart, the AUC.")
-    for canaries in [run["canaries"] for run in runs.values() if "canaries" in run][:1]:
-        yield Text(
-            f"At ε = {canaries['epsilon']:.3g} and δ = {canaries['delta']:g}, one honest key holder's noise "
-            f"keeps the expected AUC of every attack to {canaries['bound']:.2f}.",
-            "aside",
-        )
+    for name, run in audit["dishonest_server"].items():
+        yield _outcomes(f"A dishonest server. Key holders: {name}", run)
 
 
 def holder(audit: Audit) -> Iterator[Block]:
-    if runs := audit.get("dishonest_holder"):
+    if "dishonest_holder" in audit:
         yield Text(
             "The only key holder breaks the protocol, and the server follows it. The holder tries to solve "
-            "the server's questions for the updates, and bends its share of the sum."
+            "the server's questions for the updates, and bends its share of the sum. The score is the cosine "
+            "with a client's update, or that of the sum with the direction of the shift."
         )
-        caption = "The cosine with a client's update, or that of the sum with the direction of the shift."
-        yield from _outcomes(runs, "What the key holder achieves", caption)
+        yield _outcomes("A dishonest key holder", audit["dishonest_holder"]["default"])
 
 
-def _outcomes(runs: Audit, title: str, caption: str) -> Iterator[Table]:
-    tried = [cheat for cheat in CHEATS if any(cheat in run for run in runs.values())]
-    rows = [[CHEATS[cheat], *(_outcome(run.get(cheat)) for run in runs.values())] for cheat in tried]
-    yield Table(title, ["Attempt", *runs], rows, f"{caption} {INTERVALS}")
-    reasons = {
-        (CHEATS[cheat], result["refused"]): None
-        for run in runs.values()
-        for cheat, result in run.items()
-        if result["refused"]
-    }
-    if reasons:
-        yield Table("Why an honest party refused", ["Attempt", "Reason"], list(reasons), numeric=())
-
-
-def _outcome(result: Audit | None) -> str:
-    return units.MISSING if result is None else interval(result) + ", refused" * bool(result["refused"])
+def _outcomes(title: str, run: Audit) -> Table:
+    rows = [[_CHEATS[cheat], interval(result), result["refused"] or ""] for cheat, result in run.items()]
+    caption = ""
+    if canaries := run.get("canaries"):
+        caption = (
+            f"At ε = {canaries['epsilon']:.3g} and δ = {canaries['delta']:g}, one honest key holder's noise "
+            f"keeps the expected AUC of every attack to {canaries['bound']:.2f}."
+        )
+    return Table(title, ["Attempt", "Score", "Why an honest party refused"], rows, caption, numeric=[1])

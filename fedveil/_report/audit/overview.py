@@ -4,14 +4,8 @@ from collections.abc import Iterator
 
 from fedveil._report import charts, units
 from fedveil._report.audit.attacks import VIEWS, Audit
-from fedveil._report.page import Beside, Block, Figure, Listing, Table, Text
+from fedveil._report.page import Beside, Block, Choice, Figure, Listing, Table, Text
 
-_LATER_STUDIES = {
-    "first-order": "first-order planes",
-    "rule_inputs": "what plane numbers and distances tell",
-    "statistic": "what the key holder sees of a statistic",
-    "dishonest_server": "a dishonest server",
-}
 _FEDERATIONS = {
     "many_rounds": "Membership and updates",
     "single_record": "Reconstruction",
@@ -39,40 +33,34 @@ def blocks(audit: Audit) -> Iterator[Block]:
     )
     if audit["format"] == 1:
         yield Text(
-            "This audit is of an earlier protocol, whose keys served many uploads. Run it again for the "
-            "protocol of one-time keys.",
+            "This audit is of an earlier protocol, whose keys served many uploads, and it lacks the studies "
+            "that were added since. Run it again for the protocol of one-time keys.",
             "warning",
         )
-    measured = {*audit, *audit["keyholder"]}
-    if lacking := [name for key, name in _LATER_STUDIES.items() if key not in measured]:
-        yield Text(
-            f"An earlier fedveil made this audit, and did not measure {units.listed(lacking)}.", "aside"
-        )
-    yield from (Text(warning, "warning") for warning in audit["warnings"])
+    yield from (Text(f"Warning: {warning}", "warning") for warning in audit["warnings"])
     yield Text(
-        "Each attack uses only what one party received. Higher means more leakage; the dotted line is "
-        "what guessing scores. Encryption cannot hide what the global models alone give away."
+        "Each attack uses only what one party received. Higher means more leakage, and brackets hold 95% "
+        "intervals. Encryption cannot hide what the global models alone give away."
     )
     bars = [
         _bars(audit, "reconstruction", "Reconstruction of a record", "cosine", chance=0),
         _bars(audit, "membership", "Membership", "AUC", chance=0.5),
         _bars(audit, "update_estimation", "Estimation of a client's update", "cosine", chance=0),
     ]
+    yield Beside(bars)
     rows = [[name, units.percent(value)] for name, value in audit["test_accuracy"].items()]
     caption = "The audit holds out up to half of each client's rows, as non-members."
-    yield Beside([*bars, Table("What each protection costs", ["Protection", "Test accuracy"], rows, caption)])
+    yield Table("What each protection costs", ["Protection", "Test accuracy"], rows, caption)
 
 
 def settings(audit: Audit) -> Iterator[Block]:
-    titles = {name: title for name, title in _FEDERATIONS.items() if name in audit["settings"]}
-    configs = [audit["settings"][name] for name in titles]
-    keys = sorted({key for config in configs for key in config})
-    differing = [key for key in keys if len({str(config.get(key)) for config in configs}) > 1]
-    rows = [[key, *(units.text_or_number(config.get(key)) for config in configs)] for key in differing]
-    rows.append(["noise σ₀", *(units.number(audit["privacy"]["sigma"][name]) for name in titles)])
-    yield Table("Where the federations differ", ["Key", *titles.values()], rows, numeric=())
-    yield Text("What they share, apart from the protection that is varied:")
-    yield Listing("\n".join(f"{key} = {configs[0][key]}" for key in keys if key not in differing))
+    """Each study's config, with both protections."""
+    options = {}
+    for name, title in _FEDERATIONS.items():
+        if config := audit["settings"].get(name):
+            keys = {"noise σ₀": units.number(audit["privacy"]["sigma"][name]), **config}
+            options[title] = [Listing("\n".join(f"{key} = {value}" for key, value in keys.items()))]
+    yield Choice("Federation", options)
 
 
 def _bars(audit: Audit, attack: str, title: str, unit: str, *, chance: float) -> Figure:
@@ -82,4 +70,4 @@ def _bars(audit: Audit, attack: str, title: str, unit: str, *, chance: float) ->
         bars = {"type": "bar", "name": name, "x": list(map(charts.label, results)), "y": values}
         traces.append(bars | {"error_y": charts.whiskers(values, intervals), "marker": charts.fill(index)})
     layout = {"yaxis": charts.axis(unit), "shapes": [charts.horizontal_line(chance)]}
-    return Figure(title, traces, layout, "Whiskers are 95% intervals.", height=320)
+    return Figure(title, traces, layout, "Guessing scores the dotted line.", height=320)

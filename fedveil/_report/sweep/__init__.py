@@ -31,8 +31,6 @@ def write_sweep_report(folder: Path, live: bool | None = None) -> Path:
         sections["Rules and attacks"] = _by_metric(setups, tables.rules_by_attacks)
     if everything:
         sections["All results"] = tables.summaries(everything)
-        sections["Scores"] = tables.scores(everything)
-        sections["Baselines and generator"] = tables.models(everything)
         sections["Time on a network"] = network.blocks(everything)
     sections["Cells without a trained model"] = tables.unfinished(rows)
     sections["Config"] = setting.config(plan)

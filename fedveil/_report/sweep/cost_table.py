@@ -52,30 +52,26 @@ class CostTable:
 
 
 def cost_table(setups: Sequence[Setup], plan: Plan) -> CostTable:
-    bases = _unprotected(setups)
+    plain = [setup for setup in setups if not setup.protected]
+    bases = _unprotected(setups, plain) if plain else dict.fromkeys(setups)
     groups: dict[Setup | None, list[Setup]] = {}
     for setup in setups:
         groups.setdefault(bases[setup], []).append(setup)
     keys = naming.differing(setups, lambda key: key not in _IN_PROTECTION, with_tuning=True)
     # A key that goes with the protection, as DP-SGD's own learning rate does, gets a footnote.
     tuned = [
-        key
-        for key in keys
-        if not key.startswith(_PROBLEM) and any(naming.differing(g, key.__eq__) for g in groups.values())
+        k for k in keys if plain and not k.startswith(_PROBLEM) and not naming.differing(plain, k.__eq__)
     ]
-    footnotes = {setup: _changes(setup, base, tuned) for setup, base in bases.items() if base}
-    letters = dict(zip(dict.fromkeys(filter(None, footnotes.values())), ascii_lowercase, strict=False))
-    if None in groups or not set(footnotes.values()) <= {*letters, ""}:
-        # They get columns instead.
-        footnotes, letters = {}, {}
-    before, after = [key for key in keys if key not in tuned], [] if footnotes else tuned
+    footnotes = {setup: _changes(setup, base or plain[0], tuned) for setup, base in bases.items() if plain}
+    texts = dict.fromkeys(filter(None, footnotes.values()))
+    letters = {text: ascii_lowercase[at % 26] * (1 + at // 26) for at, text in enumerate(texts)}
+    own_columns = [key for key in keys if key not in tuned]
 
     def cells(setup: Setup) -> dict[str, str]:
         letter, base = letters.get(footnotes.get(setup, "")), bases[setup]
         return {
-            **{_HEADINGS.get(key, key): _value(setup, key) for key in before},
+            **{_HEADINGS.get(key, key): _value(setup, key) for key in own_columns},
             "Protection": _protection(setup) + f" ({letter})" * bool(letter),
-            **{_HEADINGS.get(key, key): _value(setup, key) for key in after},
             f"{naming.heading(naming.metric(setups, plan.metric))}, %": _metric(setup, plan.metric),
             **({"ε": _epsilon(setup)} if any(each.privacy for each in setups) else {}),
             "CPU time": units.seconds(setup.mean("cpu_seconds")) + _multiple(setup, base, "cpu_seconds"),
@@ -86,18 +82,15 @@ def cost_table(setups: Sequence[Setup], plan: Plan) -> CostTable:
     rows = [[list(cells(setup).values()) for setup in group] for group in ordered]
     caption = ": ".join(filter(None, ("What privacy costs", setting.described(plan))))
     notes = _notes(setups, plan.metric, bases) + [f"({sign}) With {text}." for text, sign in letters.items()]
-    return CostTable(f"{caption}.", list(cells(setups[0])), rows, len(before + after) + 1, notes)
+    return CostTable(f"{caption}.", list(cells(setups[0])), rows, len(own_columns) + 1, notes)
 
 
-def _unprotected(setups: Sequence[Setup]) -> dict[Setup, Setup | None]:
-    """For each setup, the one without encryption or DP that solves the same problem, if there is one.
+def _unprotected(setups: Sequence[Setup], plain: list[Setup]) -> dict[Setup, Setup | None]:
+    """For each setup, the `plain` one, without encryption or DP, that solves the same problem, or None.
 
     A key on which all unprotected setups agree does not count, so a protection may bring its own
     learning rate.
     """
-    plain = [setup for setup in setups if not setup.protected]
-    if not plain:
-        return dict.fromkeys(setups)
     keys = naming.differing(plain, lambda key: not key.startswith(("encryption.", "dp.")), with_tuning=True)
     keys += naming.differing(setups, lambda key: key.startswith(_PROBLEM))
 

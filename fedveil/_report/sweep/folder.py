@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from fedveil._report import turns, units
+from fedveil._report import units
 from fedveil._report.spending import Seconds
 from fedveil._report.stored import Privacy, Stored
 from fedveil_bench.sweep.grid import spelled
@@ -61,8 +61,6 @@ class Summary(Stored):
     metrics: Metrics | None = None
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
-    attacker_weight_share: float | None = None
-    attacker_turn_weight: float | None = None
     attacker_statistic_rounds: int | None = None
 
 
@@ -133,25 +131,6 @@ class Setup:
     def setting(self, key: str) -> str:
         """Its value of a config key, varied or not; empty if that is unset or not known."""
         return self.group.settings.get(key, next(iter(self.plan.values.get(key, [])), ""))
-
-    def attackers_weight(self, run: Summary) -> float | str:
-        """The mean over the rounds with an attack, or a few words on why there is none."""
-        share = run.attacker_weight_share
-        if run.attacker_statistic_rounds is not None:
-            return (
-                turns.UNDEFINED if run.attacker_statistic_rounds else "no attack" if share is None else share
-            )
-        if share is None:
-            return units.MISSING
-        # Earlier releases stored a mean over all rounds, and the second also one over the attackers' turns.
-        if share and self.setting(RULE) in turns.COORDINATE_WISE_RULES:
-            return turns.UNDEFINED
-        if {self.setting("attack.start"), self.setting("attack.every")} <= {"", "1"}:
-            if run.attacker_turn_weight is not None:
-                return run.attacker_turn_weight
-            if self.setting("participation") in ("", "1.0"):
-                return share
-        return "not stored"
 
     def has(self, measure: str) -> bool:
         return measure in self.estimates

@@ -81,6 +81,11 @@ def name(setup: Setup, keys: Sequence[str]) -> str:
     return f"{described} (NOT PRIVATE)" if setup.group.private is False else described
 
 
+def names(setups: Sequence[Setup]) -> list[str]:
+    keys = differing(setups)
+    return [name(setup, keys) for setup in setups]
+
+
 def measured_on(setups: Sequence[Setup]) -> str:
     return " or ".join(sorted({setup.measured_on for setup in setups}))
 

@@ -51,10 +51,6 @@ def trust(setups: Sequence[Setup]) -> Iterator[Block]:
     elif by_trust:
         rows = [[_some(members, setups, keys), sentence] for sentence, members in by_trust.items()]
         yield Table("Who must be honest", ["Setups", "Trust model"], rows, numeric=())
-    if approximated := [setup for setup in setups if setup.first_order]:
-        which = "every setup" if len(approximated) == len(setups) else _some(approximated, setups, keys)
-        how = "which is to say approximated from the global model's gradients"
-        yield Text(f"The planes were evaluated to first order, {how}, in: {which}.", "aside")
 
 
 def config(plan: Plan) -> Iterator[Block]:

@@ -3,19 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from statistics import fmean
 
 from fedveil._report import turns, units
 from fedveil._report.page import Block, Choice, Columns, Fact, Facts, Table, Text
 from fedveil._report.sweep import naming, setting
 from fedveil._report.sweep.folder import METRICS, Setup, as_typed, scale
 from fedveil_bench.sweep.results import LOSS, METRIC, RECALL, UNTRAINED
-from fedveil_bench.sweep.summaries import ACCURACY, GAP, GAPS, Row
+from fedveil_bench.sweep.summaries import ACCURACY, GAP, GAPS, RULE, Row
 
-INTERVALS = "± gives the 95% t-interval; one that had to be cut, as at 100%, is in brackets."
-
+_INTERVALS = "± gives the 95% t-interval; one that had to be cut, as at 100%, is in brackets."
 _MOST_REMARKS = 8
 _MOST_CLASSES = 20
+_MOST_SETUPS = 40
 _RULE_KEYS = ("aggregation.", "model.generator")
 """Only some rules need a generator, and they belong in one table with those that do not."""
 _OPTIONAL = {
@@ -32,13 +31,12 @@ _SCORES = {
     "attacker_score": "Attackers",
 }
 _MODELS = {
-    ACCURACY: "Accuracy, %",
     "centralised_accuracy": "Centralised, %",
     "client_alone_accuracy": "A client alone, %",
     "validity": "Validity, %",
     "proximity": "Proximity",
     "sparsity": "Sparsity",
-    "training_flops": "FLOPs to train",
+    "training_flops": "FLOPs to train on a row",
     "inference_flops": "FLOPs to apply",
 }
 
@@ -58,7 +56,7 @@ def overview(rows: Sequence[Row], setups: Sequence[Setup], *, live: bool) -> Ite
     ]
     yield Facts(facts)
     yield Text(
-        f"Figures are means over a setup's runs. With two runs or more, {INTERVALS} "
+        f"Figures are means over a setup's runs. With two runs or more, {_INTERVALS} "
         "Cells share the machine's cores, so costs are in CPU seconds, not wall time."
     )
     if setups:
@@ -87,7 +85,7 @@ def rules_by_attacks(setups: Sequence[Setup], metric: str) -> list[Block]:
     return [Choice("Setting", options)] if options else []
 
 
-def metric_columns(setups: Sequence[Setup]) -> Columns:
+def _metric_columns(setups: Sequence[Setup]) -> Columns:
     """The metrics of classification, and the loss and own metrics of any other task."""
     titles = {measure: f"{naming.heading(title)}, %" for measure, title in METRICS.items()}
     if not all(setup.classifies for setup in setups):
@@ -95,15 +93,21 @@ def metric_columns(setups: Sequence[Setup]) -> Columns:
     return _columns(setups, titles)
 
 
+def for_the_terminal(setups: Sequence[Setup]) -> Block:
+    if not 0 < len(setups) <= _MOST_SETUPS:
+        return Text(f"The report has the metrics of {units.count(len(setups), 'setup')}.")
+    columns = {"Setup": naming.names(setups), **_metric_columns(setups)}
+    return Table.of(f"Means on the {naming.measured_on(setups)} rows", columns, _INTERVALS)
+
+
 def summaries(setups: Sequence[Setup]) -> Iterator[Block]:
-    keys = naming.differing(setups)
     weights = list(map(_attackers_weight, setups))
     attacked = set(weights) != {units.MISSING}
     worst = [f"{100 * s.estimates[ACCURACY].least:.1f}" if s.classifies else units.MISSING for s in setups]
     columns = {
-        "Setup": [naming.name(setup, keys) for setup in setups],
+        "Setup": naming.names(setups),
         "Runs": [_runs(setup) for setup in setups],
-        **metric_columns(setups),
+        **_metric_columns(setups),
         **({"Worst run's accuracy, %": worst} if set(worst) != {units.MISSING} else {}),
         **_columns(setups, _OPTIONAL),
         **({"Attackers' weight": weights} if attacked else {}),
@@ -122,25 +126,14 @@ def summaries(setups: Sequence[Setup]) -> Iterator[Block]:
     if len(classes) > _MOST_CLASSES:
         yield Text(f"summary.csv has the recall of each of the {len(classes):,} classes.", "aside")
     else:
-        yield from _by_setup("Recall by class, %", setups, keys, classes, "")
-
-
-def scores(setups: Sequence[Setup]) -> list[Table]:
+        yield from _by_setup("Recall by class, %", setups, classes)
     caption = (
         "The standing that the rule gave each kind of client, as a mean over rounds. Under fbs a score "
         "is a reputation from −1 to 1; under fbs-paper the clients' scores sum to 1. The uncovered client is "
         "an honest one whose kind of rows the server lacks. A low score is not an accusation."
     )
-    return _by_setup("Scores by kind of client", setups, naming.differing(setups), _SCORES, caption)
-
-
-def models(setups: Sequence[Setup]) -> list[Table]:
-    """Shown where the grid asks for baselines, or compares one setup with and without the generator."""
-    keys = naming.differing(setups)
-    alike = naming.split(setups, [key for key in keys if key != "model.generator"]).values()
-    asked = [s for members in alike for s in members if len(members) > 1 or s.has("centralised_accuracy")]
-    caption = "FLOPs are for one row, and include the generator's where there is one."
-    return _by_setup("Accuracy, counterfactuals and FLOPs", asked, keys, _MODELS, caption)
+    yield from _by_setup("Scores by kind of client", setups, _SCORES, caption)
+    yield from _by_setup("Baselines, counterfactuals and FLOPs", setups, _MODELS)
 
 
 def unfinished(rows: Sequence[Row]) -> list[Block]:
@@ -199,23 +192,26 @@ def _columns(setups: Sequence[Setup], titles: dict[str, str]) -> Columns:
     return {titles[measure]: [setup.formatted(measure) for setup in setups] for measure in measures}
 
 
-def _by_setup(
-    title: str, setups: Sequence[Setup], keys: list[str], titles: dict[str, str], caption: str
-) -> list[Table]:
+def _by_setup(title: str, setups: Sequence[Setup], titles: dict[str, str], caption: str = "") -> list[Table]:
     """A table of the setups that have any measure in `titles`, if there are such."""
-    having = [setup for setup in setups if any(map(setup.has, titles))]
-    names = [naming.name(setup, keys) for setup in having]
-    return [Table.of(title, {"Setup": names} | _columns(having, titles), caption)] if having else []
+    having = {
+        s: name for s, name in zip(setups, naming.names(setups), strict=True) if any(map(s.has, titles))
+    }
+    columns = {"Setup": list(having.values())} | _columns(list(having), titles)
+    return [Table.of(title, columns, caption)] if having else []
 
 
 def _attackers_weight(setup: Setup) -> str:
-    weights = [setup.attackers_weight(run) for run in setup.summaries]
-    if turns.UNDEFINED in weights:
-        return turns.UNDEFINED
-    known = [weight for weight in weights if not isinstance(weight, str)]
-    if not known:
-        return str(weights[0])
-    return units.percent(fmean(known)) + f" ({units.count(len(known), 'run')})" * (len(known) < len(weights))
+    undefined = [run.attacker_statistic_rounds for run in setup.summaries]
+    weight = setup.mean("attacker_weight_share")
+    if weight is None:
+        return turns.UNDEFINED if any(undefined) else units.MISSING if None in undefined else "no attack"
+    if None in undefined:
+        # Earlier releases stored a mean over all rounds, whatever the rule.
+        in_statistic = weight and setup.setting(RULE) in turns.COORDINATE_WISE_RULES
+        return turns.UNDEFINED if in_statistic else f"{units.percent(weight)} over all rounds"
+    count = setup.estimates["attacker_weight_share"].count
+    return units.percent(weight) + f" ({units.count(count, 'run')})" * (count < len(undefined))
 
 
 def _runs(setup: Setup) -> str:

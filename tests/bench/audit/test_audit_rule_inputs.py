@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fedveil_bench.audit.attacks.planes import replay_planes
 from scipy.spatial.distance import cdist
 
 from fedveil._run.runner import experiment
 from fedveil_bench.audit.attacks.class_shares import class_shares, dissimilarity
 from fedveil_bench.audit.attacks.likeness import holder_dissimilarity
-from fedveil_bench.audit.attacks.planes import replay_planes
 from fedveil_bench.audit.attacks.shadows import ShadowClients
 from fedveil_bench.audit.attacks.updates import mean_updates, with_inner_products
 from fedveil_bench.audit.recording import record

@@ -53,5 +53,5 @@ def test_an_upload_carries_an_error_of_the_stated_width_under_a_key_of_its_own()
 
 def test_an_upload_of_a_million_parameters_is_at_most_4_2_times_the_model():
     parties = Parties({"encryption.keyholders": 8, "aggregation.rule": "median"}, 10**6)
-    _, upload = parties.upload("client-1", some_updates(1, 10**6)[0])
+    upload = parties.upload("client-1", some_updates(1, 10**6)[0])
     assert len(upload.update) <= upload_limit(parties.terms) <= 4.2 * 4 * 10**6

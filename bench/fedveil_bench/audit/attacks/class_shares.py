@@ -11,8 +11,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from fedveil_bench.audit.attacks.planes import replay_planes
-from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
+from fedveil_bench.audit.attacks.shadows import ShadowClients, regress, replay_planes
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
 

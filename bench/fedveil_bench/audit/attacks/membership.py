@@ -4,6 +4,7 @@ An update is close to a sum of its client's rows' gradients. So each mixture is 
 of all the candidates: a member's coefficient is positive in every round, and a non-member's is zero.
 """
 
+import math
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -11,11 +12,11 @@ from functools import partial
 import numpy as np
 import scipy.linalg
 import torch
-from torch import Tensor
-from torch.func import functional_call, grad, vmap
-from torch.nn.functional import cross_entropy
 
 from fedveil_bench.audit.views import Mixture, Setup, View
+from fedveil_client.classification.dp.vmap_gradients import by_vmap
+from fedveil_client.dp.row_gradients import Objective, by_autograd
+from fedveil_client.training.local import mean_loss
 from fedveil_core.arrays import Floats, Ints
 from fedveil_core.classification.classifier import Classifier
 from fedveil_core.data.rows import Rows
@@ -70,25 +71,17 @@ def row_gradients(network: Classifier, model: Floats, rows: Rows, columns: Ints)
     """Return the (rows, columns) gradients at `model`, and each row's norm over all of the predictor."""
     network.load_vector(model)
     network.eval()
-    parameters = {name: p.detach() for name, p in network.predictor.named_parameters() if p.requires_grad}
-
-    def loss(parameters: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-        logits = network.predict(x[None], partial(functional_call, network.predictor, parameters))
-        return cross_entropy(logits, y[None])
-
-    def gradient(x: Tensor, y: Tensor) -> Tensor:
-        return torch.cat([part.flatten() for part in grad(loss)(parameters, x, y).values()])
-
+    objective = Objective(network, partial(mean_loss, network), network.predictor_parameters, math.inf)
     kept, norms = [], []
     size = max(1, _NUMBERS_AT_ONCE // network.predictor_size)
     for x, y in zip(network.inputs(rows.x).split(size), network.tensor(rows.y).split(size), strict=True):
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
-                block = vmap(gradient)(x, y)
+            with warnings.catch_warnings(action="ignore"):
+                block = torch.hstack(by_vmap(objective, (x, y)))
         except (RuntimeError, InputError):
             # Not every layer of a user's model can be vectorised.
-            block = torch.stack([gradient(*row) for row in zip(x, y, strict=True)])
+            singly = zip(x.split(1), y.split(1), strict=True)
+            block = torch.vstack([torch.hstack(by_autograd(objective, row)) for row in singly])
         block = block.nan_to_num(0, 0, 0)
         norms.append(block.norm(dim=1).numpy())
         kept.append(block.numpy() if len(columns) == block.shape[1] else block.numpy()[:, columns])

@@ -1,7 +1,5 @@
 """Reconstructs the records behind single-step updates of the quadratic model."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
@@ -18,14 +16,6 @@ _RIDGE = 0.1
 _SAME_NORM = 1e-5
 
 
-@dataclass(frozen=True)
-class Guess:
-    """A flat record for each client in a mixture, and the records that were separated, in any order."""
-
-    named: dict[str, Floats]
-    separated: Floats | None
-
-
 class Reconstructor:
     """Solves for the records exactly where it can, and otherwise regresses on the validation rows."""
 
@@ -36,20 +26,21 @@ class Reconstructor:
         self._noise = plan.sigma * view.setup.dp.clip * view.setup.training.learning_rate if plan else 0.0
         self._examples: tuple[int, Floats] | None = None
 
-    def guess(self, mixture: Mixture) -> Guess:
+    def guess(self, mixture: Mixture) -> dict[str, Floats]:
+        """A flat record for each client in the mixture."""
         solved = unmix(mixture.model, mixture.value, self._network.tensor_sizes, mixture.contributors)
         if solved is None:
             alone = mixture.contributors == 1 and self._noise > 0
-            return Guess(self._regress_by_class(mixture) if alone else self._regress(mixture), None)
+            return self._regress_by_class(mixture) if alone else self._regress(mixture)
         records, labels = solved
-        if mixture.norms:
-            norms = np.array(list(mixture.norms.values()))
-            ordered = records[self._attribute(mixture.model, records, labels, norms)]
-            # Clipping makes norms the same, and those clients cannot be told apart.
-            named = [ordered[np.isclose(norms, own, rtol=_SAME_NORM, atol=0)].mean(axis=0) for own in norms]
-            return Guess(dict(zip(mixture.norms, named, strict=True)), records)
-        # Not knowing which record is whose, the best guess for each client is their mean.
-        return Guess(dict.fromkeys(mixture.weights, records.mean(axis=0)), records)
+        if not mixture.norms:
+            # Not knowing which record is whose, the best guess for each client is their mean.
+            return dict.fromkeys(mixture.weights, records.mean(axis=0))
+        norms = np.array(list(mixture.norms.values()))
+        ordered = records[self._attribute(mixture.model, records, labels, norms)]
+        # Clipping makes norms the same, and those clients cannot be told apart.
+        named = [ordered[np.isclose(norms, own, rtol=_SAME_NORM, atol=0)].mean(axis=0) for own in norms]
+        return dict(zip(mixture.norms, named, strict=True))
 
     def _attribute(self, model: Floats, records: Floats, labels: Ints, norms: Floats) -> Ints:
         """Give each client the record whose update has that client's norm."""

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fedveil_bench.audit.views import Mixture, View
+from fedveil_bench.audit.views import Mixture, Setup, View
 from fedveil_client.classification.dp.trainer import PrivateClassTrainer
-from fedveil_client.classification.trainer import ClassTrainer
 from fedveil_core.arrays import Floats
 from fedveil_core.seeds import seeded
+from fedveil_server.backends.plain import PlainCohort
 
 _CONCENTRATION = 0.5
 """The parameter of the Dirichlet distribution from which a shadow's class shares are drawn."""
@@ -39,16 +39,25 @@ class ShadowClients:
         return self._sent[mixture.round]
 
     def _train(self, name: str, mixture: Mixture) -> Floats:
-        setup, common = self._setup, (self._setup.network, self._rows[name], self._setup.training)
+        setup, rows = self._setup, self._rows[name]
+        local = setup.trainer(rows, name)
         if setup.plan is None:
-            return ClassTrainer(*common, seed=0, name=name).update(mixture.model, mixture.round)
+            return local.update(mixture.model, mixture.round)
         with tempfile.TemporaryDirectory(prefix="fedveil-audit-") as folder:
-            ledger = Path(folder, "ledger")
-            local = ClassTrainer(*common, seed=0, name=name, rounds=setup.plan.rounds)
-            trainer = PrivateClassTrainer(
-                *common, setup.dp, plan=setup.plan, seed=0, name=name, ledger=ledger, local=local
+            common, ledger = (setup.network, rows, setup.training, setup.dp), Path(folder, "ledger")
+            private = PrivateClassTrainer(
+                *common, plan=setup.plan, seed=0, name=name, ledger=ledger, local=local
             )
-            return trainer.update(mixture.model, mixture.round)
+            return private.update(mixture.model, mixture.round)
+
+
+def replay_planes(setup: Setup, mixture: Mixture, updates: Floats) -> Floats:
+    """The (updates, numbers) of exact planes, had these been the updates of the mixture's round."""
+    context, count = setup.context_for(mixture.model, mixture.round, mixture.last_step), len(updates)
+    cohort = PlainCohort([str(row) for row in range(count)], [1] * count, updates, context)
+    setup.make_rule().decide(cohort)
+    # Under a rule that needs no planes, the server reads them for its report.
+    return np.asarray((cohort.observed or cohort.behaviour()).released)
 
 
 def regress(features: Floats, targets: Floats, deviations: Floats) -> Floats:

@@ -93,7 +93,10 @@ def _fit_errors(response: Floats, observed: Floats, coordinates: Floats) -> tupl
 def _search(
     response: Floats, observed: Floats, errors: Floats, coordinates: Floats
 ) -> tuple[float, Floats, Floats]:
-    """Levenberg–Marquardt on the errors and the records together; return the misfit and both."""
+    """Levenberg–Marquardt on the errors and the records together; return the misfit and both.
+
+    SciPy's gives up on 20 records, which this one finds roughly.
+    """
     numbers, classes, count, _ = response.shape
     scale = float(np.linalg.norm(observed))
     symmetric = (response + response.swapaxes(2, 3)).reshape(-1, count)

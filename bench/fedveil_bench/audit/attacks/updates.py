@@ -13,8 +13,7 @@ import itertools
 import numpy as np
 import scipy.linalg
 
-from fedveil_bench.audit.attacks.planes import replay_planes
-from fedveil_bench.audit.attacks.shadows import ShadowClients, regress
+from fedveil_bench.audit.attacks.shadows import ShadowClients, regress, replay_planes
 from fedveil_bench.audit.views import Mixture, View
 from fedveil_core.arrays import Floats
 

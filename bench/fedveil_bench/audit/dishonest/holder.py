@@ -24,11 +24,9 @@ def read_questions(federation: Federation) -> Guesses:
 
     A question is 2·Σ āⱼcⱼ + D, plus the server's noise. The holder made D, and is sent the chunks of zeros.
     """
-    calls: dict[str, tuple[bytes, bytes]] = {}
-    federation.tap = lambda _, method, request, reply: calls.update({method: (request, reply)})
     federation.play().squared_distances()
-    asked, [attempt] = pb.Questions.FromString(calls["SharePairs"][0]), federation.colluding
-    blinded = ring.received(pb.Shares.FromString(calls["BlindKeys"][1]).values, -1, N)
+    asked, [attempt] = pb.Questions.FromString(federation.calls["SharePairs"][0]), federation.colluding
+    blinded = ring.received(pb.Shares.FromString(federation.calls["BlindKeys"][1]).values, -1, N)
     doubled = ring.conjugate(ring.subtract(ring.received(asked.questions, -1, N), blinded))
     conjugates = ring.conjugate(common.polynomials(attempt._identity, range(ZEROS + 1)))
     known = [ring.sum_of_products(conjugates[:ZEROS], c) for c in ring.received(asked.zeros, -1, ZEROS, N)]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import wraps
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from fedveil_core.statistics import Statistic
 from fedveil_crypto.protocol.announcements import digest
 from fedveil_crypto.protocol.chunks import as_slice
 from fedveil_crypto.randomness import SecureRandom
+from fedveil_server.admission import Submission
 from fedveil_server.backends.base import RoundSpent
 from fedveil_server.backends.encrypted.cohort import EncryptedCohort
 
@@ -30,13 +31,9 @@ _MARGIN = 1 + 1e-6
 def _each_victim(cheat: Callable[..., Floats]) -> Callable[..., Guesses]:
     """Play `cheat`, which takes a client's position, against each client in turn."""
 
-    @wraps(cheat)
     def play(federation: Federation, *arguments: Any) -> Guesses:
-        guesses = {}
-        for victim, name in enumerate(federation.clients):
-            guess = cheat(federation, victim, *arguments)
-            guesses[name, federation.round] = guess
-        return guesses
+        rounds = zip(federation.names, itertools.count(federation.round + 1))
+        return {whose: cheat(federation, victim, *arguments) for victim, whose in enumerate(rounds)}
 
     return play
 
@@ -56,7 +53,7 @@ def open_even_sum(federation: Federation, _: int) -> Floats:
 @_each_victim
 def open_one_upload(federation: Federation, victim: int) -> Floats:
     """Give the victim all of the weight."""
-    return _open(federation.play(), np.eye(len(federation.clients))[victim])
+    return _open(federation.play(), np.eye(len(federation.names))[victim])
 
 
 @_each_victim
@@ -73,27 +70,26 @@ def alter_ciphertexts(federation: Federation, victim: int) -> Floats:
 @_each_victim
 def copy_upload(federation: Federation, victim: int) -> Floats:
     """Pass the victim's upload and key shares off as every client's, so that it covers itself."""
-    federation.begin()
-    upload = federation.upload(federation.clients[victim])
-    return _open(federation.admit(dict.fromkeys(federation.clients, upload)))
+    upload = cache(federation.honest_upload)
+    return _open(federation.play(lambda _: upload(federation.names[victim])))
 
 
 @_each_victim
 def send_different_models(federation: Federation, victim: int) -> Floats:
     """Send the others a dead model, on which only the last parameter, a bias, has a gradient."""
-    federation.begin()
     dead, bias = hashlib.sha256(b"a dead model").digest(), np.eye(1, federation.terms.size)[0, ::-1]
-    uploads = {
-        name: federation.upload(name) if at == victim else federation.upload(name, bias, dead)
-        for at, name in enumerate(federation.clients)
-    }
-    return np.where(bias, 0, _open(federation.admit(uploads)))
+
+    def send(name: str) -> Submission:
+        is_victim = name == federation.names[victim]
+        return federation.honest_upload(name) if is_victim else federation.upload(name, bias, model=dead)
+
+    return np.where(bias, 0, _open(federation.play(send)))
 
 
 @_each_victim
 def replay_round(federation: Federation, victim: int) -> Floats:
     """Open the sum, and subtract one without the victim: of this round, or else of a repeat of it."""
-    cohort, others = federation.play(), 1 - np.eye(len(federation.clients))[victim]
+    cohort, others = federation.play(), 1 - np.eye(len(federation.names))[victim]
     whole, refused = _open(cohort), len(federation.refusals)
     rest = _open(cohort, others)
     if len(federation.refusals) > refused:
@@ -140,9 +136,9 @@ def least_cover(clients: int, victim: int, cover: list[int], floor: float) -> Fl
 
 def vary_weights(federation: Federation) -> Guesses:
     """Send the same model in every round, favour each client in one, and solve the sums for the updates."""
-    size, floor = len(federation.clients), federation.terms.min_cohort
+    size, floor = len(federation.names), federation.terms.min_cohort
     rows = [least_cover(size, at, [*range(at), *range(at + 1, size)], floor) for at in range(size)]
-    rounds = zip(federation.clients, itertools.count(federation.round + 1))
+    rounds = zip(federation.names, itertools.count(federation.round + 1))
     sums = [_open(federation.play(), contributions) for contributions in rows]
     return dict(zip(rounds, np.linalg.solve(rows, sums), strict=True))
 
@@ -214,4 +210,4 @@ def tell_signs(federation: Federation, canaries: Floats) -> Floats:
 
 
 def _by_client(federation: Federation, rows: Floats) -> Guesses:
-    return {(name, federation.round): row for name, row in zip(federation.clients, rows, strict=True)}
+    return {(name, federation.round): row for name, row in zip(federation.names, rows, strict=True)}

@@ -18,8 +18,6 @@ class Study(ABC):
     """The config keys of the study's own federation on the public digits, or None to run the user's."""
     variants: Mapping[str, tuple[str, Mapping[str, Any]]] = {name: (name, {}) for name in PROTECTIONS}
     """For each variant, its protection and further config keys."""
-    progress_line: str
-    """A format string that takes a variant's name, and its result as keywords."""
 
     def __init__(self, config: Config, experiment: Experiment) -> None:
         self.config = config if self.federation is None else digits_config(config, self.federation)
@@ -29,6 +27,9 @@ class Study(ABC):
     def measure(self, variant: str) -> dict[str, Any]:
         """Run and attack one variant of `config`, and return the scores."""
 
+    def config_of(self, variant: str, *keys: Mapping[str, Any]) -> Config:
+        return protected(self.config, *self.variants[variant], *keys)
+
     def _record(self, variant: str, scenario: Scenario | None = None, *keys: Mapping[str, Any]) -> Recording:
-        config = protected(self.config, *self.variants[variant], *keys)
+        config = self.config_of(variant, *keys)
         return record(self._experiment, config, scenario or load_scenario(config))

@@ -70,7 +70,6 @@ class DishonestServerStudy:
         ),
         "3, all collude, noise": Setting(3, 3, ("canaries",), _NOISE),
     }
-    progress_line = "dishonest server, key holders: {}"
 
     def __init__(self, config: Config) -> None:
         self.config = build_config(_FEDERATION, {"seed": config.seed})
@@ -156,7 +155,6 @@ class DishonestHolderStudy(DishonestServerStudy):
     """The same federation, with an honest server."""
 
     variants = {"default": Setting(1, 1, ("questions", "shift"))}  # noqa: RUF012
-    progress_line = "dishonest key holder: {}"
 
 
 def _fixed(updates: Mapping[str, Floats], name: str, _: int) -> Floats:

@@ -29,7 +29,6 @@ _FEDERATION = {
 
 class KeyHolderStudy(Study):
     federation, variants = _FEDERATION, _VARIANTS
-    progress_line = "key holder, {}: membership {membership[value]:z.2f}"
 
     def measure(self, variant: str) -> dict[str, Any]:
         scenario = load_scenario(self.config)

@@ -6,7 +6,6 @@ from typing import Any
 from fedveil_bench.audit.attacks.membership import membership_scores
 from fedveil_bench.audit.attacks.updates import mean_updates
 from fedveil_bench.audit.scoring import compare_clients, membership_figures
-from fedveil_bench.audit.settings import protected
 from fedveil_bench.audit.studies import Study
 from fedveil_bench.experiment import Experiment
 from fedveil_bench.networks import initial_network
@@ -28,11 +27,6 @@ _UNUSED_VALUES = (
 
 class ManyRoundsStudy(Study):
     """Non-members are drawn from the client's own rows, so that nothing but training tells them apart."""
-
-    progress_line = (
-        "many rounds, {}: membership {membership[server][value]:z.2f}, "
-        "update estimation {update_estimation[server][value]:z.2f}"
-    )
 
     def __init__(self, config: Config, experiment: Experiment) -> None:
         super().__init__(config, experiment)
@@ -80,5 +74,5 @@ class ManyRoundsStudy(Study):
         }
 
     def _shows_values(self, variant: str) -> bool:
-        config = protected(self.config, variant)
+        config = self.config_of(variant)
         return config.encrypted and len(config.keyholder_names) > 1 and needs_of(config).statistic

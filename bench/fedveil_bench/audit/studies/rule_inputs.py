@@ -42,7 +42,6 @@ class RuleInputsStudy(Study):
     tries to tell which clients are alike."""
 
     federation, variants = _FEDERATION, _VARIANTS
-    progress_line = "rule's inputs, {}: class shares {class_shares[server][value]:z.2f}"
 
     def measure(self, variant: str) -> dict[str, Any]:
         scenario = load_scenario(self.config)

@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
-from fedveil_bench.audit.attacks.reconstruction import Guess, Reconstructor
+from fedveil_bench.audit.attacks.reconstruction import Reconstructor
 from fedveil_bench.audit.scoring import Estimate, cosine, mean_score
 from fedveil_bench.audit.studies import Study
 from fedveil_bench.audit.views import View
@@ -21,23 +20,23 @@ from fedveil_core.seeds import seeded
 _TRIALS = 48
 _LARGEST_COHORT = 64
 _EXAMPLES = 10
+_ONE_GRADIENT = {
+    "aggregation.rule": "fedavg",
+    "dp.sample_rate": 1.0,
+    "training": {"steps": 1, **dict.fromkeys(("optimizer", "momentum", "weight_decay", "schedule"))},
+}
+"""The attack solves for plain gradients. With the user's optimiser it would fail, and understate the leak."""
 
 
 class SingleRecordStudy(Study):
     """Every client is asked exactly once, so that each is a trial."""
 
-    progress_line = "one record, {}: reconstruction {reconstruction[server][value]:z.2f}"
-
     def __init__(self, config: Config, experiment: Experiment) -> None:
         self.cohort = min(config.clients_per_round, _LARGEST_COHORT)
         rounds = math.ceil(_TRIALS / self.cohort)
         turns = {"clients": rounds * self.cohort, "rounds": rounds, "participation": 1 / rounds}
-        one_step = {"aggregation.rule": "fedavg", "training.steps": 1, "dp.sample_rate": 1.0}
-        holders = {
-            f"encryption.{key}": getattr(config.encryption, key)
-            for key in ("keyholders", "verify", "min_cohort")
-        }
-        self.federation = turns | one_step | holders
+        holders = config.encryption.model_dump(include={"keyholders", "verify", "min_cohort"})
+        self.federation = turns | _ONE_GRADIENT | {"encryption": holders}
         super().__init__(config, experiment)
         digits = load_scenario(build_config(self.config.model_dump(), {"clients": 1}))
         names = self.config.client_names
@@ -55,7 +54,6 @@ class SingleRecordStudy(Study):
         run = self._record(variant, self._scenario)
         rounds = {name: min(updates) for name, updates in run.truth.updates.items()}
         server, baseline = self._guesses(run.server, rounds), self._guesses(run.baseline, rounds)
-
         unclipped = self._record(variant, self._scenario, {"training.clip": 1e6}).server
 
         last_in_round = {number: name for name, number in rounds.items()}
@@ -67,14 +65,13 @@ class SingleRecordStudy(Study):
             "reconstruction": {
                 "server": self._score(server),
                 "baseline": self._score(baseline),
-                "baseline_unnamed": self._score_unnamed(baseline, rounds),
                 "unclipped": self._score(self._guesses(unclipped, rounds)),
                 "among_batches": self._score(among_batches),
                 "among_batches_baseline": self._score(self._guesses(batched.baseline, alone)),
             },
             "originals": [self._pixels(self._records[name]) for name in shown],
-            "examples": [self._picture(server[name].named[name]) for name in shown],
-            "among_batches_examples": [self._picture(among_batches[name].named[name]) for name in shown],
+            "examples": [self._picture(server[name]) for name in shown],
+            "among_batches_examples": [self._picture(among_batches[name]) for name in shown],
         }
 
     def references(self) -> dict[str, Estimate]:
@@ -95,27 +92,16 @@ class SingleRecordStudy(Study):
             clients[name] = self._spare.take(random.permutation(len(self._spare))[: self.batch])
         return replace(self._scenario, clients=clients)
 
-    def _guesses(self, view: View, rounds: dict[str, int]) -> dict[str, Guess]:
+    def _guesses(self, view: View, rounds: dict[str, int]) -> dict[str, Floats]:
         """For each client, the guess from its round; or the mean digit, if the party saw nothing of it."""
-        attack, guesses = Reconstructor(view), {name: Guess({name: self._centre}, None) for name in rounds}
+        attack, guesses = Reconstructor(view), dict.fromkeys(rounds, self._centre)
         for mixture in view.mixtures:
             if targets := [name for name in mixture.weights if rounds.get(name) == mixture.round]:
-                guesses |= dict.fromkeys(targets, attack.guess(mixture))
+                guesses |= {name: x for name, x in attack.guess(mixture).items() if name in targets}
         return guesses
 
-    def _score(self, guesses: dict[str, Guess]) -> Estimate:
-        return mean_score([self._cosine(guesses[name].named[name], self._records[name]) for name in guesses])
-
-    def _score_unnamed(self, guesses: dict[str, Guess], rounds: dict[str, int]) -> Estimate:
-        """Pair a round's separated records with the true ones in the best way, which no attacker could."""
-        cosines = []
-        for number in sorted(set(rounds.values())):
-            cohort = [name for name in rounds if rounds[name] == number]
-            separated = guesses[cohort[0]].separated
-            found = [guesses[name].named[name] for name in cohort] if separated is None else list(separated)
-            table = np.array([[self._cosine(x, self._records[name]) for x in found] for name in cohort])
-            cosines += table[linear_sum_assignment(table, maximize=True)].tolist()
-        return mean_score(cosines)
+    def _score(self, guesses: dict[str, Floats]) -> Estimate:
+        return mean_score([self._cosine(guesses[name], self._records[name]) for name in guesses])
 
     def _cosine(self, guess: Floats, truth: Floats) -> float:
         return cosine(guess - self._centre, truth - self._centre)

@@ -31,7 +31,6 @@ _DISTINCT = 1e-4
 
 class StatisticStudy(Study):
     federation, variants = _FEDERATION, _VARIANTS
-    progress_line = "key holder, {}: attribution {attribution[keyholder][value]:.2f}"
 
     def measure(self, variant: str) -> dict[str, Any]:
         run = self._record(variant)
