@@ -190,9 +190,7 @@ def test_pickles_pass_only_to_workers_and_to_a_simulation_s_own_processes():
     carrying = sources_with(r"(import|from) (pickle|cloudpickle|multiprocessing|loky|distributed|dask)\b")
     links = ("workers.py", "cluster.py", "cluster_processes.py")
     handover = ROOT / "fedveil/_simulation/scratch.py"
-    # A benchmark gives a run to a worker of its own, to measure that run's memory alone.
-    benchmark = ROOT / "bench/fedveil_bench/tasks/recovery.py"
-    assert carrying == {handover, benchmark, *(ROOT / "core/fedveil_core/parallel" / name for name in links)}
+    assert carrying == {handover, *(ROOT / "core/fedveil_core/parallel" / name for name in links)}
 
 
 def readable_as(content, update):

@@ -74,8 +74,7 @@ def test_a_noisy_update_still_tells_something_about_its_record(digits):
         exact = gradient(network, own)
         step = -0.2 * (exact / np.linalg.norm(exact) + 0.1 * random.normal(size=len(exact)))
         guess = attack.guess(Mixture(1, network.vector(), step, {"a": 1.0}, {"a": 1.0}, 1))
-        assert guess.separated is None
-        cosines.append(cosine(guess.named["a"] - centre, own.x.ravel() - centre))
+        cosines.append(cosine(guess["a"] - centre, own.x.ravel() - centre))
     assert np.mean(cosines) > 0.6
 
 
@@ -123,3 +122,9 @@ def test_shadow_clients_add_the_runs_dp_noise(digits):
     # Each step adds noise of σ × clip to a sum over 20 rows, which drowns their gradients.
     expected = setup.training.learning_rate * 50 * setup.dp.clip / 20 * np.sqrt(setup.training.steps)
     assert updates.std() == pytest.approx(expected, rel=0.05)
+
+
+def test_shadow_clients_train_under_dp_with_balanced_class_weights(digits):
+    setup = setup_of(protected(CONFIG, "dp-sgd", {"training.class_weights": "balanced"}), digits)
+    mixture = Mixture.single(1, setup.network.vector(), np.zeros(setup.network.size), "a")
+    assert ShadowClients(View(setup, [mixture], {"a": 20}), 1).updates(mixture).any()

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from fedveil._cli import app
 from fedveil._report.audit import write_audit_report
+from fedveil._run.runner import experiment
 from fedveil_bench.audit.settings import audit_config, protected
 from fedveil_bench.audit.studies import (
     dishonest,
@@ -107,9 +108,7 @@ def test_the_key_holder_finds_shared_rows_by_rows_and_has_no_rows_to_rank_to_fir
 def test_what_the_key_holder_makes_of_norms_and_weights_is_in_the_terminal_and_the_report(finished):
     folder, result, shown = finished
     score = result["rule_inputs"]["first-order"]["likeness"]["keyholder"]
-    assert re.search(
-        rf"key holder, given +distances +first-order\nAlike clients.* {score['value']:z.2f}\n", shown.stdout
-    )
+    assert re.search(rf"The key holder\n.*\nfirst-order +{score['value']:z.2f} \[", shown.stdout)
     assert f"{score['value']:z.2f} [{score['interval'][0]:z.2f}" in (folder / "report.html").read_text()
 
 
@@ -118,7 +117,7 @@ def test_each_auc_has_its_true_positive_rate_in_the_result_the_terminal_and_the_
     auc = result["keyholder"]["rows"]["membership"]
     rate = auc["tpr_at_1_percent"]
     assert rate["non_members"] == 384
-    assert f"{auc['value']:.2f}, {rate['value']:.1%}" in shown.stdout
+    assert re.search(rf"\nrows .* {auc['value']:.2f} \[.* {rate['value']:.1%}", shown.stdout)
     assert f"{rate['value']:.1%} [{rate['interval'][0]:.1%}" in (folder / "report.html").read_text()
 
 
@@ -149,9 +148,7 @@ def test_cheats_that_fail_and_cheats_that_work_are_in_the_terminal_and_the_repor
     assert min(default["varied"]["value"], holder["shift"]["value"]) > 0.5
     # dp-accounting gives σ = 0.600 for one Gaussian release of sensitivity 1 at ε = 8 and δ = 1e-5.
     assert noise["canaries"]["bound"] == pytest.approx(stats.norm.cdf(1 / (0.6 * 2**0.5)), abs=0.01)
-    assert re.search(
-        rf"\ndefault +Open one upload +{default['one_upload']['value']:z.2f}  refused\n", shown.stdout
-    )
+    assert re.search(rf"\nOpen one upload +{default['one_upload']['value']:z.2f} \[.*refused", shown.stdout)
     page = Parsed(folder / "report.html")
     assert "fewer updates than encryption.min_cohort" in page.text and "earlier" not in page.text
     assert f"every attack to {noise['canaries']['bound']:.2f}" in page.text
@@ -165,8 +162,8 @@ def test_norms_that_differ_tell_the_server_whose_record_is_whose(finished):
     assert scores["unclipped"]["value"] > 0.99 > scores["baseline"]["value"]
 
 
-@pytest.mark.parametrize(("release", "lacking"), [("0.1.0", True), ("531ea28", False)])
-def test_a_stored_audit_shows_every_estimate_and_says_what_it_is_of(tmp_path, release, lacking):
+@pytest.mark.parametrize("release", ["0.1.0", "531ea28"])
+def test_a_stored_audit_shows_every_estimate_and_says_what_it_is_of(tmp_path, release):
     shutil.copy(Path(__file__).parents[2] / "release" / release / "audit" / "audit.json", tmp_path)
     page, found = Parsed(write_audit_report(tmp_path)), []
     json.loads((tmp_path / "audit.json").read_text(), object_hook=lambda each: found.append(each) or each)
@@ -174,10 +171,7 @@ def test_a_stored_audit_shows_every_estimate_and_says_what_it_is_of(tmp_path, re
     assert estimates and all(
         f"{each['value']:z.2f} [{each['interval'][0]:z.2f}" in page.text for each in estimates
     )
-    assert (
-        "of an earlier protocol" in page.text
-        and ("did not measure first-order planes" in page.text) == lacking
-    )
+    assert "of an earlier protocol" in page.text
 
 
 def test_the_pictures_are_public_digits_and_exact_without_protection(finished):
@@ -229,6 +223,7 @@ def test_a_folder_with_anything_in_it_is_left_alone(tmp_path):
         (["model.name=mlp", "aggregation.rule=fbs-paper"], "under ckks, where fbs-paper needs"),
         (["aggregation.rule=bulyan"], "bulyan"),
         (["model.hidden=16384"], "keeps every update in memory"),
+        (["model.name=mlp", "model.hidden=5000", "rounds=1"], "its study rule_inputs with your width"),
         (["round=3"], 'Did you mean "rounds"'),
     ],
 )
@@ -265,6 +260,14 @@ def test_the_users_key_holders_are_those_of_the_studies_on_records_and_updates()
     for study in (many, single_record.SingleRecordStudy(config, experiment=None)):
         assert len(protected(study.config, "ckks+dp-sgd").keyholder_names) == 2
     assert [many._shows_values(name) for name in PROTECTIONS] == [False, True, False, True]
+
+
+def test_a_record_is_reconstructed_whatever_the_users_optimiser_and_class_weights(monkeypatch):
+    monkeypatch.setattr(single_record, "_TRIALS", 4)
+    keys = {"optimizer": "adamw", "weight_decay": 0.1, "class_weights": [1, 3]}
+    config = audit_config(None, {"data.name": "breast-cancer", "training": keys})
+    scores = single_record.SingleRecordStudy(config, experiment).measure("none")["reconstruction"]
+    assert scores["server"]["value"] > 0.99
 
 
 def test_the_stored_config_of_a_run_without_dp_can_be_audited():

@@ -51,7 +51,7 @@ def test_both_parties_have_each_updates_norm_and_the_holder_the_weights_and_no_m
         assert mixture.norms == holder.norms == pytest.approx(norms, rel=1e-6)
         shares = {name: weight / sum(holder.weights.values()) for name, weight in holder.weights.items()}
         assert shares == pytest.approx({name: norms[name] / sum(norms.values()) for name in norms}, rel=1e-5)
-        assert holder.samples == dict.fromkeys(norms, 1) and not holder.planes and not holder.blinded
+        assert not holder.planes and not holder.blinded
 
 
 def test_only_the_norms_tell_whose_record_is_whose(encrypted, scenario):
@@ -59,8 +59,8 @@ def test_only_the_norms_tell_whose_record_is_whose(encrypted, scenario):
         Reconstructor(view).guess(view.mixtures[0]) for view in (encrypted.server, encrypted.baseline)
     )
     for name, rows in scenario.clients.items():
-        assert np.linalg.norm(server.named[name] - rows.x.ravel()) < 1
-        assert np.linalg.norm(baseline.named[name] - rows.x.ravel()) > 1
+        assert np.linalg.norm(server[name] - rows.x.ravel()) < 1
+        assert np.linalg.norm(baseline[name] - rows.x.ravel()) > 1
 
 
 def test_equal_norms_tell_no_more_than_the_models(encrypted):
@@ -68,7 +68,7 @@ def test_equal_norms_tell_no_more_than_the_models(encrypted):
     view = replace(encrypted.server, mixtures=[replace(first, norms=dict.fromkeys(first.norms, 0.25))])
     server, baseline = (Reconstructor(each).guess(each.mixtures[0]) for each in (view, encrypted.baseline))
     for name in view.mixtures[0].weights:
-        np.testing.assert_allclose(server.named[name], baseline.named[name], atol=0.01)
+        np.testing.assert_allclose(server[name], baseline[name], atol=0.01)
 
 
 @pytest.mark.parametrize("holders", [{}, {"encryption.keyholders": 2, "encryption.verify": True}])
@@ -90,3 +90,10 @@ def test_the_server_knows_by_what_factors_its_rule_took_the_updates(scenario, ru
     for mixture in run.server.mixtures:
         total = sum(share * run.truth.updates[name][mixture.round] for name, share in mixture.weights.items())
         np.testing.assert_allclose(mixture.value, total, atol=1e-4)
+
+
+def test_the_audits_own_training_follows_the_runs_schedule(scenario):
+    run = record(experiment, protected(CONFIG, "none", {"training.schedule": "cosine"}), scenario)
+    for name, updates in run.truth.updates.items():
+        trainer = run.server.setup.trainer(scenario.clients[name], name, CONFIG.seed)
+        np.testing.assert_allclose(trainer.update(run.truth.models[2], 2), updates[2], atol=1e-6)

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fedveil_bench.audit.attacks.planes import replay_planes
 from scipy.spatial.distance import cdist
 
 from fedveil._run.runner import experiment
 from fedveil_bench.audit.attacks.class_shares import class_shares, dissimilarity
 from fedveil_bench.audit.attacks.likeness import holder_dissimilarity
-from fedveil_bench.audit.attacks.shadows import ShadowClients
+from fedveil_bench.audit.attacks.shadows import ShadowClients, replay_planes
 from fedveil_bench.audit.attacks.updates import mean_updates, with_inner_products
 from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.scoring import compare_clients
@@ -119,7 +118,7 @@ def test_an_estimate_agrees_with_the_true_update_along_the_rules_vectors(monkeyp
 
 @pytest.mark.parametrize("planes", [True, False])
 def test_the_holder_pairs_clients_by_their_planes_or_else_by_norms_and_weights(planes):
-    view = HolderView({"a": 1.0, "b": 1.1, "c": 3.0}, {}, weights={"a": 10, "b": 12, "c": 40})
+    view = HolderView({"a": 1.0, "b": 1.1, "c": 3.0}, weights={"a": 10, "b": 12, "c": 40})
     if planes:
         view.planes = {"a": np.array([5.0, 0.0]), "b": np.array([0.0, 9.0]), "c": np.array([4.0, 1.0])}
     assert holder_dissimilarity([view], "abc")[0, 1:].argmin() == planes

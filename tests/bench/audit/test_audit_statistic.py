@@ -54,7 +54,7 @@ def blinded_by_hand(updates, *, signs=True):
     stretch = 64 ** random.random(updates.shape[1]) * random.choice([-1 if signs else 1, 1], updates.shape[1])
     values = random.permuted(updates, axis=0) * stretch + 1e3 * random.normal(size=updates.shape[1])
     seen = HolderView(
-        dict(zip(names, np.linalg.norm(updates, axis=1), strict=True)), {}, members=names, blinded=[values]
+        dict(zip(names, np.linalg.norm(updates, axis=1), strict=True)), members=names, blinded=[values]
     )
     truth = GroundTruth({name: {1: update} for name, update in zip(names, updates, strict=True)}, {}, {})
     return scores_of(config_of("median", 5), {1: seen}, truth)

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +9,7 @@ from typer.testing import CliRunner
 from fedveil._cli import app
 from fedveil._run.runner import experiment
 from fedveil_bench.speed import keyholders, overhead
-from fedveil_bench.speed.measuring import checked_error
-from fedveil_bench.speed.runs import Run, play
+from fedveil_bench.speed.runs import Run, checked_error, play
 from fedveil_bench.speed.tenseal_average import bare_averages
 from fedveil_core.errors import FedveilError, InputError
 
@@ -20,9 +20,28 @@ def test_a_wrong_answer_fails_the_benchmark(found):
         checked_error("the peer", np.array([found]), np.zeros(1), 1e-3)
 
 
+def test_a_task_resumes_and_a_diverged_run_is_null_in_json(tmp_path, monkeypatch):
+    losses = {"oracle": 1.0, "fbs": 1.5, "fedavg": 3.0}
+
+    def simulate(config, **_):
+        rule = config["aggregation.rule"]
+        diverged = rule == "fedavg" and config.get("attack.kind") == "inverted-gradient"
+        metrics = dict.fromkeys(("loss", "r2"), None if diverged else losses[rule])
+        return SimpleNamespace(summary={"metrics": metrics, "attacker_weight_share": 0.1})
+
+    for stand_in in (simulate, pytest.fail):
+        monkeypatch.setattr("fedveil._run.simulate.simulate", stand_in)
+        arguments = ["bench", "tasks", "--out", str(tmp_path), "--only", "regression", "--json"]
+        result = json.loads(CliRunner().invoke(app, arguments).stdout, parse_constant=pytest.fail)[
+            "regression"
+        ]
+        assert result["shuffled-targets"]["loss"]["recovered"] == 0.75
+        assert result["inverted-gradient"]["loss"]["fedavg"] is None
+
+
 def test_an_unknown_task_is_refused_before_anything_is_written(tmp_path):
     arguments = ["bench", "tasks", "--out", str(tmp_path / "out"), "--only", "regresion"]
-    with pytest.raises(InputError, match="--only takes lora-costs, regression"):
+    with pytest.raises(InputError, match="--only takes regression"):
         CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert not (tmp_path / "out").exists()
 

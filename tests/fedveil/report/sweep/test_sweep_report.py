@@ -111,15 +111,12 @@ def test_absolute_paths_in_the_folder_of_an_earlier_release_reach_no_page_or_tab
         ({}, {"attacker_statistic_rounds": 0}, "no attack"),
         ({}, {"attacker_statistic_rounds": 3}, "not defined"),
         # The summaries of earlier releases.
-        ({}, {"attacker_weight_share": 0.1}, "10.0%"),
-        ({"participation": 0.5}, {"attacker_weight_share": 0.1}, "not stored"),
-        ({"participation": 0.5}, {"attacker_weight_share": 0.1, "attacker_turn_weight": 0.2}, "20.0%"),
-        ({"attack.start": 5}, {"attacker_weight_share": 0.1, "attacker_turn_weight": 0.1}, "not stored"),
+        ({}, {"attacker_weight_share": 0.1}, "10.0% over all rounds"),
         ({"aggregation.rule": "median"}, {"attacker_weight_share": 0.1}, "not defined"),
     ],
 )
-def test_the_attackers_weight_is_given_only_if_it_is_that_of_the_attack(tmp_path, settings, stored, shown):
-    path = write_sweep(tmp_path, [settings | cell("fbs", "scale", 0, 0.9) | settings]) / "cells.jsonl"
+def test_the_attackers_weight_says_if_it_is_not_that_of_the_attack(tmp_path, settings, stored, shown):
+    path = write_sweep(tmp_path, [cell("fbs", "scale", 0, 0.9) | settings | stored]) / "cells.jsonl"
     record = json.loads(path.read_text())
     write_lines(path, [record | {"summary": record["summary"] | stored}])
     rows = Parsed(write_report(tmp_path)).rows

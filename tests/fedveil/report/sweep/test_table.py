@@ -33,21 +33,17 @@ def test_each_cost_is_a_multiple_of_the_unprotected_setup_with_the_same_rule(tmp
     cells = [run(*setup[:3], seed, *setup[3:]) for setup in setups for seed in (0, 1)]
     markdown, latex = tables(tmp_path, cells)
     assert markdown.splitlines()[:8] == [
-        "| Rule | Protection | Learning rate | Test accuracy, % | ε | CPU time | Traffic |",
-        "| --- | --- | --- | ---: | ---: | ---: | ---: |",
-        "| fbs | none | 0.2 | 80.5 ± 6.4 | – | 0.50 s (1×) | 500.0 kB (1×) |",
-        "| fbs | CKKS | 0.2 | 80.5 ± 6.4 | – | 250.0 s (500×) | 600.0 MB (1,200×) |",
-        "| fbs | DP-SGD | 0.8 | 80.5 ± 6.4 | 3 (row) | 1.00 s (2.0×) | 500.0 kB (1.0×) |",
-        "| krum | none | 0.2 | 80.5 ± 6.4 | – | 0.25 s (1×) | 500.0 kB (1×) |",
-        "| krum | CKKS | 0.2 | 80.5 ± 6.4 | – | 25.0 s (100×) | 50.0 MB (100×) |",
-        "| median | CKKS | 0.2 | 80.5 ± 6.4 | – | 9.00 s | 50.0 MB |",
+        "| Rule | Protection | Test accuracy, % | ε | CPU time | Traffic |",
+        "| --- | --- | ---: | ---: | ---: | ---: |",
+        "| fbs | none | 80.5 ± 6.4 | – | 0.50 s (1×) | 500.0 kB (1×) |",
+        "| fbs | CKKS | 80.5 ± 6.4 | – | 250.0 s (500×) | 600.0 MB (1,200×) |",
+        "| fbs | DP-SGD (a) | 80.5 ± 6.4 | 3 (row) | 1.00 s (2.0×) | 500.0 kB (1.0×) |",
+        "| krum | none | 80.5 ± 6.4 | – | 0.25 s (1×) | 500.0 kB (1×) |",
+        "| krum | CKKS | 80.5 ± 6.4 | – | 25.0 s (100×) | 50.0 MB (100×) |",
+        "| median | CKKS | 80.5 ± 6.4 | – | 9.00 s | 50.0 MB |",
     ]
     assert "δ = 1e-05, for one row" in markdown and "has not been run without protection" in markdown
-    assert r"krum & CKKS & 0.2 & 80.5 $\pm$ 6.4 & {--} & 25.0 s (100$\times$)" in latex
-
-    # If every setup has an unprotected one, a protection's own settings take no column.
-    markdown, _ = tables(tmp_path, cells[:-2])
-    assert "| fbs | DP-SGD (a) | 80.5 ± 6.4 | 3 (row) |" in markdown and "| krum | CKKS | 80.5" in markdown
+    assert r"krum & CKKS & 80.5 $\pm$ 6.4 & {--} & 25.0 s (100$\times$)" in latex
     assert markdown.endswith("(a) With training.learning\\_rate = 0.8.\n")
 
 
