@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import pytest
 
 from fedveil_core.errors import FedveilError
-from fedveil_crypto.keyholder import attempt, circuits, policy
+from fedveil_crypto.keyholder import attempt, policy
 from fedveil_server.backends.base import RoundSpent
 
 
@@ -33,7 +33,7 @@ class Check:
                 yield
             return
         deny = policy.deny_unless
-        for module in (policy, attempt, circuits):
+        for module in (policy, attempt):
             self.replace(module, "deny_unless", lambda ok, why: re.search(words, why) or deny(ok, why))
         yield
 
