@@ -223,7 +223,7 @@ def test_a_folder_with_anything_in_it_is_left_alone(tmp_path):
         (["model.name=mlp", "aggregation.rule=fbs-paper"], "under ckks, where fbs-paper needs"),
         (["aggregation.rule=bulyan"], "bulyan"),
         (["model.hidden=16384"], "keeps every update in memory"),
-        (["model.name=mlp", "model.hidden=5000", "rounds=1"], "its study rule_inputs with your width"),
+        (["data.name=breast-cancer", "model={hidden=1,generator=false}", "aggregation.rule=fbs"], "35 param"),
         (["round=3"], 'Did you mean "rounds"'),
     ],
 )

@@ -32,9 +32,8 @@ def test_a_task_resumes_and_a_diverged_run_is_null_in_json(tmp_path, monkeypatch
     for stand_in in (simulate, pytest.fail):
         monkeypatch.setattr("fedveil._run.simulate.simulate", stand_in)
         arguments = ["bench", "tasks", "--out", str(tmp_path), "--only", "regression", "--json"]
-        result = json.loads(CliRunner().invoke(app, arguments).stdout, parse_constant=pytest.fail)[
-            "regression"
-        ]
+        shown = CliRunner().invoke(app, arguments).stdout
+        result = json.loads(shown, parse_constant=pytest.fail)["regression"]
         assert result["shuffled-targets"]["loss"]["recovered"] == 0.75
         assert result["inverted-gradient"]["loss"]["fedavg"] is None
 
