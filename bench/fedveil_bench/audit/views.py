@@ -68,7 +68,7 @@ class RuleInputs:
 
     Each array but `vectors` has a row for each of `clients`: its update's norm, its numbers from exact
     `planes`, its distances to the others, or its `products` with the `vectors`. Those are the rule's own,
-    also after the sum is open, and those of first-order planes, with each bucket of a sketch.
+    and those of first-order planes, with each bucket of a sketch.
     """
 
     clients: list[str]

@@ -2,10 +2,8 @@
 
 import os
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, as_completed
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +17,6 @@ from fedveil_server.diagnosis import why_untrained
 
 FORMAT = 1
 CELLS = "cells.jsonl"
-
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 def finished_cells(folder: Path) -> dict[str, dict[str, Any]]:
@@ -40,16 +36,12 @@ def earlier_cells(folder: Path) -> set[str]:
 def run_cells(
     cells: Sequence[Cell], folder: Path, experiment: Experiment, executor: Executor
 ) -> Iterator[tuple[Cell, str, str | None]]:
-    """Store each result in `folder` as it arrives. A cell that fails does not stop the others.
+    """Run possible `cells`, and store each result in `folder` as it arrives. A failure stops no other cell.
 
     Yields:
         Each cell as it ends, its error if it failed, and the reason if it left its model untrained.
     """
-    futures = {
-        executor.submit(_in_a_temporary_folder, partial(experiment, cell.config)): cell
-        for cell in _interleave(cells)
-        if cell.config
-    }
+    futures = {executor.submit(_run_cell, experiment, cell): cell for cell in sorted(cells, key=_place)}
     for future in as_completed(futures):
         cell = futures[future]
         try:
@@ -64,18 +56,16 @@ def run_cells(
         yield cell, "", why_untrained(summary)
 
 
-def _interleave(cells: Sequence[Cell]) -> Iterator[Cell]:
-    """Mix the cells evenly, so that the first tell how long the rest will take.
+def _place(cell: Cell) -> tuple[str, int, str]:
+    """Cells with the same data and seed stay together, as a process keeps only its last few splits.
 
-    Those with the same data and seed stay together, as a process keeps only its last few splits.
+    Their digests mix them, so that the first tell how long the rest will take.
     """
-    splits = defaultdict(list)
-    for cell in cells:
-        splits[cell.config and (cell.config.data, cell.config.seed)].append(cell)
-    for group in splits.values():
-        yield from (group[place] for place in sorted(range(len(group)), key=lambda n: n * _GOLDEN % 1))
+    assert cell.config is not None
+    return repr(cell.config.data), cell.config.seed, cell.digest
 
 
-def _in_a_temporary_folder(run: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+def _run_cell(experiment: Experiment, cell: Cell) -> dict[str, Any]:
+    assert cell.config is not None
     with tempfile.TemporaryDirectory(prefix="fedveil-cell-") as folder:
-        return run(Path(folder))
+        return experiment(cell.config, Path(folder))
