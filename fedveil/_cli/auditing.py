@@ -42,5 +42,7 @@ def audit(out: Out, config: AuditedConfig = None, settings: Settings = None) -> 
     report, (subtitle, sections) = write_audit_report(out), read_audit(out)
     overview, screen = sections.pop("Overview"), console(stderr=False)
     tables = [block for blocks in sections.values() for block in blocks if isinstance(block, Table)]
-    print_blocks([Text(subtitle), *tables, *overview], screen)
+    print_blocks([Text(subtitle), *tables], screen)
+    screen.line()
+    print_blocks(overview, screen)
     tell(f"Report: {report}", screen)
