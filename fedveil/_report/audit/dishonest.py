@@ -74,7 +74,7 @@ def _outcomes(title: str, run: Audit) -> Table:
     caption = ""
     if canaries := run.get("canaries"):
         caption = (
-            f"At ε = {canaries['epsilon']:.3g} and δ = {canaries['delta']:g}, if any key holder is honest, its "
-            f"noise keeps the expected AUC of every attack to {canaries['bound']:.2f}."
+            f"At ε = {canaries['epsilon']:.3g} and δ = {canaries['delta']:g}, if any key holder is honest, "
+            f"its noise keeps the expected AUC of every attack to {canaries['bound']:.2f}."
         )
     return Table(title, ["Attempt", "Score", "Why an honest party refused"], rows, caption, numeric=[1])
