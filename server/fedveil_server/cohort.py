@@ -90,16 +90,10 @@ class Cohort(ABC):
         return self._context
 
     @property
-    def last_step(self) -> Floats:
-        """The latest change of the global model. It is zero before there was one, and for bare updates."""
-        step = None if self._context is None else self._context.last_step
-        return np.zeros(self.parameters) if step is None else step
-
-    @property
     def velocity(self) -> Floats:
-        """The decaying sum of the rule's steps, which under plain SGD on the server is `last_step`."""
+        """The decaying sum of the rule's steps. It is zero before there was one, and for bare updates."""
         velocity = None if self._context is None else self._context.velocity
-        return self.last_step if velocity is None else velocity
+        return np.zeros(self.parameters) if velocity is None else velocity
 
     def median_norm(self) -> float:
         """Of two middle norms, the lower. A minority cannot move it out of the range of the others' norms."""

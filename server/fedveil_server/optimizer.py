@@ -31,29 +31,22 @@ class ServerOptimizer:
 
     def step(self, moments: Moments, step: Floats) -> tuple[Floats, Moments]:
         """The model's change, and the new moments. The old ones are left as they were."""
-        velocity, second = self.settings.server_momentum * moments.velocity, None
+        settings, rate = self.settings, self.settings.server_learning_rate
+        velocity, second = settings.server_momentum * moments.velocity, None
         velocity += step
         velocity[self.buffers] = 0
         if self._is_adam:
-            beta2 = _BETA2 if self.settings.server_beta2 is None else self.settings.server_beta2
+            beta2 = _BETA2 if settings.server_beta2 is None else settings.server_beta2
             second = (1 - beta2) * step**2 + (0 if moments.second is None else beta2 * moments.second)
-        following = Moments(velocity, second)
-        change = self.last_change(following)
+            first = (1 - settings.server_momentum) * velocity
+            change = (rate or _ADAM_LEARNING_RATE) * first / (np.sqrt(second) + (settings.server_tau or _TAU))
+        else:
+            # Without a copy where none is needed, as these arrays make the server's peak.
+            change = velocity if rate is None else rate * velocity
         if step[self.buffers].size:
             change = change.copy()
             change[self.buffers] = step[self.buffers]
-        return change, following
-
-    def last_change(self, moments: Moments) -> Floats:
-        """How the parameters changed in the step that left these `moments`."""
-        settings = self.settings
-        if moments.second is None:
-            rate = settings.server_learning_rate
-            # Without a copy where none is needed, as these arrays make the server's peak.
-            return moments.velocity if rate is None else rate * moments.velocity
-        first = (1 - settings.server_momentum) * moments.velocity
-        rate = settings.server_learning_rate or _ADAM_LEARNING_RATE
-        return rate * first / (np.sqrt(moments.second) + (settings.server_tau or _TAU))
+        return change, Moments(velocity, second)
 
     def preview(self, moments: Moments, step: Floats) -> Floats:
         """The change by which a rule should judge `step`. SGD's momentum is left out."""

@@ -25,8 +25,6 @@ class RoundContext:
     disclosure: str = "rows"
     sketch_seed: int | None = None
     """Draws the sketches of first-order evaluation. With None, models are evaluated exactly."""
-    last_step: Floats | None = None
-    """The latest change of the global model, which is zero before there was one."""
     round: int = 1
     secret: int = 0
     """Draws what no client may foresee. A deployed server takes it from the operating system."""
@@ -44,7 +42,6 @@ class RoundContext:
         cls,
         model: Floats,
         round_number: int,
-        last_step: Floats | None = None,
         *,
         validation: "Validation",
         needs: Needs,
@@ -59,7 +56,7 @@ class RoundContext:
             int(seeded(seed, "sketches", round_number).integers(2**63)) if needs.first_order else None
         )
         secret = seed if secret is None else secret
-        return cls(model, validation, needs.disclosure, sketch_seed, last_step, round_number, secret)
+        return cls(model, validation, needs.disclosure, sketch_seed, round_number, secret)
 
     @property
     def first_order(self) -> bool:

@@ -53,7 +53,7 @@ class OpenRound:
 class Server:
     """Plays `rounds` rounds, and commits each to `folder`.
 
-    `context_for` is given a round's model, its number and the last step. `record_planes` is planes.record,
+    `context_for` is given a round's model and its number. `record_planes` is planes.record,
     and `explain` adds to a round's record why it failed, if it did. Flower has its own loop and transport,
     and calls only `begin_round` and `end_round`.
     """
@@ -62,7 +62,7 @@ class Server:
     sampler: ClientSampler
     coordinator: Coordinator
     backend: Backend
-    context_for: Callable[[Floats, int, Floats], RoundContext]
+    context_for: Callable[[Floats, int], RoundContext]
     initial_model: Floats
     folder: Path
     meter: CostMeter
@@ -133,9 +133,8 @@ class Server:
         """All that comes before the clients are asked. `state` has this round's number."""
         record = records.new_record(state.round, self.sampler.names)
         moments = Moments(state.velocity, state.second_moment)
-        context = self.context_for(state.model, state.round, self.optimizer.last_change(moments))
         context = replace(
-            context,
+            self.context_for(state.model, state.round),
             velocity=state.velocity,
             course=state.course,
             preview=partial(self.optimizer.preview, moments),

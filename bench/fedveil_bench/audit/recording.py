@@ -92,7 +92,5 @@ def _steps(config: Config, models: list[Floats]) -> Iterator[Mixture]:
     for number, change in enumerate(np.diff(models, axis=0), 1):
         if change.any():
             step = change - config.training.server_momentum * velocity
-            yield Mixture(
-                number, models[number - 1], step, shares, shares, config.clients_per_round, velocity
-            )
+            yield Mixture(number, models[number - 1], step, shares, shares, config.clients_per_round)
             velocity = change

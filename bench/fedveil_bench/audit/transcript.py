@@ -124,6 +124,7 @@ class CuriousCohort(EncryptedCohort):
             return dict(zip(self.names, values.tolist(), strict=True))
 
         opened = self.context.round, self.context.model.copy(), aggregate.copy()
-        weights, last_step = (named(predictor), named(generator)), self.last_step.copy()
-        self._mixtures.append(Mixture(*opened, *weights, len(self), last_step, named(self.norms)))
+        self._mixtures.append(
+            Mixture(*opened, named(predictor), named(generator), len(self), named(self.norms))
+        )
         return aggregate

@@ -21,7 +21,7 @@ class Setup:
     """What an attacker knows before the run.
 
     The `validation` rows are like the clients' rows, but no client holds them. Without DP there is no `plan`.
-    `context_for` is given a round's model, its number and the last step, as in the server's round loop.
+    `context_for` is given a round's model and its number, as in the server's round loop.
     """
 
     network: Classifier
@@ -30,7 +30,7 @@ class Setup:
     rounds: int
     dp: DpConfig
     plan: PrivacyPlan | None
-    context_for: Callable[[Floats, int, Floats | None], RoundContext]
+    context_for: Callable[[Floats, int], RoundContext]
     make_rule: Callable[[], Rule]
 
     def trainer(self, rows: Rows, name: str, seed: int = 0) -> ClassTrainer:
@@ -44,7 +44,6 @@ class Mixture:
 
     Under encryption this is a round's aggregate, and in the clear a single update. `weights` and
     `generator_weights` are the clients' shares of its predictor and its generator, as far as the party knows.
-    `last_step` is the latest change of the global model before this round, which a rule may ask about.
     `norms` are those that the clients signed for their encrypted updates.
     """
 
@@ -54,7 +53,6 @@ class Mixture:
     weights: Mapping[str, float]
     generator_weights: Mapping[str, float]
     contributors: int
-    last_step: Floats | None = None
     norms: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod

@@ -84,9 +84,9 @@ class Shields(BuiltInRule):
         if validation.has_generator:
             scores["plausibility"] = self.plausibility(names, seen.sums[:, 1], gated)
             plausible = np.maximum(scores["plausibility"], 0)
-        doubt = self.doubt(gain, spread) * plausible if validation.covers_all else _MOST_T
+        doubt = np.where(validation.covers_all, self.doubt(gain, spread) * plausible, _MOST_T)
         # An excluded attacker does little visible harm, so the benefit of the doubt would let it back in.
-        doubt = doubt * (self._recall("reputation", names, 1) > 0)
+        doubt *= self._recall("reputation", names, 1) > 0
 
         scores["reputation"] = self.reputation(cohort, correction, doubt, gated, lone)
         standings = {"norm": np.where(gated, -1.0, 1.0), "reputation": scores["reputation"]}

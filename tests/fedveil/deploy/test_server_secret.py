@@ -10,7 +10,7 @@ class Built(Exception):
 def test_a_deployed_servers_secret_does_not_follow_from_its_kit(tmp_path, monkeypatch):
     def stop(server, *_):
         server.coordinator.close()
-        raise Built(server.context_for(server.initial_model, 1, None).secret)
+        raise Built(server.context_for(server.initial_model, 1).secret)
 
     monkeypatch.setattr("fedveil._deploy.server.serve_rounds", stop)
     kits, secrets = make_kits(tmp_path / "kits", {"encryption.scheme": "none"}), set()

@@ -29,7 +29,7 @@ OFFSETS = np.array([[1.0, 0.0], [0.0, -2.0], [60.0, 80.0]])
 )
 def test_the_step_is_the_centre_plus_the_mean_of_the_clipped_offsets(settings, last_step, clipped):
     config = build_config({"aggregation.rule": "centred-clipping", "encryption.scheme": "none"}, settings)
-    context = RoundContext(np.zeros(2), SimpleNamespace(predictor_size=2), last_step=last_step)
+    context = RoundContext(np.zeros(2), SimpleNamespace(predictor_size=2), velocity=last_step)
     outcome = aggregate_cohort(make_rule(config), PlainCohort("abc", [1, 2, 3], CENTRE + OFFSETS, context))
     assert outcome.decision.scores["distance"] == pytest.approx([1, 2, 100])
     assert outcome.step == pytest.approx(CENTRE + np.mean(clipped, axis=0))

@@ -55,7 +55,7 @@ def first_round(tmp_path_factory):
     recorder = Recorder()
     settings = {"clients": 7, "encryption.scheme": "none", "data.partition": "iid", "model.hidden": 4}
     server = Trial(tmp_path_factory.mktemp("stalls"), settings, recorder).run().parties.server
-    context = server.context_for(server.initial_model, 1, None)
+    context = server.context_for(server.initial_model, 1)
     contexts = dict.fromkeys(RULES, context) | {"fbs-paper": RoundContext(context.model, context.validation)}
     return np.array(list(recorder.updates.values())), contexts
 

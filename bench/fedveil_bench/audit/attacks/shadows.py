@@ -53,7 +53,7 @@ class ShadowClients:
 
 def replay_planes(setup: Setup, mixture: Mixture, updates: Floats) -> Floats:
     """The (updates, numbers) of exact planes, had these been the updates of the mixture's round."""
-    context, count = setup.context_for(mixture.model, mixture.round, mixture.last_step), len(updates)
+    context, count = setup.context_for(mixture.model, mixture.round), len(updates)
     cohort = PlainCohort([str(row) for row in range(count)], [1] * count, updates, context)
     setup.make_rule().decide(cohort)
     # Under a rule that needs no planes, the server reads them for its report.
