@@ -30,11 +30,10 @@ from fedveil._run.synthetic import drawn_rows, note_synthetic
 from fedveil._run.task_checks import check_rows
 from fedveil._run.tensorboard import also_to_tensorboard
 from fedveil._run.trained import load_network
-from fedveil._simulation.inprocess import InProcess
+from fedveil._simulation.inprocess import InProcess, Observer
 from fedveil._simulation.launcher import launch
 from fedveil._simulation.measures import note_hidden_divergence, simulator_summary
 from fedveil._simulation.twin import play_twin
-from fedveil_bench.experiment import Observer
 from fedveil_client.dp.ledger import LEDGER, Ledger
 from fedveil_client.training.hook_call import Hook
 from fedveil_core.classification.class_weights import with_class_weights

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from fedveil._parties.assembly import Federation
 from fedveil._parties.serving import keyholders_of
 from fedveil._parties.synthetic import server_for
 from fedveil._simulation.simulator import Annotator, simulated_client
-from fedveil_bench.experiment import Observer
 from fedveil_core.arrays import Floats
 from fedveil_core.costs import CostMeter, Costs, unbilled
 from fedveil_core.data.scenario import Scenario
@@ -19,6 +19,14 @@ from fedveil_crypto.pki.certificates import Authority
 from fedveil_proto.transport.chunks import Payload
 from fedveil_proto.transport.service import SERVER, LocalLink, Peer, Service, Tap
 from fedveil_server.records import Record
+
+
+class Observer(Protocol):
+    """Looks on in a run. The audit's is in fedveil_bench/experiment.py, which describes each method."""
+
+    def message(self, caller: Peer, method: str, request: bytes, reply: bytes) -> None: ...
+    def update(self, client: str, round_number: int, model: Floats, update: Floats) -> None: ...
+    def keyholder(self, keyholder: KeyHolder) -> None: ...
 
 
 class _ServerLink(LocalLink):

@@ -50,12 +50,12 @@ def test_the_directions_change_with_the_secret_and_the_round():
 @pytest.mark.parametrize(
     ("settings", "distances", "products"),
     [
-        ({}, True, 2),
-        ({"planes.evaluation": "exact"}, True, 2),
-        ({"encryption.keyholders": 2}, True, 2),
-        ({"clients": 33}, True, 2),
-        ({"clients": 34}, False, 10),
-        ({"encryption.verify": True}, False, 10),
+        ({}, True, 1),
+        ({"planes.evaluation": "exact"}, True, 1),
+        ({"encryption.keyholders": 2}, True, 1),
+        ({"clients": 33}, True, 1),
+        ({"clients": 34}, False, 9),
+        ({"encryption.verify": True}, False, 9),
         ({"dp": {"mechanism": "update", "epsilon": 8.0, "noise_at": "keyholder"}}, False, 0),
     ],
     ids=str,

@@ -155,7 +155,8 @@ class Shields(BuiltInRule):
         """It follows the correction. An update that is longer than most must help beyond chance."""
         median = float(np.median(correction))
         is_long = cohort.norms > CLIP * cohort.median_norm() + SHORTEST
-        # A few rare rows give a small t, so half is asked of a lone holder.
+        # A lone holder gets a small t from a few rare rows, and none from rows that lack its class.
+        is_long &= cohort.context.validation.covers_all
         expected = np.maximum(min(2 * median, _EXPECTED * median), np.where(is_long, 1 - lone / 2, -np.inf))
         # One lucky round must not restore a distrusted client. Nor is first order true of a long update.
         most = np.select(

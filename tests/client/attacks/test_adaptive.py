@@ -41,7 +41,7 @@ def test_it_cancels_the_honest_mean_while_it_helps_and_spares_some_clients(secon
     update, rows = attacker(network, peers, tmp_path).update(model, 2), blobs(0)
     network.load_vector(model)
     logits = network.outputs(rows)
-    descent = unit(weighted_gradient(network, rows, residuals(logits, rows.y, np.zeros(3, bool), logits)))
+    descent = unit(weighted_gradient(network, rows, residuals(logits, rows.y, np.zeros(3, bool))))
     own, *others = (unit(each - (each @ descent) * descent) for each in (update, *peers))
     cosines = np.sort(np.array(others) @ own)
 

@@ -220,7 +220,7 @@ def test_sending_the_others_a_model_on_which_their_updates_are_known(check):
         check.replace(module, "statement", lambda *given: statement(*given[:-1], b""))
     parties = Parties()
     honest = parties.turn
-    parties.turn = lambda name, _: (
+    parties.turn = lambda name, *_: (
         honest(name) if name == "client-1" else replace(honest(name), model=b"trap")
     )
     parties.send([UPDATES[0], UPDATES[1], UPDATES[1]])

@@ -157,15 +157,15 @@ def test_a_deployed_servers_page_keeps_up_and_keeps_the_readers_settings(browser
     monkeypatch.setattr(live, "_LEAST_SECONDS", 0)
     monkeypatch.setattr(live, "_PAUSE", 0)
     monkeypatch.setattr("fedveil._report.page.SHOWN_ROWS", 2)
-    first_round, seen, log = threading.Event(), threading.Event(), server._log_round
+    first_round, seen = threading.Event(), threading.Event()
 
-    def pause_after_the_first_round(record, *others):
+    def pause_after_the_first_round(record):
         if record["round"] == 2:
             first_round.set()
             seen.wait(LIMIT)
-        log(record, *others)
+        return []
 
-    monkeypatch.setattr(server, "_log_round", pause_after_the_first_round)
+    monkeypatch.setattr(server, "problems", pause_after_the_first_round)
     kits = make_kits(tmp_path, {"rounds": 2, "aggregation.rule": "fbs", "model.name": "mlp"})
     parties = start(kits, "server", "client-1", "client-2", "client-3")
     assert first_round.wait(LIMIT)

@@ -88,7 +88,7 @@ def test_no_epsilon_is_claimed_when_a_client_reported_none(tmp_path):
     page = report(
         tmp_path, three_rounds(), config={"dp": {"mechanism": "update", "sigma": 8.0}}, finished=False
     )
-    assert "ann reported no ε" in page.text
+    assert "ann, bob reported no ε" in page.text
     assert "ε =" not in page.text
 
 
