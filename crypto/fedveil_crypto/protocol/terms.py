@@ -77,8 +77,8 @@ class Terms:
             room = min(room, max(size // PARAMETERS_PER_NUMBER - 1, 0))
         reserved = FEWEST_PLANE_PRODUCTS * needs.planes
         peers = config.clients_per_round - 1
-        # Distances give way to the planes and to two inner products, as shields can do without them.
-        peers *= needs.distances and peers + reserved + min(needs.inner_products, 2) <= room
+        # Distances give way to the planes and to one inner product, as shields can do without them.
+        peers *= needs.distances and peers + reserved + min(needs.inner_products, 1) <= room
         inner_products = min(needs.inner_products, max(room - peers - reserved, 0))
         plane_products = min(needs.plane_products * needs.planes, room - peers - inner_products)
         by_circuit = exact or (needs.statistic and len(holders) == 1)
