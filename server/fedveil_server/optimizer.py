@@ -35,6 +35,7 @@ class ServerOptimizer:
         velocity, second = settings.server_momentum * moments.velocity, None
         velocity += step
         velocity[self.buffers] = 0
+        change: Floats
         if self._is_adam:
             beta2 = _BETA2 if settings.server_beta2 is None else settings.server_beta2
             second = (1 - beta2) * step**2 + (0 if moments.second is None else beta2 * moments.second)
