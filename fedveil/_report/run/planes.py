@@ -24,8 +24,8 @@ _PLANES = {
     },
     "counterfactual_point": {
         "title": "Counterfactual plane",
-        "x": "movement along principal component 1",
-        "y": "movement along principal component 2",
+        "x": "movement along component 1",
+        "y": "movement along component 2",
         "caption": "Each axis is the mean movement of the counterfactuals toward their target class, along "
         "one of the validation rows' first two principal components.",
     },
