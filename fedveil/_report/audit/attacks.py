@@ -68,7 +68,7 @@ def update_estimation(audit: Audit) -> Iterator[Block]:
         "server_uncentred": "The server, uncentred",
         "baseline_uncentred": "Global models alone, uncentred",
     }
-    yield scores("The same estimates, scored in other ways", "Protection", runs, variants)
+    yield scores("Other scores, with no filter for DP noise", "Protection", runs, variants)
 
 
 def rule_inputs(audit: Audit) -> Iterator[Block]:

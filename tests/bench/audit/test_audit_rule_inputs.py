@@ -14,6 +14,7 @@ from fedveil_bench.audit.attacks.updates import mean_updates, with_inner_product
 from fedveil_bench.audit.recording import record
 from fedveil_bench.audit.scoring import compare_clients
 from fedveil_bench.audit.settings import audit_config, protected
+from fedveil_bench.audit.studies.rule_inputs import RuleInputsStudy
 from fedveil_bench.audit.views import HolderView
 from fedveil_core.data.scenario import load_scenario
 
@@ -108,7 +109,7 @@ def test_true_angles_bring_estimates_nearer_and_keep_their_products_with_the_vec
 
 
 def test_an_estimate_agrees_with_the_true_update_along_the_rules_vectors(monkeypatch):
-    monkeypatch.setattr("fedveil_bench.audit.attacks.updates._SHADOWS", 4)
+    monkeypatch.setattr("fedveil_bench.audit.attacks.updates.SHADOWS", 4)
     run = run_of("first-order")
     estimates = mean_updates(replace(run.server, mixtures=run.server.mixtures[:1]))
     for name, updates in run.truth.updates.items():
@@ -139,3 +140,10 @@ def test_plane_numbers_alone_tell_the_server_of_each_clients_classes_and_update(
 
     assert min(scores(server)) > 0.4
     assert scores(replace(server, rule_inputs={})) == pytest.approx([0, 0], abs=0.1)
+
+
+def test_under_dp_the_server_filters_out_noise_and_so_learns_most_without_encryption():
+    study = RuleInputsStudy(audit_config(None, {"seed": 100}), experiment)
+    scores = study.measure("first-order+dp-sgd")["update_estimation"]
+    # Unfiltered, the updates in the clear score about 0.36, and the estimates under encryption 0.47.
+    assert scores["plaintext"]["value"] > scores["server"]["value"] > 0.55

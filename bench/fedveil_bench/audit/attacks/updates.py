@@ -9,6 +9,7 @@ rest of the estimates is given the true lengths and angles.
 """
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import scipy.linalg
@@ -19,7 +20,8 @@ from fedveil_core.arrays import Floats
 
 _DRIFT_ROUNDS = (1.0, 4.0, 16.0, 64.0)
 _VARIANCES = (0.03, 0.3, 3.0, 30.0)
-_SHADOWS = 64
+SHADOWS = 64
+_TINY = 1e-30
 _DEPENDENT = 1e-3
 """Between unit directions that differ by less, the difference of the products is mostly encryption noise."""
 
@@ -31,6 +33,22 @@ def mean_updates(view: View) -> dict[str, Floats]:
     estimates = values if len(pairs) == len(values) else _separate(view, values, pairs)
     owners = np.array([name for _, name in pairs])
     return {name: estimates[owners == name].mean(axis=0) for name in dict.fromkeys(owners.tolist())}
+
+
+def denoised(view: View, estimates: dict[str, Floats]) -> dict[str, Floats]:
+    """A Wiener filter: DP noise has every direction, but clients differ in few, and shadows show which."""
+    if view.setup.plan is None or not view.mixtures or view.setup.network.size <= SHADOWS:
+        return estimates
+    shadows = ShadowClients(replace(view, setup=replace(view.setup, plan=None)), SHADOWS)
+    updates = np.nan_to_num(shadows.updates(view.mixtures[len(view.mixtures) // 2]), posinf=0, neginf=0)
+    _, spreads, axes = np.linalg.svd(updates - updates.mean(axis=0), full_matrices=False)
+    rows = np.array(list(estimates.values()))
+    deviations = rows - (mean := rows.mean(axis=0))
+    along = deviations @ axes.T
+    # What lies off those axes is taken for noise, and the rest of what lies along them for the signal.
+    noise = ((deviations**2).sum() - (along**2).sum()) / (len(mean) - SHADOWS)
+    signal = max((along**2).sum() - noise * SHADOWS, noise) * spreads**2 / max(spreads @ spreads, _TINY)
+    return dict(zip(estimates, mean + along * signal / (signal + noise + _TINY) @ axes, strict=True))
 
 
 def _separate(view: View, values: Floats, pairs: list[tuple[int, str]]) -> Floats:
@@ -62,16 +80,16 @@ def _fit_rule_inputs(view: View, mixture: Mixture, estimates: Floats) -> Floats:
     """Move one round's estimates toward updates that would have given the numbers that the rule got."""
     inputs, aggregate = view.rule_inputs[mixture.round], mixture.value
     if (planes := inputs.planes) is not None:
-        updates = ShadowClients(view, _SHADOWS).updates(mixture)
+        updates = ShadowClients(view, SHADOWS).updates(mixture)
         numbers = replay_planes(view.setup, mixture, np.vstack([updates, estimates]))
         # A user's rule may ask other things about the shadows than it did about the real cohort.
         if numbers.shape[1] == planes.shape[1]:
-            estimates = estimates + _explained(numbers[:_SHADOWS], updates, planes - numbers[_SHADOWS:])
+            estimates = estimates + _explained(numbers[:SHADOWS], updates, planes - numbers[SHADOWS:])
     if (products := inputs.products_with(mixture)) is not None:
         misses = products - estimates @ aggregate
         estimates = estimates + np.outer(misses, aggregate / (aggregate @ aggregate))
     if (vectors := inputs.vectors) is not None and (products := inputs.products) is not None:
-        updates = ShadowClients(view, _SHADOWS).updates(mixture)
+        updates = ShadowClients(view, SHADOWS).updates(mixture)
         estimates = estimates + _explained(updates @ vectors.T, updates, products - estimates @ vectors.T)
         # Then the shortest change after which each estimate has the very products.
         misses = products - estimates @ vectors.T

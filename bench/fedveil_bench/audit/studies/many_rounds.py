@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedveil_bench.audit.attacks.membership import membership_scores
-from fedveil_bench.audit.attacks.updates import mean_updates
+from fedveil_bench.audit.attacks.updates import SHADOWS, denoised, mean_updates
 from fedveil_bench.audit.scoring import compare_clients, membership_figures
 from fedveil_bench.audit.studies import Study
 from fedveil_bench.experiment import Experiment
@@ -35,7 +35,7 @@ class ManyRoundsStudy(Study):
         # The server's view also has the vectors that the rule asked about.
         needs = needs_of(config)
         vectors = MOST_PLANE_PRODUCTS * needs.planes + needs.inner_products
-        numbers = config.rounds * (config.clients + vectors) * size
+        numbers = max(config.rounds * (config.clients + vectors), SHADOWS) * size
         if numbers > _MOST_NUMBERS:
             raise InputError(
                 f"the audit keeps every update in memory, and {config.rounds:,} rounds of {config.clients:,} "
@@ -63,7 +63,7 @@ class ManyRoundsStudy(Study):
         return {
             "membership": {party: membership_figures(scores[party], is_member) for party in views},
             "update_estimation": {
-                "server": compare_clients(server, clean),
+                "server": compare_clients(denoised(run.server, server), clean),
                 "baseline": compare_clients(baseline, clean),
                 "server_as_sent": compare_clients(server, truth.mean_updates()),
                 "server_uncentred": compare_clients(server, clean, centred=False),

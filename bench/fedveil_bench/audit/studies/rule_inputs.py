@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from fedveil_bench.audit.attacks.class_shares import class_shares, dissimilarity
 from fedveil_bench.audit.attacks.likeness import holder_dissimilarity
 from fedveil_bench.audit.attacks.shadows import ShadowClients
-from fedveil_bench.audit.attacks.updates import mean_updates
+from fedveil_bench.audit.attacks.updates import denoised, mean_updates
 from fedveil_bench.audit.recording import GroundTruth
 from fedveil_bench.audit.scoring import ByClient, Estimate, compare_clients, correlation, mean_score
 from fedveil_bench.audit.settings import FIRST_ORDER, ROWS, SUMS
@@ -58,10 +58,11 @@ class RuleInputsStudy(Study):
         likeness = {who: _server_likeness(views[who], guesses[who], shares) for who in views}
         apart = holder_dissimilarity(run.holder.values(), list(shares))
         likeness["keyholder"] = _likeness(apart, np.array(list(shares.values())))
+        estimates = {who: denoised(view, mean_updates(view)) for who, view in views.items()}
         return {
             "class_shares": {who: compare_clients(guesses[who], shares) for who in views},
             "likeness": likeness,
-            "update_estimation": {who: compare_clients(mean_updates(views[who]), updates) for who in views},
+            "update_estimation": {who: compare_clients(estimates[who], updates) for who in views},
         }
 
 
