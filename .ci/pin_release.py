@@ -51,6 +51,13 @@ REPAIRED = BRIEF | {
     "attack.kind": "backdoor",
     "repair.backdoor": True,
 }
+REGRESSION = BRIEF | {
+    "task": "regression",
+    "data.label": "pulse",
+    "encryption.scheme": "none",
+    "model.name": "mlp",
+    "training.server_optimizer": "adam",
+}
 SIMULATE = '''\
 """Trains a module of its own into the folder that it is given."""
 
@@ -129,6 +136,8 @@ def make_fixtures(release: Installation, folder: Path) -> None:
     for name, settings in KILLED.items():
         release.run("run", *flags(settings), "--out", name, work=folder, crash=second_round)
     release.run("run", *flags(REPAIRED), "--out", "repaired", work=folder)
+    release.run("run", *flags(REGRESSION), "--out", "regression", work=folder)
+    release.run("run", *flags(REGRESSION), "--out", "regression-interrupted", work=folder, crash=second_round)
     (folder / "simulate.py").write_text(SIMULATE)
     release.run("simulate.py", "simulated", work=folder)
     release.run("simulate.py", "simulated-interrupted", work=folder, crash=second_round)
@@ -161,6 +170,9 @@ def record_answers(release: Installation, folder: Path) -> dict[str, Any]:
     return {
         "resumed": resumed,
         "repaired_predictions": release.run("predict", "repaired", "new.csv", work=folder).splitlines(),
+        "regression_predictions": release.run(
+            "predict", "regression", "visits.csv", work=folder
+        ).splitlines(),
         "predictions": labels.splitlines(),
         "counterfactuals": (folder / "changes.csv").read_text(encoding="utf-8-sig").splitlines(),
         "private_rounds": spending,
