@@ -82,7 +82,7 @@ clients = {"north": rows(1), "east": rows(2), "south": rows(3)}
 config = {"rounds": 3, "encryption.scheme": "none", "aggregation.rule": "fedavg"}
 result = fedveil.simulate(model, clients, rows(4), rows(5), config=config, out=sys.argv[1])
 '''
-AUDIT = {"clients": 4, "rounds": 4, "model.hidden": 8}
+AUDIT = {"clients": 6, "rounds": 4, "model.hidden": 8}
 SWEEP = """\
 [base]
 rounds = 2
