@@ -9,8 +9,9 @@ NEEDS = "regression"
 
 
 def test_a_finished_regression_opens_whole(pinned, stored):
-    assert_holds(fedveil.resume("regression").summary, read_json(pinned / "regression" / "summary.json"))
-    assert "after 3 rounds" in report_text(stored / "regression")
+    summary = read_json(pinned / "regression" / "summary.json")
+    assert_holds(fedveil.resume("regression").summary, summary)
+    assert f"rmse {summary['metrics']['rmse']:.4g}" in report_text(stored / "regression")
 
 
 @pytest.mark.parametrize("name", ["regression", "regression-interrupted"])

@@ -1,0 +1,1 @@
+fedveil.written(1798777068462);
