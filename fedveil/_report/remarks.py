@@ -24,9 +24,14 @@ def without_noise(records: Sequence[Record]) -> str | None:
     return warning if names else None
 
 
+def why_kept(record: Record) -> list[str]:
+    """One remark if the round kept the model, and none otherwise."""
+    return [f"the model was kept, as {record['kept']}"] if record["kept"] else []
+
+
 def problems(record: Record) -> list[str]:
     """What went wrong in one round."""
-    found = [f"the model was kept, as {record['kept']}"] * bool(record["kept"]) + record["warnings"]
+    found = why_kept(record) + record["warnings"]
     return found + [
         f"{name}, {entry['status']}: {entry['reason']}"
         for name, entry in record["clients"].items()

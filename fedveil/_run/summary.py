@@ -15,9 +15,7 @@ from fedveil_core.data.scenario import Scenario
 from fedveil_core.errors import FedveilError
 from fedveil_core.models import Network
 from fedveil_core.privacy import plan_privacy
-from fedveil_core.privacy.coverage import (
-    not_covered,
-)
+from fedveil_core.privacy.coverage import not_covered
 from fedveil_core.privacy.trust import who_must_be_honest
 from fedveil_crypto import ring
 from fedveil_server.diagnosis import why_untrained

@@ -21,11 +21,7 @@ from fedveil_core.classification.classifier import Classifier
 from fedveil_core.config.schema import AttackConfig
 from fedveil_core.data.scenario import Scenario
 from fedveil_core.models import Network
-from fedveil_core.privacy.coverage import (
-    may_store_notes,
-    may_use_clients_rows,
-    measures_baselines,
-)
+from fedveil_core.privacy.coverage import may_store_notes, may_use_clients_rows, measures_baselines
 from fedveil_server.records import Record
 
 _NOTES_IN_THE_LOG = "any warnings about the data went to the log alone, since they describe private rows."

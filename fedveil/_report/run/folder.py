@@ -326,7 +326,7 @@ def _summary_so_far(config: Config, rounds: list[Round]) -> Summary:
 
     records, privacy = [each.model_dump(include={"clients", "warnings", "kept"}) for each in rounds], None
     for record in records:
-        record["warnings"] += [f"the model was kept, as {record['kept']}"] * bool(record["kept"])
+        record["warnings"] += remarks.why_kept(record)
     warnings = remarks.recurring(records)
     if (plan := plan_privacy(config)) and (warning := remarks.without_noise(records)):
         warnings.insert(0, warning)
